@@ -1,0 +1,3 @@
+"""Make LLM agents better from their own experience."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The agent, and the policy that it follows."""

@@ -1,0 +1,55 @@
+"""The one seam between environments and the model that learns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from clawloop.agent.policy import Policy
+from clawloop.core.digest import seed_from
+from clawloop.core.episode import Turn
+from clawloop.core.messages import Message, Tool
+from clawloop.llm.client import LLMClient, Tab
+from clawloop.llm.protocol import Reply, Request
+
+
+class Agent:
+    """Plays one episode: applies the policy to every call, and records the conversation."""
+
+    def __init__(self, client: LLMClient, policy: Policy, seed: int = 0, run_dir: Path = Path()) -> None:
+        self.policy = policy
+        self.tab = Tab(seed)
+        self.messages: list[Message] = []
+        self.turns: list[Turn] = []
+        self.finish_reason: str | None = None
+        self._client = client
+        self._adapter = run_dir / policy.weights if policy.weights else None
+        self._calls = 0
+        self._conversation_start = 0
+
+    async def chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
+        """Answer OpenAI chat messages. Pass the whole history each time."""
+        if isinstance(messages, str) or not messages or not all(isinstance(m, dict) for m in messages):
+            raise TypeError('agent.chat takes a list of messages, like [{"role": "user", "content": "Hi"}]')
+        history = [dict(message) for message in messages]
+        self._calls += 1
+        seed = seed_from(self.tab.seed, self._calls)
+        request = Request(self.policy.apply(history), list(tools) if tools else None, seed, self._adapter)
+        try:
+            with self.tab.open():
+                reply = await self._client.send(request)
+        finally:
+            self._record(history)
+        self.messages.append(dict(reply.message))
+        self.finish_reason = reply.finish_reason
+        if reply.turn:
+            self.turns.append(reply.turn)
+        return reply
+
+    def chat_sync(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
+        """`chat`, for a plain `def run_episode`."""
+        return self._client.wait_for(self.chat(messages, tools))
+
+    def _record(self, history: list[Message]) -> None:
+        # Callers rewrite old turns (ids, dropped images), so only length tells a next turn from a new start.
+        if len(history) < len(self.messages) - self._conversation_start:
+            self._conversation_start = len(self.messages)
+        self.messages[self._conversation_start :] = history

@@ -1,0 +1,1 @@
+"""The config models, and loading them from files and overrides."""

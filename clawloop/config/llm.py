@@ -1,0 +1,92 @@
+"""How to reach one model."""
+
+import os
+from typing import Literal, NamedTuple, get_args
+
+from pydantic import Field, JsonValue, SecretStr
+
+from clawloop.config.fields import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Section,
+    Text,
+    Url,
+)
+
+Role = Literal["task", "reflector", "user", "judge"]
+ROLES: tuple[Role, ...] = get_args(Role)
+
+
+class Endpoint(NamedTuple):
+    address: str
+    key_variable: str | None
+
+
+class Price(NamedTuple):
+    """US dollars per million tokens."""
+
+    input: float
+    output: float
+
+
+ENDPOINTS = {
+    "openai": Endpoint("https://api.openai.com/v1", "OPENAI_API_KEY"),
+    "anthropic": Endpoint("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"),
+    "gemini": Endpoint("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
+    "openrouter": Endpoint("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "ollama": Endpoint("http://127.0.0.1:11434/v1", None),
+}
+
+
+class LLMClientConfig(Section):
+    """One model, the connection to it, and how it is sampled."""
+
+    model: Text
+    """The provider's name for the model. With provider local, a Hugging Face id or a folder."""
+    provider: Literal["openai", "anthropic", "gemini", "openrouter", "ollama", "local"] = "openai"
+    """Sets the address and the variable that holds the key. local runs on torch, in this process."""
+    api_base: Url | None = None
+    """Any OpenAI-compatible server. The provider's key from the environment is never sent to it."""
+    api_key: SecretStr | None = None
+    """Best written as ${oc.env:NAME}. A literal key is never stored."""
+    temperature: NonNegativeFloat | None = None
+    """Sampling temperature. Unset, the server chooses; a local model uses 1."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply. Unset, the server chooses; a local model uses 512."""
+    timeout: PositiveFloat = 120.0
+    """Seconds to wait for one request to a server."""
+    max_retries: NonNegativeInt = 5
+    """Further tries after a rate limit, a server error, a time-out or a dropped connection."""
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    """Fields added to every request."""
+    input_price: NonNegativeFloat | None = None
+    """US dollars per million input tokens."""
+    output_price: NonNegativeFloat | None = None
+    """US dollars per million output tokens."""
+    device: Text | None = None
+    """With provider local: cpu, mps, cuda or cuda:N. Unset, the fastest there is."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """With provider local. Unset, float32 on a CPU and bfloat16 on a GPU that has it."""
+    dry_run_role: str | None = None
+    """Set by a dry run: the client is then a mock that plays this role."""
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Where requests go, and the variable whose key may be sent there."""
+        known = ENDPOINTS[self.provider]
+        if self.provider == "openai":  # the SDK's convention: this variable and the key are a pair
+            known = known._replace(address=os.environ.get("OPENAI_BASE_URL", "").rstrip("/") or known.address)
+        return known if self.api_base in (None, known.address) else Endpoint(str(self.api_base), None)
+
+    @property
+    def price(self) -> Price | None:
+        """Only what the user states: a built-in price list would go stale, and the cap with it."""
+        if self.input_price is not None and self.output_price is not None:
+            return Price(self.input_price, self.output_price)
+        return Price(0.0, 0.0) if self.provider == "local" else None
+
+    def for_other_role(self) -> "LLMClientConfig":
+        """The same model and connection, without the sampling settings."""
+        return self.model_copy(update={"temperature": None, "max_tokens": None, "extra_body": {}})

@@ -1,0 +1,128 @@
+"""The config of a training run."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, field_validator
+
+from clawloop.config.fields import NonNegativeInt, OutputPath, PositiveFloat, PositiveInt, Section, Text
+from clawloop.config.llm import LLMClientConfig, Role
+from clawloop.config.weights import WeightsConfig
+
+
+def _check_split_size(value: object) -> int | float:
+    if (type(value) is int and value >= 1) or (isinstance(value, float) and 0 < value < 1):
+        return value
+    raise ValueError(f"must be a fraction between 0 and 1, or a whole number of tasks, not {value!r}")
+
+
+SplitSize = Annotated[
+    int | float, PlainValidator(_check_split_size), WithJsonSchema({"type": "number", "exclusiveMinimum": 0})
+]
+
+
+class SplitsConfig(Section):
+    """How many tasks are held out. The rest are trained on."""
+
+    val: SplitSize = 0.25
+    """Decides which changes are kept: a fraction, or a whole number of tasks."""
+    test: SplitSize = 0.25
+    """Measures the gain, and decides nothing: a fraction, or a whole number of tasks."""
+
+
+class BudgetConfig(Section):
+    """Caps on the whole run, over all its sittings."""
+
+    max_calls: PositiveInt | None = None
+    """Requests sent, retries included. Never passed."""
+    max_tokens: PositiveInt | None = None
+    """Input and output tokens."""
+    max_usd: PositiveFloat | None = None
+    """US dollars, at each client's input_price and output_price."""
+    max_minutes: PositiveFloat | None = None
+    """Minutes of running."""
+
+
+class PlaybookConfig(Section):
+    """What the playbook may hold, and how much the reflector reads."""
+
+    max_tokens: PositiveInt = 2000
+    """The most that rules and examples may add to a prompt, at 4 bytes a token."""
+    max_examples: NonNegativeInt = 3
+    """Worked examples, taken from train episodes. 0 keeps your rows out of the prompt."""
+    max_edits: PositiveInt = 6
+    """Edits tried from one reply of the reflector."""
+    trace_tokens: PositiveInt = 6000
+    """Room for transcripts in the reflector's prompt."""
+
+
+class GateConfig(Section):
+    """The test that every change must pass on val."""
+
+    max_episodes: PositiveInt = 256
+    """The most val episodes that a close call is given. More sees smaller gains."""
+
+
+class AgentConfig(Section):
+    """What training and serving have in common."""
+
+    mode: Literal["harness_learning", "weight", "full"] = "harness_learning"
+    """What is learned: a playbook, LoRA weights, or both."""
+    system_prompt: str = ""
+    """The agent's starting instructions."""
+    llm_clients: dict[Role, LLMClientConfig]
+    """Models by role. A role left out takes the task client's model and connection."""
+    max_concurrency: PositiveInt = 32
+    """Episodes at a time."""
+    seed: NonNegativeInt = 0
+    """Fixes the splits, the order of tasks and a local model's sampling."""
+    playbook: PlaybookConfig = Field(default_factory=PlaybookConfig)
+    weights: WeightsConfig = Field(default_factory=WeightsConfig)
+    gate: GateConfig = Field(default_factory=GateConfig)
+    budget: BudgetConfig = Field(default_factory=BudgetConfig)
+    output_dir: OutputPath | None = None
+    """The run directory. Unset, a new folder under runs/."""
+
+    @field_validator("llm_clients")
+    @classmethod
+    def _has_task_client(cls, clients: dict[Role, LLMClientConfig]) -> dict[Role, LLMClientConfig]:
+        if "task" not in clients:
+            raise ValueError("needs a task client, like task: {model: gpt-4o-mini}")
+        return clients
+
+    @property
+    def learns_playbook(self) -> bool:
+        return self.mode != "weight"
+
+    @property
+    def learns_weights(self) -> bool:
+        return self.mode != "harness_learning"
+
+    def clients_for(self, roles: Iterable[Role]) -> dict[Role, LLMClientConfig]:
+        """The task client and those of `roles`, with each one that was left out filled in."""
+        task = self.llm_clients["task"]
+        clients: dict[Role, LLMClientConfig] = {"task": task}
+        for role in roles:
+            inherited = task.for_other_role()
+            inherited.dry_run_role = task.dry_run_role and role
+            clients[role] = self.llm_clients.get(role, inherited)
+        return clients
+
+
+class TrainConfig(AgentConfig):
+    """One run: an environment, the models, and how long to learn."""
+
+    env_type: Text
+    """A name from `clawloop envs`, or module:function."""
+    env_config: dict[str, Any] | None = None
+    """The environment's own settings."""
+    n_iterations: PositiveInt = 10
+    """Rounds of practice and learning."""
+    episodes_per_iter: PositiveInt = 16
+    """Train episodes in a round."""
+    splits: SplitsConfig = Field(default_factory=SplitsConfig)
+
+    @field_validator("env_config", mode="before")
+    @classmethod
+    def _accept_model(cls, value: object) -> object:
+        return value.model_dump() if isinstance(value, BaseModel) else value

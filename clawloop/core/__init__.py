@@ -1,0 +1,1 @@
+"""Plain data and pure functions. Imports nothing else of ours."""

@@ -1,0 +1,46 @@
+"""Running users' plain functions, and groups of coroutines, without leaving any behind."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like `asyncio.to_thread`, but with no pool to cap concurrency or to wait for after Ctrl-C."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            future.set_result(function(*args))
+        except (StopIteration, SystemExit) as error:  # either would wedge or end the event loop
+            future.set_exception(RuntimeError(f"{function!r} raised {error!r}"))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's function: an async one on this loop, a plain one in a thread."""
+    result = function(*args) if inspect.iscoroutinefunction(function) else await in_thread(function, *args)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but on an error it waits for the rest: their calls are paid for."""
+    results = await asyncio.gather(*awaitables, return_exceptions=True)
+    values = []
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        values.append(result)
+    return values

@@ -1,0 +1,65 @@
+"""The one record of an agent's attempt at a task."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from clawloop.core.messages import Message
+from clawloop.core.task import Split
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What model calls cost. `calls` counts requests sent; `usd` is None where a price is unknown."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.calls + other.calls,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            None if self.usd is None or other.usd is None else self.usd + other.usd,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """The very tokens of one call to a local model, with the sampler's log-probability of each."""
+
+    prompt_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float]
+
+
+class Episode(BaseModel):
+    """Holds either a `reward` or an `error`, never both."""
+
+    task_id: str
+    split: Split
+    sample: int = 0
+    """Tells repeats of one task under one policy apart."""
+    attempt: int = 0
+    policy: str
+    """Version of the whole agent: system prompt, playbook and weights."""
+    playbook: str
+    weights: str | None = None
+    reward: float | None = None
+    error: str | None = None
+    feedback: str = ""
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    finish_reason: str | None = None
+    usage: Usage = Usage()
+    seconds: float = 0.0
+    messages: list[Message] = Field(default_factory=list)
+    """The conversation as the environment saw it, without the system prompt and playbook."""
+    turns: list[Turn] = Field(default_factory=list)
+    """Kept only for episodes that weights are trained on."""

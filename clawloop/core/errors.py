@@ -1,0 +1,60 @@
+"""What can go wrong, sorted by what should happen next."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable
+
+
+class ClawloopError(Exception):
+    """An error whose message is all that the user needs: it is shown without a traceback."""
+
+
+class ConfigError(ClawloopError, ValueError):
+    """Bad config or input, found before anything is paid for. Exit 2."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  ".join([f"{len(self.problems)} problems:", *self.problems])
+
+
+class MissingFile(ConfigError):
+    """An input file is not there. A run that has stored its tasks can go on without it."""
+
+
+class EpisodeError(ClawloopError):
+    """One episode cannot be scored. The run goes on without it."""
+
+
+class RunStopped(ClawloopError):
+    """No episode can go on. The ones that this cuts short are not recorded."""
+
+
+class RunFailed(RunStopped):
+    """A wrong key, a dead server, a full disk. Exit 1, and the run can be resumed."""
+
+
+class BudgetExhausted(RunStopped):
+    """A cap of the budget refuses the next call."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for a person; our own messages need no class name."""
+    return str(error) if isinstance(error, ClawloopError) else f"{type(error).__name__}: {error}"
+
+
+def did_you_mean(name: object, valid: Iterable[str]) -> str:
+    """The remedy for an unknown name: the nearest valid one, or all of them if none is near."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Name the install command unless every module is installed. Imports none of them."""
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise ConfigError(f'{purpose} needs {", ".join(missing)}: pip install "clawloop[{extra}]"')

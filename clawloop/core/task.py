@@ -1,0 +1,41 @@
+"""What an environment offers, and what it answers."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+
+FULL_REWARD = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """One problem. `id` is unique and stable across runs, and every field must fit in JSON."""
+
+    id: str
+    input: Any
+    answer: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    split: Split | None = None
+    """Pins the task to a split. A split with pinned tasks is given no others, except train."""
+    group: str | None = None
+    """Tasks of one group stay in one split."""
+    category: str | None = None
+    """Each split gets its share of every category."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How well an episode went. `feedback` is read by the reflector, on train tasks only."""
+
+    reward: float
+    feedback: str = ""
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.reward, "__float__") or not math.isfinite(self.reward):
+            raise ValueError(f"a reward must be a finite number, not {self.reward!r}")
+        object.__setattr__(self, "reward", float(self.reward))

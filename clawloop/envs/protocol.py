@@ -1,0 +1,54 @@
+"""What an environment gives the loop, and what it says about itself."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import BaseModel
+
+from clawloop.agent.agent import Agent
+from clawloop.config.llm import Role
+from clawloop.config.train import TrainConfig
+from clawloop.core.task import Outcome, Task
+from clawloop.llm.factory import Clients
+
+
+class Adapter(Protocol):
+    """Plays episodes, many at a time. Each method may be plain (it runs in a thread) or async.
+
+    Optional members:
+    - `run_batch(tasks, agents)`: used instead of `run_episode`; gives an outcome or an exception per task.
+    - `health_check()`: raises if no episode could succeed; runs before each group of episodes.
+    - `close()`: runs once, however the run ends.
+    - `max_concurrency`: lowers the run's own.
+    """
+
+    def run_episode(self, task: Task, agent: Agent) -> Outcome | Awaitable[Outcome]:
+        """Raise if the episode cannot be scored. The agent's own failures are low rewards."""
+
+
+Built = tuple[Adapter, Iterable[Task | str]]
+Builder = Callable[[TrainConfig, Clients], Built | Awaitable[Built]]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an environment needs under one `env_config`, known without building it."""
+
+    roles: Sequence[Role] = ()
+    """Clients that its builder is given besides `task`."""
+    calls_per_episode: float = 1.0
+    """Model calls by all roles in a typical episode."""
+    tasks: int | None = None
+    """How many tasks there are, for the plan of a dry run that does not build it."""
+    trials: int = 1
+    """How often each task is played for a score."""
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    config_model: type[BaseModel] | None = None
+    needs: Callable[[Any], Needs] = lambda env_config: Needs()
+    requires_config: bool = False
+    dry_run_safe: bool = False
+    """The real adapter opens no connection, starts no process and imports no optional package."""

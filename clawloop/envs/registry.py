@@ -1,0 +1,70 @@
+"""Finding an environment's builder: by name, by entry point, or as module:function."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from clawloop.config.llm import Role
+from clawloop.core.errors import ConfigError, did_you_mean
+from clawloop.core.imports import import_function
+from clawloop.envs.protocol import Builder, EnvSpec, Needs
+
+B = TypeVar("B", bound=Callable[..., Any])
+
+ENTRY_POINT_GROUP = "clawloop.envs"
+ENV_BUILDERS: dict[str, Builder] = {}
+
+
+def register_env(
+    name: str,
+    *,
+    config_model: type[BaseModel] | None = None,
+    roles: Sequence[Role] = (),
+    dry_run_safe: bool = False,
+    requires_config: bool = False,
+    needs: Callable[[Any], Needs] | None = None,
+) -> Callable[[B], B]:
+    """Register `build(config, llm_clients) -> (adapter, tasks)` as the environment `name`.
+
+    `config_model` checks `env_config`. `roles` are the clients that it calls besides the agent's; where
+    these, or the size of the job, depend on `env_config`, pass `needs` instead. Unless `dry_run_safe`,
+    a dry run never calls the builder.
+    """
+    spec = EnvSpec(config_model, needs or (lambda _: Needs(roles)), requires_config, dry_run_safe)
+
+    def register(build: B) -> B:
+        # The spec travels with the builder, so a bare `ENV_BUILDERS[name] = other` inherits none of it.
+        carrier: Any = (
+            build if hasattr(build, "__dict__") and not hasattr(build, "__self__") else partial(build)
+        )
+        carrier.env_spec = spec
+        ENV_BUILDERS[name] = carrier
+        return build
+
+    return register
+
+
+def spec_of(builder: Builder) -> EnvSpec:
+    spec = getattr(builder, "env_spec", None)
+    return spec if isinstance(spec, EnvSpec) else EnvSpec()
+
+
+def env_names() -> list[str]:
+    return sorted(ENV_BUILDERS.keys() | _entry_points().keys())
+
+
+def find_builder(env_type: str) -> Builder:
+    if env_type in ENV_BUILDERS:
+        return ENV_BUILDERS[env_type]
+    reference = env_type if ":" in env_type else _entry_points().get(env_type)
+    if reference is None:
+        raise ConfigError(f"unknown environment {env_type!r}; {did_you_mean(env_type, env_names())}")
+    return import_function(reference)
+
+
+def _entry_points() -> dict[str, str]:
+    from importlib.metadata import entry_points  # slow, and not needed for a built-in name
+
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}

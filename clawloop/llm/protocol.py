@@ -1,0 +1,118 @@
+"""What a backend is asked, what it answers, and how it may fail."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from clawloop.core.episode import Turn
+from clawloop.core.errors import EpisodeError
+from clawloop.core.messages import Message, Tool, split_thinking, text_of
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    messages: list[Message]
+    tools: list[Tool] | None = None
+    seed: int | None = None
+    """A local model draws the same reply from the same seed, whatever else is in its batch."""
+    adapter: Path | None = None
+    """The PEFT folder that a local model answers with. Its contents never change."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    raw_arguments: str
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """None if the model wrote something other than a JSON object: its failure, not an error."""
+        try:
+            parsed = json.loads(self.raw_arguments.strip() or "{}", strict=False)
+        except (ValueError, RecursionError):
+            return None
+        return parsed if isinstance(parsed, dict) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    content: str
+    """The answer without any reasoning; empty if there is none."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: str = "stop"
+    message: Message = field(default_factory=dict)
+    """The assistant message to append to the history."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    turn: Turn | None = None
+
+    @classmethod
+    def from_message(
+        cls,
+        message: Message,
+        finish_reason: str | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        turn: Turn | None = None,
+    ) -> "Reply":
+        """Read an assistant message as servers really send it."""
+        _, content = split_thinking(text_of(message) or message.get("refusal") or "")
+        content = content.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
+        sent = [_normalise_call(call, n) for n, call in enumerate(message.get("tool_calls") or [])]
+        calls = [
+            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in sent
+        ]
+        kept: Message = {"role": "assistant", "content": content}
+        if calls:
+            # Some servers refuse a history whose tool calls come back without their reasoning.
+            kept |= {key: message[key] for key in ("reasoning_content", "reasoning") if message.get(key)}
+            kept["tool_calls"] = sent
+        if finish_reason in (None, "stop"):
+            finish_reason = "tool_calls" if calls else "stop"
+        return cls(content, calls, str(finish_reason), kept, input_tokens, output_tokens, turn)
+
+
+def _normalise_call(call: dict[str, Any], position: int) -> dict[str, Any]:
+    function = call.get("function") or {}
+    arguments = function.get("arguments") or "{}"
+    return {key: value for key, value in call.items() if key != "index"} | {
+        "id": str(call.get("id") or f"call_{position}"),
+        "type": "function",
+        "function": {
+            "name": str(function.get("name") or ""),
+            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
+        },
+    }
+
+
+class Backend(Protocol):
+    async def complete(self, request: Request) -> Reply:
+        """Make exactly one attempt.
+
+        Raise `TransientError` if another may succeed, `EpisodeError` if this request never will, and
+        `RunFailed` if no request will.
+        """
+
+    async def close(self) -> None: ...
+
+
+class TransientError(EpisodeError):
+    """A failure that is worth another try."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class RateLimited(TransientError):
+    """The server asks for fewer requests."""
+
+
+class Unreachable(TransientError):
+    """No connection opened, so nothing was sent. If it lasts, the server is down."""
+
+
+class Readjusted(TransientError):
+    """The server refused a parameter, and the backend has stopped sending it."""

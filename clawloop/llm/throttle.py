@@ -1,0 +1,50 @@
+"""A limit on requests in flight that finds the rate a server will bear."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from clawloop.llm.protocol import RateLimited
+
+
+class Throttle:
+    """Open until the first rate limit; then halved at each one, and raised by one per round of successes."""
+
+    def __init__(self) -> None:
+        self.limit = math.inf
+        self._in_flight = 0
+        self._cuts = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        while self._in_flight + 1 > self.limit:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            try:
+                await turn
+            except asyncio.CancelledError:
+                self._wake()  # it may have been woken already, and must pass the slot on
+                raise
+        self._in_flight += 1
+        cuts_at_start = self._cuts
+        try:
+            yield
+        except RateLimited:
+            if cuts_at_start == self._cuts:  # a burst of refusals is one signal
+                self._cuts += 1
+                self.limit = max(1.0, min(self.limit, self._in_flight) / 2)
+            raise
+        else:
+            self.limit += 1 / self.limit
+        finally:
+            self._in_flight -= 1
+            self._wake()
+
+    def _wake(self) -> None:
+        free = self.limit - self._in_flight
+        while self._waiting and free >= 1:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                free -= 1
