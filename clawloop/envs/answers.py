@@ -1,0 +1,176 @@
+"""Finding the one final answer in a reply. The expected answer plays no part in the search."""
+
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import pairwise
+
+from clawloop.envs.numbers import Number, find_numbers, in_digits, undress
+
+TAIL_CHARS = 20_000
+"""Only the end of a reply is searched, which bounds the time that any reply can take."""
+MAX_STATEMENT_CHARS = 2_000
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?: ?(\{)| ([^\s$]+))")
+_BRACE = re.compile(r"\\.|[{}]")
+_TAG = re.compile(r"<answer>([^<]*)</answer>", re.IGNORECASE)
+_HASHES = re.compile(r"(?<!#)####(?!#| *\**(?:\d+[.):] +\**)?[A-Za-z]{2})\s*")  # not a Markdown heading
+_PHRASE = re.compile(
+    r"""\banswers?\b[*_" ]{0,4}(?:(?:is|are|(?:would|will|should|must)\ be)\b[*_ ]{0,4}:?|[:=]|(?=\n))
+    (?:\*\*(?=\s))?\s*(?:(?:\\\[|\$\$)\s*)?""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_FINAL = re.compile(r"\bfinal answer\b", re.IGNORECASE)
+_CORRECTION = re.compile(r"\b(?:wait[,.!]|actually,|correction:|mistake\b|correct answer\b)", re.IGNORECASE)
+_OTHERWISE = r"\W{0,8}(?:or|alternatively)\b"
+_SENTENCE_END = re.compile(rf"(?:\n|[.!?]\**\s)(?!{_OTHERWISE})", re.IGNORECASE)
+_ALTERNATIVE = re.compile(rf"{_OTHERWISE}[a-z ,$*]{{0,20}}(-?\d[\d,./]*)", re.IGNORECASE)
+_BOLD = re.compile(r"(?<!\d)\*\*([^*\n]+)\*\*")
+_CONCLUSION = re.compile(r"=|\b(?:so|therefore|thus|hence|total|finally)\b", re.IGNORECASE)
+_LIST_ITEM = re.compile(r"(?:[-*•] |\w[.)] )?(-?[\d.,/]+)(?: ?[a-z%]+)?[.,;]?")
+
+_ASIDE = re.compile(r"(?<=[\w%]) \((?!or\b|[\d., ]+\))[^()]*\)(?=[ a-z]*[.!]?$)", re.IGNORECASE)
+_OPERATOR_BEFORE = re.compile(r"(?:[\d)a-z] ?[+*/^]|[\d)] ?-|\d x|[{^√±<>]|\\[a-z]+|sqrt ?\(?) ?\(?$")
+_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/x] ?[\d(]|\^|\*\*|\\[a-z]|[π√²³]|pi\b)|[xyzin]\b|\}")
+_NEGATED = re.compile(r"(?:\bnot|n't(?: be)?|!=|≠|\\neq) $", re.IGNORECASE)
+_CIRCUMSTANCE = re.compile(
+    r"(?:\b(?:in|for|per|after|over|on|at|by|from|with|every|each|all|the|these|and|plus|minus|times)"
+    r"|(?<!total) of|[-+*]) $"
+)
+_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might)\b", re.IGNORECASE)
+_SEPARATOR = re.compile(r"(?: ?[a-z]+)?(?:[,;|/]|,? and) ?| |-| \(")
+
+
+class NoAnswer(Exception):
+    """The reply commits to no single answer. The message is feedback for the reflector."""
+
+
+def marked_answers(reply: str, cut_off: bool = False) -> list[str]:
+    """What the reply marks as its answer, by the strongest mark that it uses: a box, ####, "answer is".
+
+    Marks ahead of a correction or of the words "final answer" are working, not answers.
+    """
+    text = _tail(reply)
+    start = max((match.start() for match in _CORRECTION.finditer(text)), default=0)
+    final = _FINAL.search(text, start)
+    for position in dict.fromkeys([final.start() if final else start, start, 0]):
+        rest = text[position:]
+        found = (
+            [*boxed(rest), *_TAG.findall(rest)]
+            or list(_statements_after(_HASHES, rest, cut_off))
+            or list(_statements_after(_PHRASE, rest, cut_off))
+        )
+        if found:
+            return list(dict.fromkeys(answer.strip() for answer in found))
+    return []
+
+
+def boxed(text: str) -> Iterator[str]:
+    """The contents of each closed `\\boxed{…}`, and any number that an "or" sets beside it."""
+    position = 0
+    while box := _BOX.search(text, position):
+        position, depth = box.end(), int(bool(box[1]))
+        while depth and (brace := _BRACE.search(text, position)):
+            position, depth = brace.end(), depth + {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth:
+            return
+        if content := box[2] or text[box.end() : position - 1].strip():
+            yield content
+            if other := _ALTERNATIVE.match(text, position):
+                yield other[1]
+
+
+def final_number(reply: str, question: str = "", cut_off: bool = False) -> tuple[Number, str]:
+    """The number that a reply ends on, and its spelling. Raises `NoAnswer`.
+
+    Numbers of the `question` tell an answer from its circumstances, as in "$18 for 9 eggs".
+    """
+    text = _tail(reply)
+    if not re.search(r"[\d¼-¾⅐-⅞]", text):
+        text = in_digits(text)
+    marked = [plain for answer in marked_answers(text, cut_off) if find_numbers(plain := undress(answer))]
+    if cut_off and not marked:
+        raise NoAnswer("It had not stated a final answer.")
+    given = {number.readings for number in find_numbers(undress(question[-TAIL_CHARS:]))}
+    found = [_pick(statement, given, bool(marked)) for statement in marked or _conclusions(text)]
+    if not found:
+        raise NoAnswer("The reply gives no number as its answer.")
+    if not all(number.equals(found[-1][0]) for number, _ in found[:-1]):
+        raise several_answers()
+    return found[-1]
+
+
+def several_answers() -> NoAnswer:
+    return NoAnswer("The reply gives several answers; only a single one gets credit.")
+
+
+def _tail(reply: str) -> str:
+    return reply if len(reply) <= TAIL_CHARS else re.sub(r"^\S*", "", reply[-TAIL_CHARS:])
+
+
+def _statements_after(mark: re.Pattern[str], text: str, cut_off: bool) -> Iterator[str]:
+    position = 0
+    while match := mark.search(text, position):
+        end = _SENTENCE_END.search(text, match.end())
+        if cut_off and not end:  # "the answer is 4" may have been on its way to 42
+            return
+        position = end.start() if end else len(text)
+        statement = text[match.end() : position]
+        # A list under "Answer:" is either working or several guesses. The end of the reply tells which.
+        if statement.strip() and not ("\n" in match[0] and re.search(r"\d", text[position:])):
+            yield statement
+
+
+def _conclusions(text: str) -> list[str]:
+    """The last sentence that has a number, or its bold part; or each line of a closing list of numbers."""
+    lines = [line for line in text.splitlines() if line.strip()]
+    items = [_LIST_ITEM.fullmatch(undress(line)) for line in lines[-2:]]
+    if len(items) == 2 and all(item and find_numbers(item[1]) for item in items):
+        return [item[1] for item in items if item]
+    sentences = reversed(_SENTENCE_END.split(text))
+    last = next((s for s in sentences if re.search(r"[\d¼-¾⅐-⅞]", s) and find_numbers(undress(s))), None)
+    if last is None:
+        return []
+    if not _HEDGE.search(last):
+        if bold := _bold_numbers(last):
+            return [undress(last if len(bold) > 1 else bold[0][1])]
+        if len(bold := _bold_numbers(text)) == 1 and not _CONCLUSION.search(text, bold[0].end()):
+            return [undress(bold[0][1])]
+    return [undress(last).removeprefix("- ")]
+
+
+def _bold_numbers(text: str) -> list[re.Match[str]]:
+    headings = re.compile(r"step \d|\d+[.)] |.*:$", re.IGNORECASE)
+    return [b for b in _BOLD.finditer(text) if not headings.match(b[1]) and find_numbers(undress(b[1]))]
+
+
+def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tuple[Number, str]:
+    """The number that one statement asserts."""
+    if len(statement) > MAX_STATEMENT_CHARS:
+        statement = statement[-MAX_STATEMENT_CHARS:].partition(" ")[2]
+    if find_numbers(shorter := _ASIDE.sub("", statement)):
+        statement = shorter
+    numbers = find_numbers(statement)
+
+    def before(number: Number) -> str:
+        return statement[max(0, number.start - 16) : number.start]
+
+    asserted = [
+        number
+        for number in numbers
+        if not _OPERATOR_BEFORE.search(before(number))
+        and not _OPERATOR_AFTER.match(statement, number.end)
+        and not _NEGATED.search(before(number))
+    ]
+    if not asserted:
+        raise NoAnswer("The reply does not end on a single worked-out number.")
+    results = [number for number in asserted if before(number).rstrip().endswith("=")]
+    news = [n for n in asserted if not (n.readings in given and _CIRCUMSTANCE.search(before(n)))]
+    leads = marked and asserted[0].start == 0 and not results
+    choice = asserted[0] if leads else (news or asserted)[-1]
+    for left, right in pairwise(numbers):
+        if choice in (left, right) and not left.equals(right) and not _NEGATED.search(before(right)):
+            between, after = statement[left.end : right.start], statement[right.end :]
+            if _HEDGE.search(between) or (_SEPARATOR.fullmatch(between) and len(after.split()) < 2):
+                raise several_answers()
+    return choice, statement[choice.start : choice.end]

@@ -1,0 +1,122 @@
+"""Numbers as people and models write them, read exactly and without evaluating anything."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from fractions import Fraction
+
+MAX_DIGITS = 400
+"""A longer number, or one with a larger exponent, is not read."""
+
+_SCALES = {
+    "%": Fraction(1, 100),
+    "percent": Fraction(1, 100),
+    "thousand": Fraction(10**3),
+    "million": Fraction(10**6),
+    "billion": Fraction(10**9),
+    "trillion": Fraction(10**12),
+}
+_DRESS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
+        (r"\{,\}|,\\!", ","),
+        (r"\\[,;: ]|\\q?quad|[^\S\n]", " "),
+        (r"\\(?:text[a-z]{0,6}|math[a-z]{2,3}|mbox) ?\{([^{}]{0,200})\}", r" \1 "),
+        (r"\^ ?\{? ?\\circ ?\}?|°|(?<=[a-z]{2}) ?\^\{?[23]\}?|(?<= m) ?\^\{?[23]\}?", " "),
+        (r"\\(?:left|right|displaystyle)\b|\\[!()\[\]$]|[$€£¥₹`]|\*\*(?!\d)|(?<!\d)\*\*|__", ""),
+        (r"\\%", "%"),
+        (r"[−–]", "-"),
+        (r"\\times|\\cdot|[×·]", "*"),
+        (r"\\div|÷", "/"),
+        (r"\\approx|≈", "="),
+        (r"\\[dtc]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?(-?[\d.,]+) ?\}|(\d))", r" \1\2/\3\4"),
+        (r"[¼-¾⅐-⅞]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/")),
+        (r" {2,}", " "),
+        (r"(^|[=:(] ?|\bis )- (?=\d+(?:\.\d+)?/)", r"\1-"),  # the sign of a \frac
+    ]
+]
+_DECIMAL = r"(?:\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?: \d{3})+(?!/))(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_NUMBER = re.compile(
+    rf"""(?P<minus>(?<![\w)%])-|\bnegative\ )?(?<![\d_])(?<!\d\.)(?<![a-z])
+    (?:(?P<whole>\d+)\ (?=\d+/\d))?
+    (?P<top>{_DECIMAL})
+    (?:\ ?/\ ?(?P<bottom>-?(?:{_DECIMAL})))?
+    (?:(?:e|\ ?\*\ ?10\^\{{?)(?P<exponent>[-+]?\d+)\}}?)?
+    (?:\ ?(?P<scale>%|(?:{"|".join(_SCALES)})\b))?""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_ONES = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+).split()
+_TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
+_WORDS = {word: n for n, word in enumerate(_ONES)} | {word: 10 * n for n, word in enumerate(_TENS, 2)}
+_SPELLED = re.compile(
+    rf"\b(?:(?:{'|'.join(_TENS)})[- ](?:{'|'.join(_ONES[1:10])})|{'|'.join(_WORDS)})\b", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A number and its place in a text."""
+
+    readings: tuple[Fraction, ...]
+    """What it may mean: 50% answers both "how many percent" and "what share". Empty for 1/0 or 1e999999."""
+    start: int
+    end: int
+
+    def equals(self, other: "Number", tolerance: float = 0.0) -> bool:
+        """Equal to six decimals and four digits, so that 0.333333 is 1/3, or else within `tolerance`."""
+        mine, theirs = self.readings, other.readings
+        if len(mine) == len(theirs):  # 5% is not 5 million, nor 0.05%
+            mine, theirs = mine[-1:], theirs[-1:]
+        return any(
+            abs(a - b) <= max(Fraction(str(tolerance)), min(Fraction(5, 10**7), abs(b) / 10**4))
+            for a in mine
+            for b in theirs
+        )
+
+
+def undress(text: str) -> str:
+    """Drop Markdown, currency signs and LaTeX's typesetting, and spell operators and fractions one way."""
+    for pattern, replacement in _DRESS:
+        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+    return text.strip()
+
+
+def in_digits(text: str) -> str:
+    """Write the numbers from zero to ninety-nine in digits."""
+    return _SPELLED.sub(lambda m: str(sum(_WORDS.get(w, 0) for w in re.split("[- ]", m[0].lower()))), text)
+
+
+def find_numbers(plain: str) -> list[Number]:
+    """Every number in a text that has been through `undress`."""
+    return [Number(_readings(match), *match.span()) for match in _NUMBER.finditer(plain)]
+
+
+def as_number(text: str) -> Number | None:
+    """The number that `text` is, with nothing around it but its dress and a unit."""
+    plain = undress(text)
+    numbers = find_numbers(plain)
+    if len(numbers) != 1 or numbers[0].start or not numbers[0].readings:
+        return None
+    unit = re.sub(r"\\(?:text|mbox) ?\{[^{}]*\}", "", text)
+    bare = plain[numbers[0].end :] in ("", ".")
+    # Letters are a unit where they are set as text or spell a word: `2 x` and `3 i` are algebra.
+    worded = re.fullmatch(r"(?: [^\W\d_]{2,}(?:/[a-z]+)?)+\.?", plain[numbers[0].end :]) and " pi" not in plain
+    return numbers[0] if bare or worded or (unit != text and as_number(unit)) else None
+
+
+def _readings(match: re.Match[str]) -> tuple[Fraction, ...]:
+    if len(match[0]) > MAX_DIGITS or abs(exponent := int(match["exponent"] or 0)) > MAX_DIGITS:
+        return ()
+    whole, top, bottom = (
+        Fraction(re.sub("[, ]", "", match[part] or default))
+        for part, default in [("whole", "0"), ("top", "0"), ("bottom", "1")]
+    )
+    if not bottom:
+        return ()
+    value = (whole + top / bottom) * Fraction(10) ** exponent * (-1 if match["minus"] else 1)
+    scale = _SCALES.get((match["scale"] or "").lower())
+    return (value, value * scale) if scale else (value,)
