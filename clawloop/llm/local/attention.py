@@ -1,0 +1,118 @@
+"""Attention over a forest of tokens, in which each token sees the path that leads to it.
+
+Queries are cut into tiles. A tile gathers the keys of all its paths once and masks the rest, so a
+prefix that many rows share is read once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+Indices = NDArray[np.int64]
+
+MAX_TILE_QUERIES = 1024
+# Costs, in units of one query meeting one key.
+GATHER_COST = 8
+CPU_TILE_COST = 2_500
+GPU_TILE_COST = 1_000_000
+
+
+class Span(NamedTuple):
+    """A path through the forest, of which the last `new` tokens are computed now."""
+
+    slots: Indices
+    new: int
+
+    @property
+    def positions(self) -> Indices:
+        return np.arange(len(self.slots) - self.new, len(self.slots))
+
+
+def shared_length(first: Indices, second: Indices) -> int:
+    length = min(len(first), len(second))
+    differ = first[:length] != second[:length]
+    return int(differ.argmax()) if differ.any() else length
+
+
+@dataclass
+class _Tile:
+    keys: list[Indices] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    """With slots renumbered as columns of this tile."""
+    n_keys: int = 0
+    n_queries: int = 0
+
+    def takes(self, span: Span, shared: int, tile_cost: int) -> bool:
+        wasted = span.new * (self.n_keys - shared) + self.n_queries * (len(span.slots) - shared)
+        return self.n_queries + span.new <= MAX_TILE_QUERIES and wasted <= tile_cost + shared * GATHER_COST
+
+    def add(self, span: Span, shared: int) -> None:
+        columns = np.arange(len(span.slots)) + self.n_keys - shared
+        if shared:
+            columns[:shared] = self.spans[-1].slots[:shared]
+        self.spans.append(Span(columns, span.new))
+        self.keys.append(span.slots[shared:])
+        self.n_keys += len(span.slots) - shared
+        self.n_queries += span.new
+
+    def visible(self, window: int | None) -> NDArray[np.bool_]:
+        seen_QK = np.zeros((self.n_queries, self.n_keys), dtype=np.bool_)
+        start = 0
+        for span in self.spans:
+            distance = span.positions[:, None] - np.arange(len(span.slots))
+            near = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+            seen_QK[start : start + span.new, span.slots] = near
+            start += span.new
+        return seen_QK
+
+
+def _pieces(spans: Sequence[Span]) -> Iterator[Span]:
+    for slots, new in spans:
+        for start in range(len(slots) - new, len(slots), MAX_TILE_QUERIES):
+            stop = min(start + MAX_TILE_QUERIES, len(slots))
+            yield Span(slots[:stop], stop - start)
+
+
+def _bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
+
+
+class TiledAttention:
+    """For the new tokens of `spans`, in order. Spans that share the most should be neighbours."""
+
+    def __init__(
+        self, spans: Sequence[Span], windows: set[int | None], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        tile_cost = CPU_TILE_COST if device.type == "cpu" else GPU_TILE_COST
+        tiles: list[_Tile] = []
+        previous = spans[0].slots
+        for span in _pieces(spans):
+            shared = shared_length(previous, span.slots)
+            if not tiles or not tiles[-1].takes(span, shared, tile_cost):
+                tiles.append(_Tile())
+                shared = 0
+            tiles[-1].add(span, shared)
+            previous = span.slots
+        self._sizes = [tile.n_queries for tile in tiles]
+        self._keys = [torch.from_numpy(np.concatenate(tile.keys)).to(device) for tile in tiles]
+        self._biases = {
+            window: [_bias(torch.from_numpy(tile.visible(window)).to(device), dtype) for tile in tiles]
+            for window in windows
+        }
+
+    def __call__(self, query_TGHD: Tensor, memory_S2GD: Tensor, window: int | None) -> Tensor:
+        """G counts key heads, and H the query heads of each. `memory` holds keys and values by slot."""
+        outputs = []
+        tiles = zip(query_TGHD.split(self._sizes), self._keys, self._biases[window], strict=True)
+        for query, keys, bias_QK in tiles:
+            query_GHQD = query.permute(1, 2, 0, 3)
+            memory_2G1KD = memory_S2GD.index_select(0, keys).permute(1, 2, 0, 3).unsqueeze(2)
+            key, value = memory_2G1KD.expand(-1, -1, query.shape[2], -1, -1).unbind()
+            outputs.append(scaled_dot_product_attention(query_GHQD, key, value, bias_QK).permute(2, 0, 1, 3))
+        return torch.cat(outputs)

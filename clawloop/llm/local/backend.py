@@ -1,0 +1,29 @@
+"""The backend of `provider: local`."""
+
+from collections.abc import Sequence
+
+from clawloop.config.llm import LLMClientConfig
+from clawloop.llm.local.engine import Engine, ModelSpec
+from clawloop.llm.protocol import Backend, Reply, Request
+
+DEFAULT_TEMPERATURE = 1.0
+DEFAULT_MAX_TOKENS = 512
+
+
+class LocalBackend:
+    """One role's sampling settings, on an engine that it shares with every role of the same model."""
+
+    engine: Engine
+
+    def __init__(self, config: LLMClientConfig, others: Sequence[Backend] = ()) -> None:
+        self.temperature = DEFAULT_TEMPERATURE if config.temperature is None else config.temperature
+        self.max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
+        spec = ModelSpec(config.model, config.device, config.dtype)
+        engines = [other.engine for other in others if isinstance(other, LocalBackend)]
+        self.engine = next((engine for engine in engines if engine.spec == spec), None) or Engine(spec)
+
+    async def complete(self, request: Request) -> Reply:
+        return await self.engine.generate(request, self.temperature, self.max_tokens)
+
+    async def close(self) -> None:
+        await self.engine.close()

@@ -1,0 +1,145 @@
+"""The fast path's forward pass, for models built like Llama. Sampling and training both use it.
+
+It works on a flat list of tokens with no padding, and on the loaded model's own weights. LoRA is
+added beside them and never merged, so they cannot drift, and bfloat16 cannot round an update away.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, linear, rms_norm, silu
+from torch.utils.checkpoint import checkpoint
+
+from clawloop.llm.local.lora import Factors, Lora
+
+ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+FEW_TOKENS = 128
+
+Attend = Callable[[int, Tensor, Tensor], Tensor]
+"""(layer number, query_TGHD, keys and values of the same tokens as T2GD) -> output_TGHD."""
+FusedLora = list[list[Factors | None]]
+"""By layer, then by projection."""
+
+
+def why_not_covered(config: Any) -> str | None:
+    """What keeps a model with this transformers config off the fast path, if anything."""
+    if config.model_type not in ARCHITECTURES:
+        return f"the architecture {config.model_type}"
+    if getattr(config, "quantization_config", None):
+        return "quantised weights"
+    if config.hidden_act != "silu":
+        return f"the activation {config.hidden_act}"
+    if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
+        return "a RoPE that changes with length"
+    return None
+
+
+def project(
+    x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, lora: Factors | None = None
+) -> Tensor:
+    if x_TI.is_cpu and len(x_TI) <= FEW_TOKENS:
+        # In this order BLAS streams the weights instead of repacking them.
+        y_OT = weight_OI @ x_TI.T if bias is None else torch.addmm(bias[:, None], weight_OI, x_TI.T)
+        y_TO = y_OT.T.contiguous()
+    else:
+        y_TO = linear(x_TI, weight_OI, bias)
+    return y_TO.addmm_(linear(x_TI, lora.down), lora.up.T) if lora else y_TO
+
+
+class _Projection:
+    """Linear layers of one input as one matrix. The layers keep views of it, so nothing is held twice."""
+
+    def __init__(self, layer: nn.Module, prefix: str, *names: str) -> None:
+        self.parts: dict[str, Any] = {f"{prefix}.{name}": layer.get_submodule(name) for name in names}
+        parts = list(self.parts.values())
+        self.weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
+        self.bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        for part, view in zip(parts, self.weight.split([part.out_features for part in parts]), strict=True):
+            part.weight.data = view
+
+    def fuse(self, lora: Lora) -> Factors | None:
+        if not self.parts.keys() & lora.factors.keys():
+            return None
+        empty = self.weight.new_empty
+        factors = [
+            lora.factors.get(name) or Factors(empty(0, part.in_features), empty(part.out_features, 0))
+            for name, part in self.parts.items()
+        ]
+        down = torch.cat([factor.down for factor in factors])
+        up = torch.block_diag(*(factor.up for factor in factors)) * lora.scale
+        return Factors(down.to(self.weight.dtype), up.to(self.weight.dtype))
+
+    def __call__(self, x_TI: Tensor, lora: Factors | None) -> Tensor:
+        return project(x_TI, self.weight, self.bias, lora)
+
+
+def _normalise(x: Tensor, norm: Any) -> Tensor:
+    return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
+class Layer:
+    def __init__(self, layer: Any, number: int, config: Any) -> None:
+        attention, prefix = layer.self_attn, f"model.layers.{number}"
+        self.window: int | None = None
+        if config.model_type != "llama":
+            self.window = getattr(attention, "sliding_window", config.sliding_window)
+        self.projections = (
+            _Projection(layer, prefix, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            _Projection(layer, prefix, "self_attn.o_proj"),
+            _Projection(layer, prefix, "mlp.gate_proj", "mlp.up_proj"),
+            _Projection(layer, prefix, "mlp.down_proj"),
+        )
+        self._norms = layer.input_layernorm, layer.post_attention_layernorm
+        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self._heads = config.num_attention_heads, config.num_key_value_heads, attention.head_dim
+
+    def before(self, x_TE: Tensor, cos: Tensor, sin: Tensor, lora: Factors | None) -> tuple[Tensor, Tensor]:
+        """What attention is given."""
+        n_query, n_key, size = self._heads
+        heads_TND = self.projections[0](_normalise(x_TE, self._norms[0]), lora).unflatten(1, (-1, size))
+        turned, value = heads_TND.split([n_query + n_key, n_key], dim=1)
+        if self._head_norms:
+            parts = zip(turned.split([n_query, n_key], dim=1), self._head_norms, strict=True)
+            turned = torch.cat([_normalise(part, norm) for part, norm in parts], dim=1)
+        turned = torch.addcmul(turned * cos, turned.roll(size // 2, -1), sin)
+        query, key = turned.split([n_query, n_key], dim=1)
+        return query.unflatten(1, (n_key, -1)), torch.stack([key, value], dim=1)
+
+    def after(self, x_TE: Tensor, attended_TGHD: Tensor, lora: Sequence[Factors | None]) -> Tensor:
+        _, out, gate_up, down = self.projections
+        x_TE = x_TE + out(attended_TGHD.flatten(1), lora[1])
+        gate, up = gate_up(_normalise(x_TE, self._norms[1]), lora[2]).chunk(2, dim=1)
+        return x_TE + down(silu(gate) * up, lora[3])
+
+
+class Decoder:
+    def __init__(self, network: Any) -> None:
+        self._body, config = network.model, network.config
+        self.layers = [Layer(layer, n, config) for n, layer in enumerate(self._body.layers)]
+        self.windows = {layer.window for layer in self.layers}
+        self.head: Tensor = network.lm_head.weight
+        self.device, self.dtype = self.head.device, self.head.dtype
+        size = self._body.layers[0].self_attn.head_dim
+        self.memory_shape = (2, config.num_key_value_heads, size)
+        self._signs = torch.tensor([-1, 1]).repeat_interleave(size // 2).to(self.head)
+
+    def fuse(self, lora: Lora | None) -> FusedLora:
+        return [[part.fuse(lora) if lora else None for part in layer.projections] for layer in self.layers]
+
+    def __call__(
+        self, ids_T: Tensor, positions_T: Tensor, attend: Attend, lora: FusedLora, recompute: bool = False
+    ) -> Tensor:
+        """The hidden states that `head` reads. `recompute` trades time for the backward pass's memory."""
+        x_TE = embedding(ids_T, self._body.embed_tokens.weight)
+        cos, sin = (part.transpose(0, 1) for part in self._body.rotary_emb(x_TE, positions_T[None]))
+        sin = sin * self._signs
+
+        def run(n: int, x_TE: Tensor) -> Tensor:
+            layer = self.layers[n]
+            return layer.after(x_TE, attend(n, *layer.before(x_TE, cos, sin, lora[n][0])), lora[n])
+
+        for n in range(len(self.layers)):
+            x_TE = checkpoint(run, n, x_TE, use_reentrant=False) if recompute else run(n, x_TE)
+        return _normalise(x_TE, self._body.norm)

@@ -1,0 +1,106 @@
+"""The one thread that touches a model. It runs jobs between steps of sampling."""
+
+import asyncio
+import queue
+import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from clawloop.core.concurrency import in_thread
+from clawloop.core.errors import ClawloopError, RunFailed, RunStopped, describe
+from clawloop.llm.local.row import Row, settle
+from clawloop.llm.protocol import Reply, Request
+
+if TYPE_CHECKING:
+    from clawloop.llm.local.model import LocalModel
+
+T = TypeVar("T")
+
+CLOSING_SECONDS = 3.0
+
+
+class ModelSpec(NamedTuple):
+    name: str
+    device: str | None = None
+    dtype: str | None = None
+
+
+class Engine:
+    """Loads its model for the first job. Work that is cancelled is dropped at the next step."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self._jobs: queue.SimpleQueue[tuple[Callable[[LocalModel], Any], Future[Any]]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="clawloop-model", daemon=True)
+        self._model: LocalModel | None = None
+        self._failure: ClawloopError | None = None
+        self._pending: set[Future[Any]] = set()
+
+    async def generate(self, request: Request, temperature: float, max_tokens: int) -> Reply:
+        row = Row(temperature, max_tokens, request.adapter, random.Random(request.seed))
+
+        def start(model: "LocalModel") -> "LocalModel":
+            model.start(row, model.chat.encode(request.messages, request.tools))
+            return model
+
+        try:
+            model = await self.run(start)
+            turn = await self._wait(row.future)
+        finally:
+            row.future.cancel()
+        return model.chat.decode(turn, request.tools)
+
+    async def run(self, job: Callable[["LocalModel"], T]) -> T:
+        """Call `job` on the model's thread."""
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        if self._thread.ident is None and not self._failure:
+            self._thread.start()
+        return await self._wait(future)
+
+    async def close(self) -> None:
+        self._fail(RunStopped("the run has ended"))
+        self._jobs.put((lambda model: None, Future()))
+        if self._model:  # a step ends soon, and a download may not
+            await in_thread(self._thread.join, CLOSING_SECONDS)
+
+    async def _wait(self, future: Future[T]) -> T:
+        self._pending.add(future)
+        try:
+            if self._failure:
+                settle(future, self._failure)
+            return await asyncio.wrap_future(future)
+        finally:
+            self._pending.discard(future)
+
+    def _fail(self, error: ClawloopError) -> None:
+        self._failure = self._failure or error
+        for future in self._pending.copy():
+            settle(future, self._failure)
+
+    def _work(self) -> None:
+        try:
+            from clawloop.llm.local.model import LocalModel
+
+            self._model = model = LocalModel.load(*self.spec)
+            while not self._failure:
+                if model.sampler.busy and self._jobs.empty():
+                    model.sampler.step()
+                else:
+                    self._do(model, *self._jobs.get())
+        except ClawloopError as error:
+            self._fail(error)
+        except Exception as error:
+            self._fail(RunFailed(f"the local model {self.spec.name} failed: {describe(error)}"))
+        finally:
+            self._model = None
+
+    @staticmethod
+    def _do(model: "LocalModel", job: Callable[["LocalModel"], T], future: Future[T]) -> None:
+        if not future.done():
+            try:
+                settle(future, job(model))
+            except Exception as error:
+                settle(future, error)

@@ -1,0 +1,112 @@
+"""A loaded model: its weights, its chat format, and the sampler that suits it."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from clawloop.core.errors import EpisodeError, RunFailed, describe
+from clawloop.core.messages import shorten
+from clawloop.llm.local.chat import ChatFormat
+from clawloop.llm.local.decoder import Decoder, why_not_covered
+from clawloop.llm.local.lora import Lora
+from clawloop.llm.local.plain import PlainSampler
+from clawloop.llm.local.row import Row
+from clawloop.llm.local.sampler import FastSampler
+
+logger = logging.getLogger(__name__)
+
+
+class LocalModel:
+    """Belongs to its engine's thread. The base weights never change."""
+
+    def __init__(self, network: Any, tokenizer: Any) -> None:
+        self.network = network.eval().requires_grad_(False)
+        config = network.config.get_text_config()
+        self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        stops = network.generation_config.eos_token_id
+        stops = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
+        self.chat = ChatFormat(tokenizer, frozenset(stop for stop in stops if stop is not None))
+        self.decoder: Decoder | None = None
+        self.sampler: FastSampler | PlainSampler
+        if obstacle := why_not_covered(network.config):
+            logger.warning(
+                "%s takes the plain, slower path: the fast one does not cover %s",
+                network.name_or_path,
+                obstacle,
+            )
+            self.sampler = PlainSampler(network, self.read_adapter, self.context)
+        else:
+            self.decoder = Decoder(network)
+            self.sampler = FastSampler(self.decoder, self.read_adapter)
+
+    @classmethod
+    def load(cls, name: str, device: str | None = None, dtype: str | None = None) -> "LocalModel":
+        place = _choose_device(device)
+        source = os.path.expanduser(name)  # noqa: PTH111 (a hub id is no Path)
+        with _loading(name):
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            if not tokenizer.chat_template:
+                raise RunFailed(f"{name} has no chat template; name its instruct or chat version")
+            network: Any = AutoModelForCausalLM.from_pretrained(
+                source, dtype=dtype or _default_dtype(place), trust_remote_code=False
+            )
+            return cls(network.to(place), tokenizer)
+
+    def start(self, row: Row, prompt: list[int]) -> None:
+        """Have the sampler answer a prompt. The reply is cut off where the context ends."""
+        if len(prompt) >= self.context:
+            raise EpisodeError(
+                f"the prompt has {len(prompt)} tokens, and {self.network.name_or_path} holds {self.context} "
+                "with its reply; shorten it, or use a model with a longer context"
+            )
+        row.ids, row.stop_ids = prompt, self.chat.stop_ids
+        row.max_tokens = min(row.max_tokens, self.context - len(prompt))
+        self.sampler.add(row)
+
+    def read_adapter(self, folder: Path) -> Lora:
+        return Lora.read(folder, self.network)
+
+
+def _choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise RunFailed(f"torch cannot use the device {name!r}; set device: cpu, or leave it out") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def _default_dtype(device: torch.device) -> str:
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Hide transformers' progress bars, though not a download's, and name the remedy for a failure."""
+    previous = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | _HIDDEN))
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise RunFailed(
+            f"cannot load the local model {name} ({shorten(describe(error).splitlines()[0], 300)}); name a "
+            "Hugging Face chat model that you can download, or a folder that holds one"
+        ) from error
+    finally:
+        transformers_logging.set_tqdm_hook(previous)
+
+
+_HIDDEN = {"disable": True}

@@ -1,0 +1,52 @@
+"""One reply in the making."""
+
+import random
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from clawloop.core.episode import Turn
+
+T = TypeVar("T")
+
+
+def settle(future: Future[T], result: T | Exception) -> None:
+    """Give a future its result, unless it was cancelled or failed first."""
+    with suppress(InvalidStateError):
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
+
+
+@dataclass(eq=False)
+class Row:
+    temperature: float
+    max_tokens: int
+    adapter: Path | None
+    dice: random.Random
+    """Gives one number per token, so the reply does not depend on the other rows."""
+    stop_ids: frozenset[int] = frozenset()
+    ids: list[int] = field(default_factory=list)
+    """The prompt, then what has been sampled."""
+    logprobs: list[float] = field(default_factory=list)
+    future: Future[Turn] = field(default_factory=Future)
+
+    @property
+    def done(self) -> bool:
+        """Finished, failed or cancelled."""
+        return self.future.done()
+
+    @property
+    def longest(self) -> int:
+        """The length that `ids` may reach."""
+        return len(self.ids) - len(self.logprobs) + self.max_tokens
+
+    def append(self, token: int, logprob: float) -> None:
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        sampled = len(self.logprobs)
+        if token in self.stop_ids or sampled == self.max_tokens:
+            settle(self.future, Turn(self.ids[:-sampled], self.ids[-sampled:], self.logprobs))

@@ -1,0 +1,112 @@
+"""Tool calls as text: reading the ones that a model writes, and offering tools without a template."""
+
+import json
+import re
+from typing import Any
+
+from clawloop.core.messages import Message, Tool, json_values
+from clawloop.llm.protocol import ToolCall
+
+_INSTRUCTIONS = """You can call these tools:
+{tools}
+To call one, reply with only {{"name": <its name>, "arguments": <a JSON object>}}"""
+_MARKER = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<function=|(?:```(?:json)?\s{0,9})?(?:\[\s{0,9})?\{\s*"')
+_XML_ARGUMENT = re.compile(r"<parameter=([^<>]+)>")
+
+
+def parse(text: str, tools: list[Tool], serial: int) -> tuple[str, list[dict[str, Any]]]:
+    """Part a reply into what it says and the calls that follow. `serial` makes their ids unique.
+
+    Reads JSON calls, bare or in any tags (Qwen, Llama, Mistral, Hermes), and Qwen's XML calls.
+    """
+    schemas = {_function(tool).get("name"): _function(tool).get("parameters") or {} for tool in tools}
+    found = _xml_calls(text, schemas) or _json_calls(text, schemas)
+    marker = _MARKER.search(text)
+    if not found or not marker:
+        return text, []
+    # Mistral's template wants nine letters or digits.
+    calls = [
+        {"id": f"c{serial:06d}{n:02d}", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(found)
+    ]
+    return text[: marker.start()].strip(), calls
+
+
+def _function(tool_or_call: dict[str, Any]) -> dict[str, Any]:
+    function = tool_or_call.get("function")
+    return function if isinstance(function, dict) else tool_or_call
+
+
+def _json_calls(text: str, schemas: dict[Any, Any]) -> list[tuple[str, Any]]:
+    calls = []
+    for value in json_values(text):
+        for item in value if isinstance(value, list) else [value]:
+            call = _function(item) if isinstance(item, dict) else {}
+            name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
+            if isinstance(name, str) and (arguments is not None or (name in schemas and len(call) == 1)):
+                calls.append((name, arguments))
+    return calls
+
+
+def _xml_calls(text: str, schemas: dict[Any, Any]) -> list[tuple[str, Any]]:
+    calls = []
+    for block in text.split("<function=")[1:]:
+        call, closed, _ = block.partition("</function>")
+        name, _, body = call.partition(">")
+        properties = schemas.get(name, {}).get("properties") or {}
+        pieces = _XML_ARGUMENT.split(body)
+        arguments = {}
+        for key, piece in zip(pieces[1::2], pieces[2::2], strict=True):
+            value = piece.partition("</parameter>")[0].strip("\n")
+            arguments[key] = (
+                value if properties.get(key, {}).get("type") == "string" else _json_or_text(value)
+            )
+        if closed:
+            calls.append((name, arguments))
+    return calls
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """Templates take a call's arguments as an object, and some take an empty list for a call."""
+    calls = [call | {"function": _parsed(_function(call))} for call in message.get("tool_calls") or []]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"tool_calls": calls} if calls else rest
+
+
+def _parsed(function: dict[str, Any]) -> dict[str, Any]:
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = ToolCall("", "", arguments).arguments or {}
+    return {"name": function.get("name"), "arguments": arguments}
+
+
+def spell_out(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
+    """The same conversation in system, user and assistant text, for a template that ignores tools."""
+    plain: list[Message] = []
+    for previous, message in zip([{}, *messages], messages, strict=False):
+        role, content = message["role"], message["content"]
+        if role != "tool":
+            calls = [_dump(_parsed(_function(call))) for call in message.get("tool_calls") or []]
+            plain.append({"role": role, "content": "\n".join(filter(None, [content, *calls]))})
+        elif previous.get("role") == "tool":
+            plain[-1]["content"] += f"\nTool result: {content}"
+        else:
+            plain.append({"role": "user", "content": f"Tool result: {content}"})
+    if tools:
+        offer = _INSTRUCTIONS.format(tools="\n".join(_dump(_function(tool)) for tool in tools))
+        if plain[0]["role"] == "system":
+            plain[0]["content"] += f"\n\n{offer}"
+        else:
+            plain.insert(0, {"role": "system", "content": offer})
+    return plain
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
