@@ -1,3 +1,31 @@
 """Make LLM agents better from their own experience."""
 
+from clawloop.agent.agent import Agent
+from clawloop.config.llm import LLMClientConfig
+from clawloop.config.train import TrainConfig
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.protocol import Needs
+from clawloop.envs.registry import ENV_BUILDERS, register_env
+from clawloop.runs.directory import load
+from clawloop.runs.result import Result
+from clawloop.train import atrain, train
+from clawloop.validation import load_config, validate_config
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "ENV_BUILDERS",
+    "Agent",
+    "LLMClientConfig",
+    "Needs",
+    "Outcome",
+    "Result",
+    "Task",
+    "TrainConfig",
+    "atrain",
+    "load",
+    "load_config",
+    "register_env",
+    "train",
+    "validate_config",
+]

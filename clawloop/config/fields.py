@@ -56,13 +56,16 @@ def _check_url(value: str) -> str:
     return value.rstrip("/")
 
 
+MAY_CHANGE = object()
+"""Marks a field that a resumed run may change: it says where or how fast, not what is measured."""
+
 PositiveInt = Annotated[int, Field(strict=True, ge=1)]
 NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
 PositiveFloat = Annotated[float, Field(gt=0)]
 NonNegativeFloat = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
-Url = Annotated[str, AfterValidator(_check_url)]
-OutputPath = Annotated[Text, BeforeValidator(_path_as_text)]
+Url = Annotated[str, AfterValidator(_check_url), MAY_CHANGE]
+OutputPath = Annotated[Text, BeforeValidator(_path_as_text), MAY_CHANGE]
 InputPath = Annotated[OutputPath, AfterValidator(_anchor)]
 
 SECRET_KEYS = frozenset({"api_key", "token"})

@@ -1,11 +1,12 @@
 """How to reach one model."""
 
 import os
-from typing import Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import Field, JsonValue, SecretStr
 
 from clawloop.config.fields import (
+    MAY_CHANGE,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -49,23 +50,23 @@ class LLMClientConfig(Section):
     """Sets the address and the variable that holds the key. local runs on torch, in this process."""
     api_base: Url | None = None
     """Any OpenAI-compatible server. The provider's key from the environment is never sent to it."""
-    api_key: SecretStr | None = None
+    api_key: Annotated[SecretStr | None, MAY_CHANGE] = None
     """Best written as ${oc.env:NAME}. A literal key is never stored."""
     temperature: NonNegativeFloat | None = None
     """Sampling temperature. Unset, the server chooses; a local model uses 1."""
     max_tokens: PositiveInt | None = None
     """The longest reply. Unset, the server chooses; a local model uses 512."""
-    timeout: PositiveFloat = 120.0
+    timeout: Annotated[PositiveFloat, MAY_CHANGE] = 120.0
     """Seconds to wait for one request to a server."""
-    max_retries: NonNegativeInt = 5
+    max_retries: Annotated[NonNegativeInt, MAY_CHANGE] = 5
     """Further tries after a rate limit, a server error, a time-out or a dropped connection."""
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     """Fields added to every request."""
-    input_price: NonNegativeFloat | None = None
+    input_price: Annotated[NonNegativeFloat | None, MAY_CHANGE] = None
     """US dollars per million input tokens."""
-    output_price: NonNegativeFloat | None = None
+    output_price: Annotated[NonNegativeFloat | None, MAY_CHANGE] = None
     """US dollars per million output tokens."""
-    device: Text | None = None
+    device: Annotated[Text | None, MAY_CHANGE] = None
     """With provider local: cpu, mps, cuda or cuda:N. Unset, the fastest there is."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """With provider local. Unset, float32 on a CPU and bfloat16 on a GPU that has it."""

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, field_validator
 
-from clawloop.config.fields import NonNegativeInt, OutputPath, PositiveFloat, PositiveInt, Section, Text
+from clawloop.config.fields import (
+    MAY_CHANGE,
+    NonNegativeInt,
+    OutputPath,
+    PositiveFloat,
+    PositiveInt,
+    Section,
+    Text,
+)
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.weights import WeightsConfig
 
@@ -72,14 +80,14 @@ class AgentConfig(Section):
     """The agent's starting instructions."""
     llm_clients: dict[Role, LLMClientConfig]
     """Models by role. A role left out takes the task client's model and connection."""
-    max_concurrency: PositiveInt = 32
+    max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 32
     """Episodes at a time."""
     seed: NonNegativeInt = 0
     """Fixes the splits, the order of tasks and a local model's sampling."""
     playbook: PlaybookConfig = Field(default_factory=PlaybookConfig)
     weights: WeightsConfig = Field(default_factory=WeightsConfig)
     gate: GateConfig = Field(default_factory=GateConfig)
-    budget: BudgetConfig = Field(default_factory=BudgetConfig)
+    budget: Annotated[BudgetConfig, MAY_CHANGE] = Field(default_factory=BudgetConfig)
     output_dir: OutputPath | None = None
     """The run directory. Unset, a new folder under runs/."""
 
@@ -116,7 +124,7 @@ class TrainConfig(AgentConfig):
     """A name from `clawloop envs`, or module:function."""
     env_config: dict[str, Any] | None = None
     """The environment's own settings."""
-    n_iterations: PositiveInt = 10
+    n_iterations: Annotated[PositiveInt, MAY_CHANGE] = 10
     """Rounds of practice and learning."""
     episodes_per_iter: PositiveInt = 16
     """Train episodes in a round."""

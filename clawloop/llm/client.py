@@ -60,7 +60,7 @@ class LLMClient:
 
     async def chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
         tab = _tab.get()
-        seed = tab and seed_from(tab.seed, self.role, tab.usage.calls)
+        seed = seed_from(tab.seed, self.role, tab.usage.calls) if tab else None
         return await self.send(Request(list(messages), list(tools) if tools else None, seed))
 
     def chat_sync(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:

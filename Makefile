@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The torch that the published figures were measured with.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-all check install
+
+demo: $(VENV)/.local  ## train a playbook for a local model, and print the held-out score before and after
+	$(BIN)/clawloop run $(ARGS)
+
+test: $(VENV)/.dev  ## the quick tests: no model, key or network
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-all: install  ## the slow tests too: real models, real benchmark packages, many processes
+	$(BIN)/pytest -n 2 --slow $(ARGS)
+
+check: install  ## lint, format, types and import order
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.all
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/.local: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[local]"
+	touch $@
+
+$(VENV)/.all: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev,local]" $(addprefix -r ,$(wildcard .ci/requirements/*.txt))
+	touch $@ $(VENV)/.dev $(VENV)/.local

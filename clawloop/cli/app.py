@@ -1,0 +1,48 @@
+"""The `clawloop` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from clawloop import __version__
+from clawloop.cli import configs, results, training
+from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
+from clawloop.core.errors import ClawloopError, ConfigError
+
+# Pretty tracebacks are off because they can show local variables, and so keys.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+app.command()(training.run)
+app.command("eval")(training.evaluate)
+app.command()(results.export)
+app.command()(configs.validate)
+app.command()(configs.init)
+app.command()(configs.envs)
+app.command()(configs.schema)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"clawloop {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Make LLM agents better from their own experience.
+
+    Example: clawloop init dataset && clawloop run dataset.yaml --dry-run
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="clawloop")
+    except ClawloopError as error:
+        print_error(error)
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, ConfigError) else EXIT_FAILED)

@@ -1,0 +1,62 @@
+"""Commands that help to write a config."""
+
+import inspect
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clawloop.cli.arguments import ConfigPath, Overrides
+from clawloop.core.errors import ConfigError
+from clawloop.envs.registry import env_names, find_builder
+from clawloop.presets import json_schema, write_starter
+from clawloop.validation import load_config
+
+
+def validate(config: ConfigPath, overrides: Overrides = None) -> None:
+    """Report every problem in a config at once. Calls nothing, and needs no key.
+
+    Example: clawloop validate config.yaml mode=full
+    """
+    load_config(config, overrides or [])
+    print(f"{config} is valid.")
+
+
+def envs() -> None:
+    """List the environments, those of other installed packages too.
+
+    Example: clawloop envs
+    """
+    for name in env_names():
+        try:
+            summary = (inspect.getdoc(find_builder(name)) or "").partition("\n")[0]
+        except ConfigError as error:
+            summary = f"(broken: {error})"
+        print(f"{name:<12}{summary}".rstrip())
+
+
+def init(
+    env: Annotated[
+        str, typer.Argument(metavar="ENV", help="A name from `clawloop envs`, or module:function.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where to write. Unset, ENV.yaml.")
+    ] = None,
+) -> None:
+    """Write a commented config, and the JSON Schema that editors check it with.
+
+    Example: clawloop init dataset -o tickets.yaml
+    """
+    target = output or Path(f"{env.partition(':')[0]}.yaml")
+    print(f"Wrote {', '.join(map(str, write_starter(env, target)))}")
+    print(f"Try it: clawloop run {shlex.quote(str(target))} --dry-run")
+
+
+def schema() -> None:
+    """Print the JSON Schema of a config.
+
+    Example: clawloop schema > clawloop.schema.json
+    """
+    print(json.dumps(json_schema(), indent=2))

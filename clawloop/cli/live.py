@@ -1,0 +1,44 @@
+"""The progress display for a terminal."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from clawloop.core.events import EpisodeFinished, Event, PhaseStarted, printable
+
+
+class LiveDisplay:
+    def __init__(self) -> None:
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=16),
+            TextColumn("{task.fields[counts]}"),
+            TimeElapsedColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._bar = self._progress.add_task("Starting", total=None, counts="")
+        self._rewards = self._total = 0.0
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._progress.stop()
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, PhaseStarted):
+            self._progress.remove_task(self._bar)
+            self._bar = self._progress.add_task(printable(event.name), total=event.episodes, counts="")
+            self._rewards = self._total = 0.0
+        elif isinstance(event, EpisodeFinished):
+            if event.episode.reward is not None:
+                self._rewards, self._total = self._rewards + 1, self._total + event.episode.reward
+            mean = f"reward {self._total / self._rewards:.2f}, " if self._rewards else ""
+            self._progress.update(self._bar, advance=1, counts=f"{mean}{event.spent.calls:,} calls")
+        if line := str(event):
+            self._progress.console.out(printable(line), highlight=False)

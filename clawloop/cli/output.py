@@ -1,0 +1,105 @@
+"""What the commands print. Results go to stdout; progress and errors go to stderr."""
+
+import shlex
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NoReturn
+
+import typer
+
+from clawloop.core.blocking import run_blocking
+from clawloop.core.episode import Usage
+from clawloop.core.events import Listener, print_event, printable
+from clawloop.runs.result import Evaluation, Gain, Result, Score
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
+_EXIT_CODES = {"failed": EXIT_FAILED, "interrupted": EXIT_INTERRUPTED}
+
+
+def print_error(message: object) -> None:
+    print(printable(f"Error: {message}"), file=sys.stderr)
+
+
+@contextmanager
+def progress() -> Iterator[Listener]:
+    """A live display on a terminal, and plain lines elsewhere. What users' code prints goes to stderr."""
+    with redirect_stdout(sys.stderr):
+        if sys.stderr.isatty():
+            from clawloop.cli.live import LiveDisplay
+
+            with LiveDisplay() as display:
+                yield display.show
+        else:
+            yield print_event
+
+
+def run_and_report(
+    result: Result | Evaluation, work: Callable[[Listener], Coroutine[Any, Any, None]], as_json: bool
+) -> NoReturn:
+    """Run `work`, which fills in `result`; print that however it ends, and exit with its code."""
+    try:
+        with progress() as listener:
+            run_blocking(work(listener))
+    except KeyboardInterrupt:
+        result.status = "interrupted"
+    if result.status == "failed":
+        print_error(result.message)
+    summary = printable(summarise_run(result) if isinstance(result, Result) else summarise_evaluation(result))
+    print(summary, file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    raise typer.Exit(_EXIT_CODES.get(result.status, 0))
+
+
+def summarise_run(result: Result) -> str:
+    rows = {
+        "Baseline": result.baseline and _score(result.baseline),
+        "Final": result.final and _score(result.final),
+        "Gain": result.gain
+        and _gain(result.gain, kept=result.final != result.baseline or result.edits.kept > 0),
+        "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {result.iterations} iterations",
+        "Episodes": f"{result.episodes.total:,}, of which {result.episodes.errors:,} errored",
+        "Cost": _cost(result.usage),
+        "Weights": result.run_dir and result.weights and f"{result.run_dir}/{result.weights}",
+        "Result": result.run_dir and f"{result.run_dir}/result.json",
+    }
+    if result.run_dir and result.status != "completed":
+        raise_cap = " and a higher budget" if result.status == "budget_exhausted" else ""
+        rows["To go on"] = f"run it again with --resume{raise_cap}"
+    elif result.run_dir and result.edits.kept and not result.weights:
+        rows["To use it"] = f"clawloop export {shlex.quote(result.run_dir)} --format messages"
+    return _table(result, rows)
+
+
+def summarise_evaluation(evaluation: Evaluation) -> str:
+    score = _score(evaluation, f"tasks ({evaluation.split})") if evaluation.n else None
+    return _table(evaluation, {"Reward": score, "Cost": _cost(evaluation.usage)})
+
+
+def _table(result: Result | Evaluation, rows: dict[str, Any]) -> str:
+    title = {"budget_exhausted": f"Stopped: {result.message}."}.get(
+        result.status, f"{result.status.title()}."
+    )
+    if result.dry_run:
+        title += " This was a dry run: the models were mocks, and the scores mean nothing."
+    return "\n".join(["", title, *(f"  {name:<10}{text}" for name, text in rows.items() if text)])
+
+
+def _score(score: Score, tasks: str = "test tasks") -> str:
+    errors = f" ({score.errors:,} errored episodes left out)" if score.errors else ""
+    return f"{score.reward:.3f} on {score.n:,} {tasks}{errors}"
+
+
+def _gain(gain: Gain, *, kept: bool) -> str:
+    if not kept:
+        return "0, not distinguishable from zero: no change passed the gate, so the agent is as it was"
+    verdict = "distinguishable from zero" if gain.low > 0 else "not distinguishable from zero"
+    if gain.high < 0:
+        verdict = "a loss, distinguishable from zero; keep the baseline"
+    return f"{gain.mean:+.3f} (95% interval {gain.low:+.3f} to {gain.high:+.3f}): {verdict}"
+
+
+def _cost(usage: Usage) -> str:
+    dollars = f", ${usage.usd:,.4f}" if usage.usd else ""
+    return f"{usage.calls:,} calls, {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{dollars}"

@@ -1,0 +1,67 @@
+"""Commands that play episodes."""
+
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from clawloop.cli.arguments import AsJson, DryRun, Overrides
+from clawloop.cli.output import run_and_report
+from clawloop.evaluate import evaluate_into
+from clawloop.presets import DEMO
+from clawloop.runs.directory import RunDir
+from clawloop.runs.result import Evaluation, Result
+from clawloop.train import train_into
+from clawloop.validation import load_config
+
+
+def run(
+    config: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[CONFIG]", help="A config, or a run directory to resume. Unset, the math demo."
+        ),
+    ] = None,
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in output_dir.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train an agent, and measure its gain on held-out tasks.
+
+    Example: clawloop run config.yaml n_iterations=5 budget.max_calls=2000
+    """
+    overrides = overrides or []
+    if config and "=" in config and not os.path.exists(config):  # noqa: PTH110 (Path's raises on a long name)
+        overrides = [config, *overrides]
+        config = None
+    with redirect_stdout(sys.stderr):  # loading imports the user's modules
+        loaded = load_config(config or DEMO, overrides)
+    result = Result()
+    run_and_report(
+        result, lambda emit: train_into(result, loaded, dry_run=dry_run, resume=resume, emit=emit), as_json
+    )
+
+
+def evaluate(
+    source: Annotated[
+        Path, typer.Argument(metavar="CONFIG|RUN_DIR", help="A config's bare agent, or a run's.")
+    ],
+    overrides: Overrides = None,
+    split: Annotated[
+        Literal["test", "val", "train", "all"], typer.Option(help="The tasks to play.")
+    ] = "test",
+    as_json: AsJson = False,
+) -> None:
+    """Score an agent without training it. Writes nothing.
+
+    Example: clawloop eval runs/tickets --split val --json
+    """
+    run_dir = RunDir(source) if source.is_dir() else None
+    with redirect_stdout(sys.stderr):
+        loaded = load_config(source, overrides or [])
+    evaluation = Evaluation(split=split)
+    run_and_report(evaluation, lambda emit: evaluate_into(evaluation, loaded, run_dir, split, emit), as_json)

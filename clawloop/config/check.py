@@ -1,0 +1,135 @@
+"""Checking a draft against a model, and saying every problem in the user's terms."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from clawloop.config.draft import Draft, KeyPath, dotted
+from clawloop.config.fields import SECRET_KEYS
+from clawloop.core.errors import did_you_mean
+from clawloop.core.messages import shorten
+
+M = TypeVar("M", bound=BaseModel)
+
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "string_type": "text (put it in quotes)",
+    "list_type": "a list, like [a, b]",
+    "dict_type": "a mapping of keys to values",
+    "model_type": "a mapping of keys to values",
+    "greater_than_equal": "at least {ge}",
+    "greater_than": "more than {gt}",
+    "less_than_equal": "at most {le}",
+    "less_than": "less than {lt}",
+}
+
+
+def check(model: type[M], data: Any, draft: Draft, at: KeyPath = ()) -> M | None:
+    """Validate `data`, the part of `draft` at `at`, and add its problems to the draft's.
+
+    If it has any, the result is built from what is left without the bad keys, where that is possible,
+    so that checks across keys can report in the same breath.
+    """
+    try:
+        return model.model_validate(data, context=draft.origin)
+    except ValidationError as failure:
+        errors = failure.errors(include_url=False)
+    rest = copy.deepcopy(data)
+    said: set[KeyPath] = set(draft.unresolved)
+    for error in errors:
+        path = _path_in(data, error)
+        if (*at, *path) not in said or error["type"] == "value_error":  # a union fails once per member
+            said.add((*at, *path))
+            problem = _explain(error, model, path, (*at, *path) in draft.from_variables)
+            draft.problems.append(f"{dotted((*at, *path)) or 'config'}: {problem}")
+        _remove(rest, path)
+    with suppress(ValidationError):
+        return model.model_validate(rest, context=draft.origin)
+    return None
+
+
+def as_data(value: Any) -> Any:
+    """A model as plain containers, with its values as they are now, valid or not."""
+    if isinstance(value, BaseModel):
+        value = vars(value) | (value.model_extra or {})
+    if isinstance(value, dict):
+        return {key: as_data(item) for key, item in value.items()}
+    return [as_data(item) for item in value] if isinstance(value, list) else value
+
+
+def _path_in(data: Any, error: ErrorDetails) -> KeyPath:
+    """The error's location without the labels that pydantic adds for union members and keys."""
+    path: list[str | int] = []
+    for part in error["loc"]:
+        if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
+            path.append(part)
+            data = data[part]  # type: ignore[index]
+    return (*path, error["loc"][-1]) if error["type"] == "missing" else tuple(path)
+
+
+def _remove(data: Any, path: KeyPath) -> None:
+    with suppress(LookupError, TypeError):
+        for key in path[:-1]:
+            data = data[key]
+        del data[path[-1]]
+
+
+def _explain(error: ErrorDetails, model: type[BaseModel], path: KeyPath, from_variable: bool) -> str:
+    kind, value, context = error["type"], error["input"], error.get("ctx", {})
+    if kind == "missing":
+        return "is required; add it"
+    if kind in ("extra_forbidden", "invalid_key"):
+        keys = [key for owner in _types_at(model, path[:-1]) for key in getattr(owner, "model_fields", ())]
+        return f"unknown key; {did_you_mean(path[-1], keys)}"
+    if kind == "literal_error":
+        if error["loc"][-1] == "[key]":
+            return f"unknown key; {did_you_mean(value, _quoted(context['expected']))}"
+        literals = [option for option in _types_at(model, path) if get_origin(option) is Literal]
+        choices = [str(choice) for literal in literals for choice in get_args(literal)]
+        return (
+            f"{_show(value)} is not a choice; {did_you_mean(value, choices or _quoted(context['expected']))}"
+        )
+    if kind == "string_too_short":
+        return "must not be empty"
+    problem = error["msg"].removeprefix("Value error, ")
+    if path and path[-1] in SECRET_KEYS:
+        return "must be text, best as ${oc.env:NAME}"
+    if kind in _EXPECTED:
+        problem = f"must be {_EXPECTED[kind].format(**context)}, not {_show(value)}"
+    if from_variable and isinstance(value, str) and (kind in _EXPECTED or value[:1].isdigit()):
+        problem += "; a variable is text until it is decoded: write ${oc.decode:${oc.env:NAME}}"
+    return problem
+
+
+def _quoted(expected: str) -> list[str]:
+    return expected.split("'")[1::2]
+
+
+def _show(value: object) -> str:
+    if isinstance(value, dict | list):  # either may hold a key
+        return "a mapping" if isinstance(value, dict) else "a list"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return repr(value) if not isinstance(value, str) or len(value) < 20 else shorten(repr(value), 20)
+
+
+def nested_types(annotation: Any) -> Iterator[Any]:
+    """An annotation and all that it is made of: union members, item types and `Annotated` marks."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from nested_types(argument)
+
+
+def _types_at(model: type[BaseModel], path: KeyPath) -> list[Any]:
+    types: list[Any] = [model]
+    for key in path:  # a dict key or list index matches no field, and leaves the item types in place
+        fields = [owner.model_fields[key] for owner in types if key in getattr(owner, "model_fields", ())]
+        types = [part for found in fields for part in nested_types(found.annotation)] or types
+    return types

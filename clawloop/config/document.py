@@ -1,0 +1,100 @@
+"""A YAML or JSON file as plain data, with every repeated key found."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf._yaml import get_yaml_loader  # the only way to its dialect (3e-4 is a float) for a node tree
+
+from clawloop.core.errors import ConfigError
+from clawloop.core.files import read_text
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 32
+MAX_NODES = 50_000
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object before its repeated keys are lost."""
+
+
+def read_document(path: Path, problems: list[str]) -> dict[str, Any]:
+    """Repeated keys are added to `problems`; a file that cannot be parsed at all raises."""
+    text = read_text(path, MAX_BYTES)
+    try:
+        if path.suffix.lower() == ".json":
+            data = _from_json(json.loads(text, object_pairs_hook=_Pairs), (), problems)
+        else:
+            data = parse_yaml(text, problems)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}; fix the JSON") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path}: must hold `key: value` lines; `clawloop init math` writes an example")
+    return data
+
+
+def parse_yaml(text: str, problems: list[str]) -> Any:
+    loader = get_yaml_loader(max_yaml_expanded_nodes=MAX_NODES)(text)
+    try:
+        _check_size(text, type(loader))
+        if (root := loader.get_single_node()) is None:
+            return None
+        problems += _drop_repeats(root, (), set())
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = str(error.problem).split(". ")[0]
+        raise ValueError(f"line {line}: {problem}; indent with spaces, and quote text with : or #") from None
+    except (yaml.YAMLError, TypeError) as error:
+        raise ValueError(f"not valid YAML ({str(error).splitlines()[0]})") from None
+
+
+def _check_size(text: str, loader: Any) -> None:
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, loader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH or count > MAX_NODES:
+            raise ValueError(
+                f"more than {MAX_DEPTH} levels or {MAX_NODES:,} values; keep data in its own file"
+            )
+
+
+def _repeated(path: tuple[object, ...]) -> str:
+    return f"{'.'.join(map(str, path))}: given twice; keep one"
+
+
+def _drop_repeats(node: yaml.Node, path: tuple[object, ...], visited: set[int]) -> Iterator[str]:
+    if id(node) in visited:
+        return
+    visited.add(id(node))
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _drop_repeats(item, (*path, index), visited)
+    elif isinstance(node, yaml.MappingNode):
+        pairs = {}
+        for key, value in node.value:
+            name = key.value if isinstance(key, yaml.ScalarNode) else "?"
+            if name in pairs:
+                yield _repeated((*path, name))
+            pairs[name] = (key, value)
+            yield from _drop_repeats(value, (*path, name), visited)
+        node.value = list(pairs.values())
+
+
+def _from_json(value: Any, path: tuple[object, ...], problems: list[str]) -> Any:
+    if len(path) > MAX_DEPTH:
+        raise ValueError(f"nested more than {MAX_DEPTH} levels deep; flatten it")
+    if isinstance(value, _Pairs):
+        mapping = {}
+        for key, item in value:
+            if key in mapping:
+                problems.append(_repeated((*path, key)))
+            mapping[key] = _from_json(item, (*path, key), problems)
+        return mapping
+    if isinstance(value, list):
+        return [_from_json(item, (*path, index), problems) for index, item in enumerate(value)]
+    return value

@@ -1,0 +1,70 @@
+"""A config as it is stored with a run, and what a resumed run may not change in it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, SecretStr
+
+from clawloop.config.check import as_data, nested_types
+from clawloop.config.draft import dotted, escape
+from clawloop.config.fields import MAY_CHANGE, SECRET_KEYS, env_reference
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes every value that is text: omegaconf reads more of them as numbers than PyYAML does."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+class _Quoted(str):
+    __slots__ = ()
+
+
+_Dumper.add_representer(
+    _Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", str(text), '"')
+)
+
+
+def to_yaml(config: BaseModel) -> str:
+    """Every setting, defaults included. A secret stays the `${oc.env:…}` it came from, or is left out."""
+    return yaml.dump(
+        _storable(as_data(config)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30
+    )
+
+
+def _storable(value: Any, key: object = None) -> Any:
+    if isinstance(value, str) and key in SECRET_KEYS:
+        value = SecretStr(value)
+    match value:
+        case SecretStr():
+            return env_reference(value)
+        case dict():
+            return {name: _storable(item, name) for name, item in value.items()}
+        case list() | tuple():
+            return [_storable(item) for item in value]
+        case set() | frozenset():
+            return sorted(map(_storable, value))
+        case None | bool() | int() | float():
+            return value
+    return _Quoted(escape(str(getattr(value, "value", value))))
+
+
+def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: bool = False) -> Iterator[str]:
+    """The dotted keys that differ, leaving out those marked `MAY_CHANGE` unless `everything`."""
+    if isinstance(old, BaseModel) and isinstance(new, BaseModel):
+        fields = type(new).model_fields
+        for name, field in fields.items():
+            if everything or not any(
+                mark is MAY_CHANGE for mark in (*field.metadata, *nested_types(field.annotation))
+            ):
+                yield from differences(
+                    getattr(old, name, None), getattr(new, name), (*path, name), everything=everything
+                )
+    elif isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            if key not in SECRET_KEYS:
+                yield from differences(old.get(key), new.get(key), (*path, key), everything=everything)
+    elif _storable(old) != _storable(new):
+        yield dotted(path)

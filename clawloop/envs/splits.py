@@ -1,0 +1,132 @@
+"""Dividing tasks into train, val and test so that nothing leaks between them."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from clawloop.config.train import SplitsConfig
+from clawloop.core.digest import digest
+from clawloop.core.errors import ConfigError
+from clawloop.core.task import SPLITS, Split, Task
+
+Splits = dict[Split, list[Task]]
+
+_HELD_OUT: tuple[Split, ...] = ("test", "val")
+
+log = logging.getLogger(__name__)
+
+
+def collect_tasks(items: Iterable[Task | str]) -> list[Task]:
+    """A builder's tasks, checked. A string is its own id and input, so a repeated one counts once."""
+    tasks: dict[str, Task] = {}
+    for item in items:
+        task = Task(item, item) if isinstance(item, str) else item
+        if not isinstance(task, Task):
+            raise ConfigError(
+                f"env_type: its builder gave a {type(item).__name__}; tasks are Tasks or strings"
+            )
+        if not isinstance(task.id, str):
+            task = replace(task, id=str(task.id))
+        if task.split not in (None, *SPLITS):
+            raise ConfigError(
+                f"env_type: task {task.id!r} has the split {task.split!r}; use train, val or test"
+            )
+        if tasks.setdefault(task.id, task) is not task and not isinstance(item, str):
+            raise ConfigError(f"env_type: two tasks have the id {task.id!r}; give each its own")
+    if not tasks:
+        raise ConfigError("env_config: the environment has no tasks with these settings; widen them")
+    return list(tasks.values())
+
+
+def target_sizes(total: int, sizes: SplitsConfig) -> dict[Split, int]:
+    val, test = (
+        size if isinstance(size, int) else max(1, round(size * total)) for size in (sizes.val, sizes.test)
+    )
+    return {"train": total - val - test, "val": val, "test": test}
+
+
+def split_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> Splits:
+    """Each split in a seeded order that does not depend on the order given, with `Task.split` set."""
+    targets = target_sizes(len(tasks), sizes)
+    ordered = sorted(tasks, key=lambda task: digest(seed, task.id))
+    splits: Splits = {split: [] for split in SPLITS}
+    free = []
+    for cluster in clusters_of(ordered):
+        if pinned := next(
+            (name for name in (*_HELD_OUT, "train") if any(t.split == name for t in cluster)), None
+        ):
+            # A repeat of a held-out task may join neither that split, which is the user's, nor any other.
+            splits[pinned] += [task for task in cluster if pinned in (task.split, "train")]
+        else:
+            free.append(cluster)
+    if dropped := len(tasks) - sum(map(len, [*splits.values(), *free])):
+        log.warning("Left out %d tasks that repeat, or share a group with, a task of val or test.", dropped)
+    for split in _HELD_OUT:
+        if not splits[split]:
+            splits[split], free = _draw(free, targets[split])
+    splits["train"] += [task for cluster in free for task in cluster]
+    if empty := [name for name, part in splits.items() if not part]:
+        raise ConfigError(
+            f"splits: {len(tasks)} tasks ({len(clusters_of(tasks))} distinct) leave none for "
+            f"{' or '.join(empty)}; add tasks, or lower splits.val and splits.test"
+        )
+    position = {task.id: n for n, task in enumerate(ordered)}
+    return {
+        name: [replace(task, split=name) for task in sorted(part, key=lambda task: position[task.id])]
+        for name, part in splits.items()
+    }
+
+
+def by_split(tasks: Sequence[Task]) -> Splits:
+    return {name: [task for task in tasks if task.split == name] for name in SPLITS}
+
+
+def clusters_of(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Tasks joined by a shared input (case and spacing aside) or group, directly or through others."""
+    parent: dict[str, str] = {}
+
+    def root(key: str) -> str:
+        while parent.setdefault(key, key) != key:
+            parent[key] = parent[parent[key]]
+            key = parent[key]
+        return key
+
+    keys = [_input_key(task) for task in tasks]
+    for task, key in zip(tasks, keys, strict=True):
+        if task.group is not None:
+            parent[root(key)] = root(f"group {task.group}")
+    clusters = defaultdict(list)
+    for task, key in zip(tasks, keys, strict=True):
+        clusters[root(key)].append(task)
+    return list(clusters.values())
+
+
+def _input_key(task: Task) -> str:
+    text = task.input
+    if not isinstance(text, str):
+        text = json.dumps(text, sort_keys=True, default=str, ensure_ascii=False)
+    return digest(" ".join(text.casefold().split()))
+
+
+def _draw(clusters: list[list[Task]], count: int) -> tuple[list[Task], list[list[Task]]]:
+    """About `count` tasks in whole clusters, with each category's share, and the clusters left over."""
+    totals = Counter(cluster[0].category for cluster in clusters)
+    seen: Counter[str | None] = Counter()
+
+    def place_in_category(cluster: list[Task]) -> float:
+        seen[category := cluster[0].category] += 1
+        return (seen[category] - 0.5) / totals[category]
+
+    drawn: list[Task] = []
+    left = []
+    for cluster in sorted(clusters, key=place_in_category):
+        if len(drawn) + len(cluster) <= count:
+            drawn += cluster
+        else:
+            left.append(cluster)
+    if not drawn and left:
+        drawn = min(left, key=len)
+        left.remove(drawn)
+    return drawn, left

@@ -1,0 +1,75 @@
+"""Scoring an agent without training it, and without writing to any run directory."""
+
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from clawloop.agent.policy import Policy
+from clawloop.config.train import TrainConfig
+from clawloop.core.errors import ConfigError
+from clawloop.core.events import Listener, Notice, PhaseStarted
+from clawloop.core.task import Split, Task
+from clawloop.dry_run import uses_mocks
+from clawloop.learn.measure import measure
+from clawloop.llm.factory import open_clients
+from clawloop.llm.ledger import Ledger
+from clawloop.resume import changed_keys, new_splits, read_tasks, stored_setup
+from clawloop.rollout.local import open_local_engine
+from clawloop.rollout.runner import Runner
+from clawloop.runs.directory import EPISODES, RunDir
+from clawloop.runs.episodes import EpisodeLog
+from clawloop.runs.journal import Journal
+from clawloop.runs.result import Evaluation
+from clawloop.train import recording_stops
+from clawloop.validation import Setup, set_up
+
+Selection = Split | Literal["all"]
+
+
+async def evaluate_into(
+    evaluation: Evaluation, config: TrainConfig, run: RunDir | None, split: Selection, emit: Listener
+) -> None:
+    """Score what `run` learned under `config`, or with no run, the config's bare agent."""
+    setup = set_up(config)
+    config, ledger = setup.config, Ledger(setup.config.budget)
+    learned = run.policy() if run else Policy()
+    policy = Policy(config.system_prompt, learned.playbook, learned.weights)
+    if policy.weights and config.llm_clients["task"].provider != "local":
+        raise ConfigError("llm_clients.task.provider: this run's weights need provider local")
+    evaluation.dry_run = uses_mocks(setup)
+    with recording_stops(evaluation):
+        async with AsyncExitStack() as stack:
+            stack.callback(lambda: setattr(evaluation, "usage", ledger.usage))
+            scratch = Path(stack.enter_context(TemporaryDirectory()))
+            log = EpisodeLog(stack.enter_context(closing(Journal(scratch / EPISODES))))
+            clients = await stack.enter_async_context(open_clients(setup.clients(learning=False), ledger))
+            home = run.path if run else scratch
+            engine = await stack.enter_async_context(open_local_engine(setup.builder, config, clients, home))
+            tasks = _select(setup, run, engine.tasks, split)
+            episodes = len(tasks) * setup.needs.trials
+            calls = round(episodes * setup.needs.calls_per_episode)
+            if calls > (config.budget.max_calls or calls):
+                raise ConfigError(
+                    f"budget.max_calls: too few for these tasks; the least that would do is {calls}"
+                )
+            emit(Notice(f"Plan: {len(tasks):,} tasks ({split}). Expect about {calls:,} model calls."))
+            emit(PhaseStarted("Evaluating", episodes))
+            try:
+                score = (
+                    await measure(Runner(engine, log, ledger, emit), policy, tasks, setup.needs.trials)
+                ).score
+            finally:
+                evaluation.errors = log.count.errors
+            for name, value in score:
+                setattr(evaluation, name, value)
+
+
+def _select(setup: Setup, run: RunDir | None, offered: Iterable[Task | str], split: Selection) -> list[Task]:
+    """A run's stored tasks, unless an override asks for other data."""
+    if run:
+        changed = changed_keys(stored_setup(run.path), setup, everything=True)
+        if not any(key.startswith(("env_", "splits")) for key in changed):
+            return [task for task in run.tasks() if split in (task.split, "all")]
+    return read_tasks(offered) if split == "all" else new_splits(setup, offered)[split]

@@ -1,0 +1,1 @@
+"""The learning loop, its gate and its learners."""

@@ -1,0 +1,69 @@
+"""The learning loop: baseline, steps, final test."""
+
+from dataclasses import asdict
+from statistics import fmean
+
+from clawloop.agent.policy import Policy
+from clawloop.core.errors import BudgetExhausted
+from clawloop.core.events import Notice, PhaseStarted
+from clawloop.core.task import Task
+from clawloop.learn.measure import Measurement, measure
+from clawloop.learn.playbook.learner import PlaybookLearner
+from clawloop.learn.weights.learner import WeightsLearner
+from clawloop.learn.workbench import Learner, Workbench
+from clawloop.llm.ledger import Cost
+from clawloop.runs.result import Gain, Result
+
+
+async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: int, result: Result) -> None:
+    """Fill in `result` as its parts are measured, so that it is true wherever the run is cut off."""
+    learners = learners_for(bench)
+    result.iterations, result.edits = bench.state.steps // len(learners), bench.state.edits
+
+    async def take_test(name: str, policy: Policy) -> Measurement:
+        bench.emit(PhaseStarted(name, len(test) * trials))
+        measurement = await measure(bench.runner, policy, test, trials)
+        bench.emit(Notice(f"{name}: {measurement.score.reward:.2f} on {measurement.score.n:,} test tasks"))
+        return measurement
+
+    start = Policy(bench.config.system_prompt)
+    bench.baseline = baseline = await take_test("Baseline", start)
+    result.baseline = baseline.score
+    bench.runner.calls_per_episode = int(fmean(each.usage.calls for each in baseline.played))
+
+    try:
+        while result.iterations < n_iterations:
+            bench.emit(PhaseStarted(f"Iteration {result.iterations + 1} of {n_iterations}"))
+            await take_step(bench, learners[bench.state.steps % len(learners)], result.iterations + 1)
+            result.iterations = bench.state.steps // len(learners)
+    except BudgetExhausted as stop:
+        result.status, result.message = "budget_exhausted", str(stop)
+
+    policy = bench.policy
+    for learner in learners:
+        policy = await learner.finish(policy)
+    result.weights = policy.weights
+    if policy.version == start.version:
+        result.final, result.gain = result.baseline, Gain(mean=0.0, low=0.0, high=0.0)
+        return
+    bench.ledger.reserve, bench.runner.calls_per_episode = Cost(), 0
+    final = await take_test("Final", policy)
+    result.final, result.gain = final.score, final.gain_over(baseline)
+
+
+def learners_for(bench: Workbench) -> list[Learner]:
+    learners: list[Learner] = [PlaybookLearner(bench)] if bench.config.learns_playbook else []
+    return [*learners, WeightsLearner(bench)] if bench.config.learns_weights else learners
+
+
+async def take_step(bench: Workbench, learner: Learner, iteration: int) -> None:
+    bench.reserve_final_test(bench.state.playbook.tokens)
+    metrics = await learner.step()
+    bench.state.steps += 1
+    position = {"iteration": iteration, "step": bench.state.steps, "policy": bench.policy.version}
+    bench.run.metrics.append(position | metrics | asdict(bench.ledger.usage))
+    bench.save()
+    reward = metrics.get("train_reward")
+    outcome = "every episode errored" if reward is None else f"train reward {reward:.2f}"
+    note = f"; {metrics['note']}" if metrics.get("note") else ""
+    bench.emit(Notice(f"Iteration {iteration}: {outcome}{note}; {bench.ledger.usage.calls:,} calls so far"))

@@ -1,0 +1,1 @@
+"""Learning a playbook: the reflector proposes, code applies, and the gate decides."""

@@ -1,0 +1,78 @@
+"""Reading edits out of a reflector's reply, however it is dressed."""
+
+import re
+from typing import Any
+
+from clawloop.core.messages import json_values
+from clawloop.learn.playbook.edits import Edit, gist
+
+MAX_PLAIN_RULE_CHARS = 400
+
+_OPS = {"add": "add", "revise": "revise", "update": "revise", "remove": "remove", "delete": "remove"}
+_LOOKS_LIKE_EDITS = re.compile(r"""["']?\b(edits|op)["']?\s*:\s*["'\[]|^\s*(```\w*\s*)?(\{|\[\s*["{])""")
+_LIST_ITEM = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+(.+)$", re.MULTILINE)
+_LABEL = re.compile(r"^(?:new )?rule(?: \d+)?\s*:\s*", re.IGNORECASE)
+_DECLINES = re.compile(
+    r"^(none\W*$|n/a|nothing to|no (further |new |more )?(edit|change|rule|improvement)s?\b|"
+    r"(i'm |i am )?sorry|i (cannot|can't|have no|don't|do not))",
+    re.IGNORECASE,
+)
+
+
+def parse_edits(reply: str) -> list[Edit]:
+    """JSON in the asked shape, else a list, else a plain sentence. Broken JSON never becomes a rule."""
+    found = [items for value in json_values(reply) if (items := _edit_items(value, reply)) is not None]
+    if found:  # the last is the answer: models restate the format, or draft, before it
+        return [edit for item in found[-1] if (edit := _read_item(item))]
+    if _LOOKS_LIKE_EDITS.search(reply):
+        return _loose_edits(reply)
+    text = re.sub(r"^```\w*\s*$", "", reply, flags=re.MULTILINE).strip()
+    lines = _LIST_ITEM.findall(text) or [re.sub(r"\A[^\n]*:\s*\n", "", text)]
+    rules = [_tidy(line) for line in lines]
+    return [
+        Edit(op="add", text=rule)
+        for rule in rules
+        if len(gist(rule)) > 1 and len(rule) <= MAX_PLAIN_RULE_CHARS and not _DECLINES.match(rule)
+    ]
+
+
+def _edit_items(value: Any, reply: str) -> list[Any] | None:
+    if isinstance(value, dict):
+        items = _lower_keys(value).get("edits")
+        return items if isinstance(items, list) else [items] if isinstance(items, dict) else None
+    if value and all(isinstance(item, dict) and "op" in _lower_keys(item) for item in value):
+        return list(value)
+    is_whole_reply = re.match(r"\s*(```\w*\s*)?\[", reply) and all(isinstance(item, str) for item in value)
+    return list(value) if is_whole_reply else None
+
+
+def _loose_edits(reply: str) -> list[Edit]:
+    """Whole edit objects that stand alone, or inside JSON that is broken around them."""
+    objects = (
+        value for value in json_values(reply) if isinstance(value, dict) and "op" in _lower_keys(value)
+    )
+    is_closed = reply.count("{") == reply.count("}")  # else it was cut off, whatever the server says
+    return [edit for item in objects if is_closed and (edit := _read_item(item))]
+
+
+def _read_item(item: Any) -> Edit | None:
+    if isinstance(item, str):
+        item = {"text": item}
+    if not isinstance(item, dict):
+        return None
+    item = _lower_keys(item)
+    op, text = _OPS.get(str(item.get("op", "add")).strip().lower()), item.get("text") or ""
+    if op is None or not isinstance(text, str):
+        return None
+    target = None if op == "add" else str(item.get("id")).strip("[] ").lower()
+    text = "" if op == "remove" else text.strip().encode(errors="replace").decode()
+    return Edit.model_validate({"op": op, "id": target, "text": text})
+
+
+def _lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in mapping.items()}
+
+
+def _tidy(line: str) -> str:
+    rule = _LABEL.sub("", " ".join(line.replace("**", "").split()))
+    return rule[1:-1] if rule.count('"') == 2 and rule[0] == rule[-1] == '"' else rule

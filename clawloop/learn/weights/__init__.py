@@ -1,0 +1,1 @@
+"""Learning LoRA weights by GRPO."""

@@ -1,0 +1,114 @@
+"""What a learner works with."""
+
+import random
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Protocol
+
+from clawloop.agent.policy import Policy
+from clawloop.config.train import AgentConfig
+from clawloop.core.digest import seed_from
+from clawloop.core.episode import Episode, Usage
+from clawloop.core.events import EditJudged, Listener
+from clawloop.core.task import Task
+from clawloop.learn.gate import Gate, Verdict
+from clawloop.learn.measure import Measurement
+from clawloop.learn.plan import RESERVE_MARGIN
+from clawloop.llm.factory import Clients
+from clawloop.llm.ledger import Cost, Ledger
+from clawloop.rollout.engine import Job
+from clawloop.rollout.runner import Runner
+from clawloop.runs.checkpoint import Checkpoint
+from clawloop.runs.writer import RunWriter
+
+Metrics = dict[str, Any]
+
+
+class Learner(Protocol):
+    """Keeps its memory in `bench.state.learners`, and may be cut off at any `await` and made anew."""
+
+    async def step(self) -> Metrics:
+        """Practise, and change `bench.state`. The loop saves it afterwards, with the metrics."""
+
+    async def finish(self, policy: Policy) -> Policy:
+        """The agent to hand back, given the one in force. Learning may be resumed after this."""
+
+
+@dataclass
+class Workbench:
+    config: AgentConfig
+    run: RunWriter
+    state: Checkpoint
+    clients: Clients
+    ledger: Ledger
+    runner: Runner
+    gate: Gate
+    emit: Listener
+    train_tasks: list[Task]
+    episodes_per_step: int
+    baseline: Measurement | None = None
+    """What the final test is expected to cost, if there will be one."""
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.config.system_prompt, self.state.playbook, self.state.weights)
+
+    def save(self) -> None:
+        self.run.save(self.state)
+
+    async def practise(self, group_size: int = 1, *, keep_turns: bool = False) -> list[Episode]:
+        """This step's train episodes, `group_size` in a row for each task. Every epoch has its own order."""
+        policy, step, count = self.policy, self.state.steps, self.episodes_per_step // group_size
+        size = len(self.train_tasks)
+        orders: dict[int, list[Task]] = {}
+        jobs: list[Job] = []
+        for position in range(step * count, (step + 1) * count):
+            epoch, index = divmod(position, size)
+            if epoch not in orders:
+                orders[epoch] = random.Random(seed_from(self.config.seed, epoch)).sample(
+                    self.train_tasks, size
+                )
+            for _ in range(group_size):
+                sample = step * self.episodes_per_step + len(jobs)
+                jobs.append(Job(orders[epoch][index], policy, sample, keep_turns=keep_turns))
+        return await self.runner.episodes(jobs)
+
+    async def judge(self, current: Policy, candidate: Policy) -> Verdict:
+        self.reserve_final_test(max(current.playbook.tokens, candidate.playbook.tokens))
+        return await self.gate.judge(current, candidate)
+
+    def record_edit(self, change: str, edit: dict[str, Any], candidate: Policy, verdict: Verdict) -> None:
+        """Log a gated change. It stands once the state is saved."""
+        self.state.edits.tried += 1
+        self.state.edits.kept += verdict.kept
+        self.log_edit(
+            edit,
+            "kept" if verdict.kept else "rejected",
+            policy=candidate.version,
+            evidence=verdict.model_dump(),
+        )
+        self.emit(EditJudged(change, verdict.kept, str(verdict)))
+
+    def log_edit(self, edit: dict[str, Any], verdict: str, **details: Any) -> None:
+        self.run.edits.append({"step": self.state.steps + 1, **edit, "verdict": verdict, **details})
+
+    def reserve_final_test(self, playbook_tokens: int) -> None:
+        """Set aside the baseline's cost, grown by the playbook in each prompt and by a margin."""
+        if self.baseline is None:
+            return
+        played = self.baseline.played
+        usage = sum((each.usage for each in played), Usage())
+        added = usage.calls * playbook_tokens
+        price = self.clients["task"].config.price
+        usd = (usage.usd or 0.0) + (added * price.input / 1e6 if price else 0.0)
+        seconds = [each.seconds for each in played]
+        minutes = (
+            sum(seconds) / min(len(seconds), self.runner.engine.max_concurrency) + max(seconds) / 2
+        ) / 60
+        cost = (usage.calls, usage.tokens + added, usd, minutes)
+        self.ledger.reserve = Cost(*(amount * RESERVE_MARGIN for amount in cost))
+
+
+def train_metrics(episodes: list[Episode]) -> Metrics:
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    return {"train_reward": fmean(rewards) if rewards else None, "errors": len(episodes) - len(rewards)}

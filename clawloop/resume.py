@@ -1,0 +1,85 @@
+"""Deciding what a sitting may take over from the run that it resumes."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from clawloop.config.draft import read_draft
+from clawloop.config.stored import differences
+from clawloop.core.errors import ClawloopError, ConfigError, MissingFile, describe
+from clawloop.core.task import Task
+from clawloop.envs.splits import Splits, by_split, collect_tasks, split_tasks
+from clawloop.runs.directory import CONFIG, TASKS, RunDir
+from clawloop.runs.journal import encode
+from clawloop.runs.writer import RUNS_FOLDER
+from clawloop.validation import Setup, check_draft
+
+
+def stored_setup(run_dir: Path) -> Setup:
+    return check_draft(read_draft(run_dir / CONFIG))
+
+
+def changed_keys(old: Setup, new: Setup, *, everything: bool = False) -> list[str]:
+    """What makes `new` another experiment. The reflector may change: it only proposes."""
+
+    def parts(setup: Setup) -> tuple[object, object]:
+        config = setup.config.model_copy(
+            update={"llm_clients": setup.clients(learning=False), "env_config": None}
+        )
+        return config, {"env_config": setup.env_config or setup.config.env_config or {}}
+
+    pairs = zip(parts(old), parts(new), strict=True)
+    return [key for before, after in pairs for key in differences(before, after, everything=everything)]
+
+
+def refuse_changes(run: RunDir, setup: Setup) -> None:
+    if keys := changed_keys(stored_setup(run.path), setup):
+        remedy = f"restore the value in {run.path / CONFIG}, or start a new run"
+        raise ConfigError(
+            *(f"{key}: changing it would make the results incomparable; {remedy}" for key in keys)
+        )
+
+
+def latest_run_of(setup: Setup) -> Path:
+    """For `--resume` with no output_dir: the newest run under runs/ that has this config."""
+    for file in sorted(RUNS_FOLDER.glob(f"*/{CONFIG}"), key=lambda file: file.stat().st_mtime, reverse=True):
+        try:
+            if not changed_keys(stored_setup(file.parent), setup):
+                return file.parent
+        except ConfigError:
+            continue
+    raise ConfigError(f"output_dir: no run under {RUNS_FOLDER}/ has this config; name the one to resume")
+
+
+def read_tasks(tasks: Iterable[Task | str]) -> list[Task]:
+    """A builder's tasks may be lazy, so its code can still fail here."""
+    try:
+        return collect_tasks(tasks)
+    except ClawloopError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"env_type: its tasks could not be read ({describe(error)})") from error
+
+
+def new_splits(setup: Setup, tasks: Iterable[Task | str]) -> Splits:
+    return split_tasks(read_tasks(tasks), setup.config.splits, setup.config.seed)
+
+
+def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Splits:
+    """The stored splits, once it is clear that the data, if it is still there, has not changed."""
+    stored = run.tasks()
+    try:
+        current = {task.id: task for part in new_splits(setup, tasks).values() for task in part}
+    except MissingFile:
+        return by_split(stored)
+    before, after = ({t.id: encode([t.input, t.answer]) for t in some} for some in (stored, current.values()))
+    if before != after:
+        moved = [
+            key for key in changed_keys(stored_setup(run.path), setup, everything=True) if "env_config" in key
+        ]
+        raise ConfigError(
+            f"{', '.join(moved) or 'env_config'}: the tasks are not those in {run.path / TASKS}, so the "
+            "results would be incomparable; restore the data, or start a new run"
+        )
+    # The builder's own objects, which JSON may not have carried whole, in the stored splits and order.
+    return by_split([replace(current[task.id], split=task.split) for task in stored])

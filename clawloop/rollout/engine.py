@@ -1,0 +1,32 @@
+"""What plays one episode, wherever that happens."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from clawloop.agent.policy import Policy
+from clawloop.core.episode import Episode
+from clawloop.core.task import Task
+
+
+class Job(NamedTuple):
+    task: Task
+    policy: Policy
+    sample: int = 0
+    """With the seed and the task, fixes a local model's draws: two policies meet the same luck."""
+    attempt: int = 0
+    keep_turns: bool = False
+    """Keep the token ids, to train weights on."""
+
+
+class Engine(Protocol):
+    max_concurrency: int
+
+    @property
+    def tasks(self) -> Iterable[Task | str]:
+        """As the builder gave them, so possibly lazy and good for one reading."""
+
+    async def play(self, job: Job) -> Episode:
+        """A failure of this episode is recorded on it; only `RunStopped` is raised."""
+
+    async def check(self) -> None:
+        """Raise `RunFailed` if no episode could succeed now."""

@@ -1,0 +1,1 @@
+"""The run directory: what is stored, and how it is read back."""

@@ -1,0 +1,20 @@
+"""Where learning stands. With the episodes on disk, this is all that a resumed run needs."""
+
+from typing import Any
+
+from pydantic import Field
+
+from clawloop.agent.playbook import Playbook
+from clawloop.runs.result import EditCount, Stored
+
+
+class Checkpoint(Stored):
+    steps: int = 0
+    """Learner steps finished. An iteration is one step by each learner of the mode."""
+    playbook: Playbook = Field(default_factory=Playbook)
+    weights: str | None = None
+    edits: EditCount = Field(default_factory=EditCount)
+    learners: dict[str, Any] = Field(default_factory=dict)
+    """Each learner's own memory, by its name."""
+    log_sizes: dict[str, int] = Field(default_factory=dict)
+    """Lines past these were written after the checkpoint, and a resumed run writes them again."""

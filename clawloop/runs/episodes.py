@@ -1,0 +1,46 @@
+"""episodes.jsonl: the record of every episode, and the cache that keeps one from being paid for twice."""
+
+from clawloop.core.episode import Episode
+from clawloop.runs.journal import Journal, read_records
+from clawloop.runs.result import EpisodeCount
+
+
+def episode_key(policy: str, task_id: str, sample: int, attempt: int) -> int:
+    # A 64-bit hash, not the tuple itself, keeps memory nearly flat over millions of episodes.
+    return hash(f"{policy}/{sample}/{attempt}/{task_id}")
+
+
+class EpisodeLog:
+    def __init__(self, journal: Journal, *, retry_last_errors: bool = False) -> None:
+        """With `retry_last_errors`, errors after the last reward count as an outage, and are not reused."""
+        self.count = EpisodeCount()
+        self._journal = journal
+        self._offsets: dict[int, int] = {}
+        last_errors: list[int] = []
+        for offset, record in read_records(journal.path):
+            key = self._index(episode := Episode.model_validate(record), offset)
+            if episode.error is None:
+                last_errors.clear()
+            else:
+                last_errors.append(key)
+        if retry_last_errors:
+            for key in last_errors:
+                self._offsets.pop(key, None)
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._offsets
+
+    def __getitem__(self, key: int) -> Episode:
+        return Episode.model_validate(self._journal.read(self._offsets[key]))
+
+    def add(self, episode: Episode) -> None:
+        self._index(
+            episode, self._journal.append(episode.model_dump(exclude=None if episode.turns else {"turns"}))
+        )
+
+    def _index(self, episode: Episode, offset: int) -> int:
+        key = episode_key(episode.policy, episode.task_id, episode.sample, episode.attempt)
+        self._offsets[key] = offset
+        self.count.total += 1
+        self.count.errors += episode.error is not None
+        return key

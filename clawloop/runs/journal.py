@@ -1,0 +1,92 @@
+"""An append-only file of JSON lines that is whole after any crash."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from clawloop.core.errors import ConfigError
+from clawloop.core.files import writing
+
+Record = dict[str, Any]
+
+_BLOCK = 2**16
+
+
+def _plain(value: Any) -> Any:
+    """Metrics and metadata are the user's, and may hold NumPy values, sets or anything else."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def encode(record: object) -> bytes:
+    return json.dumps(record, default=_plain, skipkeys=True).encode() + b"\n"
+
+
+def read_records(path: Path) -> Iterator[tuple[int, Record]]:
+    """Each whole line with its offset. A torn last line was never used, and is passed over."""
+    if not path.exists():
+        return
+    offset = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    yield offset, json.loads(line)
+                except ValueError:
+                    raise ConfigError(f"{path}, line {number}: damaged; delete that line") from None
+            offset += len(line)
+
+
+class Journal:
+    """Unbuffered, so a line survives `kill -9` once `append` returns; `sync` makes it survive power loss."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with writing(path):
+            self._file = path.open("a+b", buffering=0)
+        self.size = self._file.seek(0, os.SEEK_END)
+        self.truncate(self._end_of_last_line())
+
+    def append(self, record: Record) -> int:
+        """Write one line, or nothing, and return its offset."""
+        line, offset = encode(record), self.size
+        with writing(self.path):
+            try:
+                written = 0
+                while written < len(line):
+                    written += self._file.write(line[written:])
+            except OSError:
+                with suppress(OSError):
+                    self._file.truncate(offset)
+                raise
+        self.size += len(line)
+        return offset
+
+    def read(self, offset: int) -> Record:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            record: Record = json.loads(file.readline())
+        return record
+
+    def truncate(self, size: int) -> None:
+        if size < self.size:
+            with writing(self.path):
+                self.size = self._file.truncate(size)
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _end_of_last_line(self) -> int:
+        for end in range(self.size, 0, -_BLOCK):
+            start = self._file.seek(max(0, end - _BLOCK))
+            if (newline := self._file.read(end - start).rfind(b"\n")) >= 0:
+                return start + newline + 1
+        return 0

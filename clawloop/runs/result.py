@@ -1,0 +1,69 @@
+"""What a run or an evaluation hands back. A figure that was not measured is None."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from clawloop.core.episode import Usage
+
+FORMAT = 1
+"""Version of the run directory and of result.json."""
+
+Status = Literal["completed", "budget_exhausted", "interrupted", "failed"]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Score(Stored):
+    reward: float | None = None
+    """The mean over tasks."""
+    n: int = 0
+    """Tasks that have a reward."""
+    errors: int = 0
+    """Episodes that have none."""
+
+
+class Gain(Stored):
+    """Final minus baseline on the test tasks that both have a reward for, with a 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class EpisodeCount(Stored):
+    total: int = 0
+    errors: int = 0
+
+
+class EditCount(Stored):
+    tried: int = 0
+    kept: int = 0
+
+
+class Result(Stored):
+    format: int = FORMAT
+    status: Status = "completed"
+    message: str | None = None
+    """Why the run ended early."""
+    dry_run: bool = False
+    run_dir: str | None = None
+    iterations: int = 0
+    baseline: Score | None = None
+    final: Score | None = None
+    gain: Gain | None = None
+    weights: str | None = None
+    """The PEFT folder that is handed back, relative to the run directory."""
+    edits: EditCount = Field(default_factory=EditCount)
+    episodes: EpisodeCount = Field(default_factory=EpisodeCount)
+    usage: Usage = Usage()
+
+
+class Evaluation(Score):
+    status: Status = "completed"
+    message: str | None = None
+    dry_run: bool = False
+    split: str
+    usage: Usage = Usage()

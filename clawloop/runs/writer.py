@@ -1,0 +1,117 @@
+"""Claiming a run directory, and writing to it."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import fields
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from clawloop.config.stored import to_yaml
+from clawloop.core.errors import ConfigError
+from clawloop.core.files import write_atomically, writing
+from clawloop.core.task import Task
+from clawloop.runs import directory as names
+from clawloop.runs.checkpoint import Checkpoint
+from clawloop.runs.directory import Manifest, RunDir, is_run
+from clawloop.runs.episodes import EpisodeLog
+from clawloop.runs.journal import Journal, encode
+
+RUNS_FOLDER = Path("runs")
+
+_LOCK = ".lock"
+_JOURNALS = (names.CALLS, names.EPISODES, names.EDITS, names.METRICS)
+_OURS = (names.CONFIG, names.TASKS, names.PLAYBOOK, names.RESULT, names.CHECKPOINTS, *_JOURNALS)
+
+
+def new_run_path(name: str) -> Path:
+    label = "".join(char if char.isalnum() else "-" for char in name)
+    return RUNS_FOLDER / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class RunWriter(RunDir):
+    """A run directory that this process holds. Get one from `claim`."""
+
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        super().__init__(path)
+        self._journals = [stack.enter_context(closing(Journal(path / name))) for name in _JOURNALS]
+        self.calls, episodes, self.edits, self.metrics = self._journals
+        last = self.result()
+        ended_well = last is not None and last.status in ("completed", "budget_exhausted")
+        self.episodes = EpisodeLog(episodes, retry_last_errors=not ended_well)
+
+    def begin(self, config: BaseModel, tasks: Iterable[Task]) -> Checkpoint:
+        """Store what a sitting starts from, and return the checkpoint that it goes on from."""
+        checkpoint = self.checkpoint()
+        for log in (self.edits, self.metrics):
+            log.truncate(checkpoint.log_sizes.get(log.path.name, 0))
+        write_atomically(self.path / names.CONFIG, [to_yaml(config).encode()])
+        rows = ({field.name: getattr(task, field.name) for field in fields(task)} for task in tasks)
+        write_atomically(self.path / names.TASKS, map(encode, rows))
+        with writing(self.path):
+            (self.path / names.CHECKPOINTS).mkdir(exist_ok=True)
+            (self.path / names.RESULT).unlink(missing_ok=True)
+        self.save(checkpoint)
+        return checkpoint
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        for journal in self._journals:
+            journal.sync()
+        checkpoint.log_sizes = {log.path.name: log.size for log in (self.edits, self.metrics)}
+        self.write(names.STATE, checkpoint)
+        self.write(names.PLAYBOOK, checkpoint.playbook)
+
+    def write(self, name: str, model: BaseModel) -> None:
+        write_atomically(self.path / name, [model.model_dump_json(indent=2).encode(), b"\n"])
+
+
+@contextmanager
+def claim(path: Path, *, resume: bool) -> Iterator[RunWriter]:
+    """Hold `path` for this process alone. A claim that made no call and stored no task leaves nothing."""
+    is_new_folder = not path.exists()
+    with ExitStack() as stack:
+        stack.enter_context(_lock(path))
+        if is_run(path) and not resume:
+            raise ConfigError(
+                f"output_dir: {path} holds a run; add --resume to go on, or name another folder"
+            )
+        if not is_run(path):
+            if taken := [name for name in _OURS if (path / name).exists()]:
+                raise ConfigError(f"output_dir: {path} has its own {taken[0]}; name a new or empty folder")
+            stack.callback(_remove_if_unused, path, is_new_folder)
+            write_atomically(path / names.MANIFEST, [Manifest().model_dump_json().encode()])
+        yield RunWriter(path, stack)
+
+
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
+    lock = FileLock(path / _LOCK, blocking=False)  # the system lets go of it when a process dies
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise ConfigError(
+            f"output_dir: {path} is in use by another run; wait, or name another folder"
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"output_dir: cannot write to {path} ({error.strerror}); name another folder"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _remove_if_unused(path: Path, with_folder: bool) -> None:
+    calls = path / names.CALLS
+    if (path / names.TASKS).exists() or (calls.exists() and calls.stat().st_size):
+        return
+    with suppress(OSError):
+        for name in (names.CONFIG, *_JOURNALS, names.MANIFEST, _LOCK):
+            (path / name).unlink(missing_ok=True)
+        if with_folder:
+            path.rmdir()

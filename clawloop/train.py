@@ -1,0 +1,151 @@
+"""The front door: from a config to a result."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+from clawloop.config.llm import LLMClientConfig
+from clawloop.config.train import TrainConfig
+from clawloop.core.blocking import run_blocking
+from clawloop.core.errors import BudgetExhausted, RunFailed, RunStopped
+from clawloop.core.events import Listener, Notice, print_event
+from clawloop.core.messages import count_tokens
+from clawloop.dry_run import NOTICE, as_dry_run, uses_mocks
+from clawloop.envs.registry import ENV_BUILDERS
+from clawloop.envs.splits import Splits, target_sizes
+from clawloop.envs.stub import build_stub
+from clawloop.learn.gate import Gate
+from clawloop.learn.loop import learn
+from clawloop.learn.plan import Plan
+from clawloop.learn.workbench import Workbench
+from clawloop.llm.factory import open_clients
+from clawloop.llm.ledger import Ledger
+from clawloop.resume import latest_run_of, new_splits, refuse_changes, resumed_splits
+from clawloop.rollout.local import open_local_engine
+from clawloop.rollout.runner import Runner
+from clawloop.runs.directory import RESULT
+from clawloop.runs.journal import read_records
+from clawloop.runs.result import Evaluation, Result
+from clawloop.runs.writer import RunWriter, claim, new_run_path
+from clawloop.validation import Setup, set_up, validate_config
+
+__all__ = ["ENV_BUILDERS", "LLMClientConfig", "TrainConfig", "atrain", "train", "validate_config"]
+
+_GUESSED_TASKS = 100
+
+
+def train(
+    config: TrainConfig, *, dry_run: bool = False, resume: bool = False, on_event: Listener = print_event
+) -> Result:
+    """Train an agent, and measure its gain on held-out tasks. Works inside a running event loop too.
+
+    Bad config or input raises a `ValueError` before any call. A run that fails is returned, with the
+    status `failed` and a `message`. Ctrl-C saves the run for `resume`, and raises `KeyboardInterrupt`.
+    """
+    return run_blocking(atrain(config, dry_run=dry_run, resume=resume, on_event=on_event))
+
+
+async def atrain(
+    config: TrainConfig, *, dry_run: bool = False, resume: bool = False, on_event: Listener = print_event
+) -> Result:
+    """`train`, on the caller's event loop. Cancelling it saves the run for `resume`."""
+    result = Result()
+    await train_into(result, config, dry_run=dry_run, resume=resume, emit=on_event)
+    return result
+
+
+async def train_into(
+    result: Result, config: TrainConfig, *, dry_run: bool, resume: bool, emit: Listener
+) -> None:
+    """Train, with a result that the caller still holds if it is interrupted."""
+    setup = as_dry_run(set_up(config)) if dry_run else set_up(config)
+    config, ledger = setup.config, Ledger(setup.config.budget)
+    result.dry_run = uses_mocks(setup)
+    with recording_stops(result):
+        async with AsyncExitStack() as stack:
+            path = Path(stack.enter_context(TemporaryDirectory())) if dry_run else _run_path(setup, resume)
+            run = stack.enter_context(claim(path, resume=resume))
+            ledger.attach((record for _, record in read_records(run.calls.path)), run.calls.append)
+            # Until an episode has a reward there is nothing to compare with, so a typo can be mended.
+            resumed = run.episodes.count.total > run.episodes.count.errors
+            if resumed:
+                refuse_changes(run, setup)
+
+            clients = await stack.enter_async_context(open_clients(setup.clients(), ledger))
+            engine = await stack.enter_async_context(open_local_engine(setup.builder, config, clients, path))
+            splits = resumed_splits(run, setup, engine.tasks) if resumed else new_splits(setup, engine.tasks)
+            plan = _plan(setup, splits)
+            if not resumed:
+                plan.check_budget()
+            emit(Notice(f"{NOTICE}\n{plan}" if result.dry_run else str(plan)))
+
+            state = run.begin(config, chain(*splits.values()))
+            result.run_dir = None if dry_run else str(path)
+            if resumed:
+                emit(Notice(f"Resuming {path}: {run.episodes.count.total:,} episodes are already paid for."))
+            runner = Runner(engine, run.episodes, ledger, emit)
+            gate = Gate(runner, splits["val"], config.gate)
+            bench = Workbench(
+                config,
+                run,
+                state,
+                clients,
+                ledger,
+                runner,
+                gate,
+                emit,
+                splits["train"],
+                config.episodes_per_iter,
+            )
+            with _storing(result, run, ledger), recording_stops(result):
+                await learn(bench, splits["test"], setup.needs.trials, config.n_iterations, result)
+
+
+@contextmanager
+def recording_stops(result: Result | Evaluation) -> Iterator[None]:
+    """Say in `result` why the work ended early. Only a cancellation goes on to the caller."""
+    try:
+        yield
+    except RunStopped as stop:
+        result.status = "budget_exhausted" if isinstance(stop, BudgetExhausted) else "failed"
+        result.message = str(stop)
+    except asyncio.CancelledError:
+        result.status, result.message = "interrupted", None
+        raise
+    except Exception as error:
+        result.status, result.message = "failed", str(error)
+        raise
+
+
+@contextmanager
+def _storing(result: Result, run: RunWriter, ledger: Ledger) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        result.episodes, result.usage = run.episodes.count, ledger.usage
+        try:
+            run.write(RESULT, result)
+        except RunFailed:
+            if result.status not in ("failed", "interrupted"):  # else the first cause is the one to tell
+                raise
+
+
+def _run_path(setup: Setup, resume: bool) -> Path:
+    if setup.config.output_dir:
+        return Path(setup.config.output_dir).expanduser()
+    return latest_run_of(setup) if resume else new_run_path(setup.config.env_type)
+
+
+def _plan(setup: Setup, splits: Splits) -> Plan:
+    config, needs = setup.config, setup.needs
+    if setup.builder is build_stub:
+        held_out = sum(size for size in (config.splits.val, config.splits.test) if isinstance(size, int))
+        sizes = target_sizes(needs.tasks or _GUESSED_TASKS + 2 * held_out, config.splits)
+        return Plan(config, needs, sizes, is_guess=needs.tasks is None)
+    inputs = fmean(count_tokens(task.input) if isinstance(task.input, str) else 0 for task in splits["test"])
+    sizes = {split: len(tasks) for split, tasks in splits.items()}
+    return Plan(config, needs, sizes, count_tokens(config.system_prompt) + inputs)

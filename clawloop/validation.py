@@ -1,0 +1,111 @@
+"""Checking a whole config: its own keys, its environment's, and how they fit together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from pydantic import BaseModel
+
+import clawloop.envs.builtin  # noqa: F401 (registers them)
+from clawloop.config.check import as_data, check
+from clawloop.config.draft import Draft, read_draft
+from clawloop.config.llm import LLMClientConfig, Role
+from clawloop.config.train import AgentConfig, TrainConfig
+from clawloop.core.errors import ConfigError
+from clawloop.envs.protocol import Builder, Needs
+from clawloop.envs.registry import find_builder, spec_of
+from clawloop.runs.directory import CONFIG, is_run
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A valid config, copied and with every default filled in, and the environment that it names."""
+
+    config: TrainConfig
+    builder: Builder
+    env_config: BaseModel | None
+    needs: Needs
+
+    def clients(self, *, learning: bool = True) -> dict[Role, LLMClientConfig]:
+        reflector: list[Role] = ["reflector"] if learning and self.config.learns_playbook else []
+        return self.config.clients_for([*self.needs.roles, *reflector])
+
+
+def validate_config(config: TrainConfig) -> None:
+    """Raise a `ValueError` that lists every problem, also of a config changed after it was built."""
+    set_up(config)
+
+
+def load_config(path: str | PathLike[str], overrides: Sequence[str] = ()) -> TrainConfig:
+    """A valid config from a YAML or JSON file, or from a run directory, with `key=value` overrides."""
+    file = Path(path, CONFIG) if Path(path).is_dir() else Path(path)
+    if file.name == CONFIG and is_run(file.parent):  # the run may have been moved since it was written
+        overrides = [f"output_dir={_quoted(str(file.parent))}", *overrides]
+    return check_draft(read_draft(file, overrides)).config
+
+
+def set_up(config: TrainConfig) -> Setup:
+    if not isinstance(config, TrainConfig):
+        raise ConfigError(f"expected a TrainConfig, not a {type(config).__name__}; load_config reads a file")
+    return check_draft(Draft(as_data(config)))
+
+
+def check_draft(draft: Draft) -> Setup:
+    config = check(TrainConfig, draft.data, draft)
+    builder, env_config, needs = _check_environment(draft)
+    if config is not None:
+        if env_config is not None:
+            config.env_config = env_config.model_dump(by_alias=True)
+        reflector: list[Role] = ["reflector"] if config.learns_playbook else []
+        draft.problems += agent_conflicts(config, [*needs.roles, *reflector])
+        draft.problems += _training_conflicts(config)
+    if draft.problems or config is None or builder is None:
+        raise ConfigError(*dict.fromkeys(draft.problems))
+    return Setup(config, builder, env_config, needs)
+
+
+def _check_environment(draft: Draft) -> tuple[Builder | None, BaseModel | None, Needs]:
+    name, settings = draft.data.get("env_type"), draft.data.get("env_config")
+    if not (name and isinstance(name, str)) or ("env_type",) in draft.unresolved:
+        return None, None, Needs()
+    try:
+        builder = find_builder(name)
+    except ConfigError as error:
+        draft.problems.append(f"env_type: {error}")
+        return None, None, Needs()
+    spec = spec_of(builder)
+    if settings is None and spec.requires_config:
+        draft.problems.append(f"env_config: {name} requires one; `clawloop init {name}` writes an example")
+    if spec.config_model is None:
+        return builder, None, spec.needs(settings)
+    env_config = check(spec.config_model, {} if settings is None else settings, draft, ("env_config",))
+    return builder, env_config, Needs() if env_config is None else spec.needs(env_config)
+
+
+def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]:
+    if config.learns_weights and config.llm_clients["task"].provider != "local":
+        yield (
+            f"mode: {config.mode} trains weights, which an API model does not allow; "
+            "set llm_clients.task.provider to local, or mode to harness_learning"
+        )
+    for role, client in config.llm_clients.items():
+        key = f"llm_clients.{role}"
+        if client.provider == "local" and client.api_base:
+            yield f"{key}.api_base: provider local runs in this process; remove one of the two"
+        if (client.input_price is None) != (client.output_price is None):
+            yield f"{key}: has only one of input_price and output_price; give both"
+        elif config.budget.max_usd and client.price is None and role in ("task", *roles):
+            yield f"budget.max_usd: {client.model} has no known price; set {key}.input_price and output_price"
+
+
+def _training_conflicts(config: TrainConfig) -> Iterator[str]:
+    val, test = config.splits.val, config.splits.test
+    if isinstance(val, float) and isinstance(test, float) and val + test >= 1:
+        yield f"splits: val {val} and test {test} leave nothing to train on; lower them"
+    if config.learns_weights and config.episodes_per_iter % (size := config.weights.group_size):
+        yield f"episodes_per_iter: must be whole groups, a multiple of weights.group_size ({size})"
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,4 @@
+env_type: taubench
+env_config: {}
+llm_clients:
+  task: {model: gpt-4o-mini}

@@ -1,0 +1,65 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from clawloop import ENV_BUILDERS
+from tests.model_server import ModelServer
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run slow tests, and the files named *_slow.py")
+
+
+def pytest_ignore_collect(collection_path, config):
+    # Not even imported in a quick run: they may need torch or another extra.
+    return True if collection_path.name.endswith("_slow.py") and not config.getoption("--slow") else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.name.endswith("_slow.py"):
+            item.add_marker(pytest.mark.slow)
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own working directory and registry, and none of the developer's keys."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.endswith("_API_KEY") or name.startswith("OPENAI_"):
+            monkeypatch.delenv(name)
+    registered = dict(ENV_BUILDERS)
+    yield
+    ENV_BUILDERS.clear()
+    ENV_BUILDERS.update(registered)
+
+
+@pytest.fixture
+def model_server():
+    """Start loopback model servers: `model_server(lambda body: "reply")`."""
+    servers = []
+
+    def start(respond):
+        servers.append(ModelServer(respond))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
