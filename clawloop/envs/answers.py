@@ -25,24 +25,33 @@ _CORRECTION = re.compile(r"\b(?:wait[,.!]|actually,|correction:|mistake\b|correc
 _OTHERWISE = r"\W{0,8}(?:or|alternatively)\b"
 _SENTENCE_END = re.compile(rf"(?:\n|[.!?]\**\s)(?!{_OTHERWISE})", re.IGNORECASE)
 _ALTERNATIVE = re.compile(rf"{_OTHERWISE}[a-z ,$*]{{0,20}}(-?\d[\d,./]*)", re.IGNORECASE)
+_ALTERNATIVE_BEFORE = re.compile(r"(?<![\w}])(-?\d[\d,./]*)\$?,? or (?:maybe )?(?:\$|\\\()?$")
+_GUESS = re.compile(r"\b(?:maybe|perhaps|(?:could|might|may) (?:also )?be)\b", re.IGNORECASE)
+_DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
+_HEADING = re.compile(r"step \d|\d+[.)] |.*:$", re.IGNORECASE)
 _BOLD = re.compile(r"(?<!\d)\*\*([^*\n]+)\*\*")
 _CONCLUSION = re.compile(r"=|\b(?:so|therefore|thus|hence|total|finally)\b", re.IGNORECASE)
 _LIST_ITEM = re.compile(r"(?:[-*•] |\w[.)] )?(-?[\d.,/]+)(?: ?[a-z%]+)?[.,;]?")
 
 _ASIDE = re.compile(r"(?<=[\w%]) \((?!or\b|[\d., ]+\))[^()]*\)(?=[ a-z]*[.!]?$)", re.IGNORECASE)
-_OPERATOR_BEFORE = re.compile(r"(?:[\d)a-z] ?[+*/^]|[\d)] ?-|\d x|[{^√±<>]|\\[a-z]+|sqrt ?\(?) ?\(?$")
-_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/x] ?[\d(]|\^|\*\*|\\[a-z]|[π√²³]|pi\b)|[xyzin]\b|\}")
+_OPERATOR_BEFORE = re.compile(r"(?:[\w)] ?[+*/<>]|[\d)] ?-|\d x|[{^√±≤≥]|\\[a-z]+|sqrt) ?\(?-?$")
+_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/x] ?[\d(]|\^|\*\*|\\[a-z]|[π√²³]|pi\b)|[xyzin]\b")
 _NEGATED = re.compile(r"(?:\bnot|n't(?: be)?|!=|≠|\\neq) $", re.IGNORECASE)
 _CIRCUMSTANCE = re.compile(
     r"(?:\b(?:in|for|per|after|over|on|at|by|from|with|every|each|all|the|these|and|plus|minus|times)"
     r"|(?<!total) of|[-+*]) $"
 )
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might)\b", re.IGNORECASE)
-_SEPARATOR = re.compile(r"(?: ?[a-z]+)?(?:[,;|/]|,? and) ?| |-| \(")
+_SEPARATOR = re.compile(r"(?: ?[a-z]+)?(?:[,;]| ?[|/]|,? and) ?| | to | \(")
 
 
 class NoAnswer(Exception):
     """The reply commits to no single answer. The message is feedback for the reflector."""
+
+
+class SeveralAnswers(NoAnswer):
+    def __init__(self) -> None:
+        super().__init__("The reply gives several answers; only a single one gets credit.")
 
 
 def marked_answers(reply: str, cut_off: bool = False) -> list[str]:
@@ -75,9 +84,10 @@ def boxed(text: str) -> Iterator[str]:
         if depth:
             return
         if content := box[2] or text[box.end() : position - 1].strip():
-            yield content
-            if other := _ALTERNATIVE.match(text, position):
+            earlier = _ALTERNATIVE_BEFORE.search(text, max(0, box.start() - 60), box.start())
+            if other := earlier or _ALTERNATIVE.match(text, position):
                 yield other[1]
+            yield content
 
 
 def final_number(reply: str, question: str = "", cut_off: bool = False) -> tuple[Number, str]:
@@ -86,7 +96,7 @@ def final_number(reply: str, question: str = "", cut_off: bool = False) -> tuple
     Numbers of the `question` tell an answer from its circumstances, as in "$18 for 9 eggs".
     """
     text = _tail(reply)
-    if not re.search(r"[\d¼-¾⅐-⅞]", text):
+    if not _DIGIT.search(text):
         text = in_digits(text)
     marked = [plain for answer in marked_answers(text, cut_off) if find_numbers(plain := undress(answer))]
     if cut_off and not marked:
@@ -96,12 +106,8 @@ def final_number(reply: str, question: str = "", cut_off: bool = False) -> tuple
     if not found:
         raise NoAnswer("The reply gives no number as its answer.")
     if not all(number.equals(found[-1][0]) for number, _ in found[:-1]):
-        raise several_answers()
+        raise SeveralAnswers
     return found[-1]
-
-
-def several_answers() -> NoAnswer:
-    return NoAnswer("The reply gives several answers; only a single one gets credit.")
 
 
 def _tail(reply: str) -> str:
@@ -117,20 +123,22 @@ def _statements_after(mark: re.Pattern[str], text: str, cut_off: bool) -> Iterat
         position = end.start() if end else len(text)
         statement = text[match.end() : position]
         # A list under "Answer:" is either working or several guesses. The end of the reply tells which.
-        if statement.strip() and not ("\n" in match[0] and re.search(r"\d", text[position:])):
+        if statement.strip() and not ("\n" in match[0] and _DIGIT.search(text, position)):
             yield statement
 
 
 def _conclusions(text: str) -> list[str]:
-    """The last sentence that has a number, or its bold part; or each line of a closing list of numbers."""
+    """The last sentence that has a number, or its bold part; or the last two of a run of guesses."""
     lines = [line for line in text.splitlines() if line.strip()]
     items = [_LIST_ITEM.fullmatch(undress(line)) for line in lines[-2:]]
     if len(items) == 2 and all(item and find_numbers(item[1]) for item in items):
         return [item[1] for item in items if item]
     sentences = reversed(_SENTENCE_END.split(text))
-    last = next((s for s in sentences if re.search(r"[\d¼-¾⅐-⅞]", s) and find_numbers(undress(s))), None)
-    if last is None:
+    numeric = (s for s in sentences if _DIGIT.search(s) and find_numbers(undress(s)))
+    if (last := next(numeric, None)) is None:
         return []
+    if _GUESS.search(last) and _GUESS.search(previous := next(numeric, "")):
+        return [undress(previous), undress(last)]
     if not _HEDGE.search(last):
         if bold := _bold_numbers(last):
             return [undress(last if len(bold) > 1 else bold[0][1])]
@@ -140,8 +148,7 @@ def _conclusions(text: str) -> list[str]:
 
 
 def _bold_numbers(text: str) -> list[re.Match[str]]:
-    headings = re.compile(r"step \d|\d+[.)] |.*:$", re.IGNORECASE)
-    return [b for b in _BOLD.finditer(text) if not headings.match(b[1]) and find_numbers(undress(b[1]))]
+    return [b for b in _BOLD.finditer(text) if not _HEADING.match(b[1]) and find_numbers(undress(b[1]))]
 
 
 def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tuple[Number, str]:
@@ -155,22 +162,37 @@ def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tup
     def before(number: Number) -> str:
         return statement[max(0, number.start - 16) : number.start]
 
-    asserted = [
-        number
-        for number in numbers
-        if not _OPERATOR_BEFORE.search(before(number))
-        and not _OPERATOR_AFTER.match(statement, number.end)
-        and not _NEGATED.search(before(number))
-    ]
-    if not asserted:
-        raise NoAnswer("The reply does not end on a single worked-out number.")
-    results = [number for number in asserted if before(number).rstrip().endswith("=")]
+    def is_asserted(number: Number) -> bool:
+        """Not an operand, not denied, and not the question's own division said back."""
+        is_whole = any(reading.denominator == 1 for reading in number.readings)
+        return not (
+            _OPERATOR_BEFORE.search(before(number))
+            or _OPERATOR_AFTER.match(statement, number.end)
+            or _NEGATED.search(before(number))
+            or (is_whole and number.readings in given and "/" in statement[number.start : number.end])
+        )
+
+    if not (asserted := list(filter(is_asserted, numbers))):
+        raise NoAnswer("The reply does not end on a worked-out number.")
     news = [n for n in asserted if not (n.readings in given and _CIRCUMSTANCE.search(before(n)))]
-    leads = marked and asserted[0].start == 0 and not results
-    choice = asserted[0] if leads else (news or asserted)[-1]
-    for left, right in pairwise(numbers):
-        if choice in (left, right) and not left.equals(right) and not _NEGATED.search(before(right)):
-            between, after = statement[left.end : right.start], statement[right.end :]
-            if _HEDGE.search(between) or (_SEPARATOR.fullmatch(between) and len(after.split()) < 2):
-                raise several_answers()
+    choice = asserted[0] if marked and asserted[0].start == 0 else (news or asserted)[-1]
+    if _has_rival(choice, [n for n in numbers if not _NEGATED.search(before(n))], statement):
+        raise SeveralAnswers
     return choice, statement[choice.start : choice.end]
+
+
+def _has_rival(choice: Number, numbers: list[Number], statement: str) -> bool:
+    """Whether another number is offered beside this one, after an "or" or in a list."""
+
+    def listed(left: Number, right: Number) -> bool:
+        return bool(_SEPARATOR.fullmatch(statement, left.end, right.start)) and not left.equals(right)
+
+    pairs = list(pairwise(numbers))
+    # One comma is not yet a list where the sentence goes on: "after selling 5, 18 eggs are left".
+    goes_on = len(statement[choice.end :].split()) > 1 and sum(listed(*pair) for pair in pairs) < 2
+    return any(
+        _HEDGE.search(statement, left.end, right.start)
+        or (listed(left, right) and not (choice is right and goes_on and statement[left.end] == ","))
+        for left, right in pairs
+        if choice in (left, right) and not left.equals(right)
+    )

@@ -25,18 +25,20 @@ _DRESS = [
         (r"\\(?:text[a-z]{0,6}|math[a-z]{2,3}|mbox) ?\{([^{}]{0,200})\}", r" \1 "),
         (r"\^ ?\{? ?\\circ ?\}?|°|(?<=[a-z]{2}) ?\^\{?[23]\}?|(?<= m) ?\^\{?[23]\}?", " "),
         (r"\\(?:left|right|displaystyle)\b|\\[!()\[\]$]|[$€£¥₹`]|\*\*(?!\d)|(?<!\d)\*\*|__", ""),
-        (r"\\%", "%"),
+        (r"(?<![\w)*])\*(?! )([^*\n]{1,80})(?<! )\*(?![\w(])", r"\1"),  # italics
+        (r"\b(?:USD|EUR|GBP|Rs\.?) ?(?=\d)|\\(?=%)", ""),
         (r"[−–]", "-"),
         (r"\\times|\\cdot|[×·]", "*"),
         (r"\\div|÷", "/"),
-        (r"\\approx|≈", "="),
-        (r"\\[dtc]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?(-?[\d.,]+) ?\}|(\d))", r" \1\2/\3\4"),
-        (r"[¼-¾⅐-⅞]", lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/")),
+        (r"\\approx|\\[Rr]ightarrow|\\implies|[-=]>|[≈→⇒]", "="),
+        (r"(?<=[\w}])(?=\\[dtc]?frac)", " "),
+        (r"\\[dtc]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?(-?[\d.,]+) ?\}|(\d))", r"\1\2/\3\4"),
         (r" {2,}", " "),
         (r"(^|[=:(] ?|\bis )- (?=\d+(?:\.\d+)?/)", r"\1-"),  # the sign of a \frac
     ]
 ]
-_DECIMAL = r"(?:\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?: \d{3})+(?!/))(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_DECIMAL = r"(?:\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?:\ \d{3})+(?!/))(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(
     rf"""(?P<minus>(?<![\w)%])-|\bnegative\ )?(?<![\d_])(?<!\d\.)(?<![a-z])
     (?:(?P<whole>\d+)\ (?=\d+/\d))?
@@ -46,6 +48,8 @@ _NUMBER = re.compile(
     (?:\ ?(?P<scale>%|(?:{"|".join(_SCALES)})\b))?""",
     re.VERBOSE | re.IGNORECASE,
 )
+# Other letters after a number are algebra, as in `2 x` and `3 pi`.
+_UNIT = re.compile(r"(?: (?:[^\W\d_]{3,}|[ckm]m|[km]g|m[lL]|ft|in|lb|oz|[mgshL])(?:/[a-z]+)?)*\.?")
 _ONES = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen"
@@ -80,8 +84,9 @@ class Number:
 
 def undress(text: str) -> str:
     """Drop Markdown, currency signs and LaTeX's typesetting, and spell operators and fractions one way."""
+    text = _VULGAR.sub(lambda sign: " " + unicodedata.normalize("NFKC", sign[0]).replace("⁄", "/"), text)
     for pattern, replacement in _DRESS:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     return text.strip()
 
 
@@ -101,11 +106,10 @@ def as_number(text: str) -> Number | None:
     numbers = find_numbers(plain)
     if len(numbers) != 1 or numbers[0].start or not numbers[0].readings:
         return None
-    unit = re.sub(r"\\(?:text|mbox) ?\{[^{}]*\}", "", text)
-    bare = plain[numbers[0].end :] in ("", ".")
-    # Letters are a unit where they are set as text or spell a word: `2 x` and `3 i` are algebra.
-    worded = re.fullmatch(r"(?: [^\W\d_]{2,}(?:/[a-z]+)?)+\.?", plain[numbers[0].end :]) and " pi" not in plain
-    return numbers[0] if bare or worded or (unit != text and as_number(unit)) else None
+    if _UNIT.fullmatch(plain, numbers[0].end):
+        return numbers[0]
+    without_text = re.sub(r"\\(?:text|mbox) ?\{[^{}]*\}(?:\^\d)?", "", text)
+    return numbers[0] if without_text != text and as_number(without_text) else None
 
 
 def _readings(match: re.Match[str]) -> tuple[Fraction, ...]:

@@ -1,0 +1,34 @@
+"""The `dataset` environment: one reply to each row of the user's file."""
+
+from dataclasses import dataclass
+
+from clawloop.agent.agent import Agent
+from clawloop.config.train import TrainConfig
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.dataset.config import DatasetConfig
+from clawloop.envs.dataset.tasks import load_tasks
+from clawloop.envs.graders import Grader, make_grader, messages_of
+from clawloop.envs.protocol import Built, Needs
+from clawloop.envs.registry import register_env
+from clawloop.llm.factory import Clients
+
+
+@dataclass(frozen=True)
+class DatasetAdapter:
+    grade: Grader
+
+    async def run_episode(self, task: Task, agent: Agent) -> Outcome:
+        reply = await agent.chat(messages_of(task))
+        return await self.grade(task, reply.content, reply.finish_reason == "length")
+
+
+def _needs(env_config: object) -> Needs:
+    roles = DatasetConfig.model_validate(env_config).roles
+    return Needs(roles, calls_per_episode=1 + len(roles))
+
+
+@register_env("dataset", config_model=DatasetConfig, dry_run_safe=True, requires_config=True, needs=_needs)
+def build(config: TrainConfig, llm_clients: Clients) -> Built:
+    """Your own JSONL, JSON or CSV rows, with a built-in grader, a judge or a function of yours."""
+    settings = DatasetConfig.model_validate(config.env_config or {})
+    return DatasetAdapter(make_grader(settings, llm_clients)), load_tasks(settings)

@@ -1,0 +1,89 @@
+"""From the user's rows to tasks."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from clawloop.core.messages import Message, text_of
+from clawloop.core.task import Task
+from clawloop.envs.dataset.config import DatasetConfig
+from clawloop.envs.dataset.template import fill
+from clawloop.envs.mentions import fold, with_labels
+from clawloop.envs.rows import Row, as_text
+from clawloop.envs.sources import read_tasks
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def load_tasks(config: DatasetConfig) -> Iterator[Task]:
+    """Reads nothing until the first task is asked for."""
+    columns = [*config.input_columns, config.answer_key, *filter(None, [config.group_by, config.stratify_by])]
+    tasks = read_tasks(config.path, config, columns, partial(_task, config))
+    yield from with_labels(tasks) if config.grader == "contains" else tasks
+
+
+def _task(config: DatasetConfig, row: Row) -> Task:
+    prompt, answer = _input(config, row), row.get(config.answer_key)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        # A fine-tuning file ends each chat with the reply to learn, which the agent must not see.
+        *prompt, last = prompt
+        answer = (text_of(last) or None) if answer is None else answer
+    if answer is None and config.needs_answer:
+        row.require(config.answer_key, "answer_key")
+    try:
+        config.check_answer(answer)
+    except ValueError as error:
+        raise row.error(str(error)) from None
+    kept_elsewhere = (
+        row.find(config.answer_key),
+        None if config.input_template else row.find(config.input_key),
+    )
+    return Task(
+        id="",
+        input=prompt,
+        answer=answer,
+        metadata={name: value for name, value in row.values.items() if name not in kept_elsewhere},
+        group=_label(row, config.group_by, "group_by"),
+        category=_label(row, config.stratify_by, "stratify_by"),
+    )
+
+
+def _input(config: DatasetConfig, row: Row) -> str | list[Message]:
+    if config.input_template:
+        cells = {c: as_text(row.require(c, "input_template", allow_blank=True)) for c in config.input_columns}
+        if not any(cells.values()):
+            raise row.error("every column of input_template is empty; fill one in or delete the row")
+        return fill(config.input_template, cells.__getitem__)
+    value = row.require(config.input_key, "input_key")
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(?:role|content)"', value):  # a chat in a CSV cell
+        try:
+            value = json.loads(value, strict=False)
+        except (ValueError, RecursionError):
+            raise row.error(f"{config.input_key!r} starts like a chat, but is not valid JSON") from None
+    is_chat = isinstance(value, list) and (
+        fold(config.input_key) == "messages" or any(isinstance(m, dict) and "role" in m for m in value)
+    )
+    if not is_chat:
+        return as_text(value)
+    if not all(map(_is_message, value)) or not any(message["role"] == "user" for message in value):
+        raise row.error(
+            f'{config.input_key!r} must be chat messages like {{"role": "user", "content": "Hi"}}, '
+            "at least one of them the user's"
+        )
+    return list(value)
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+        return False
+    content = message.get("content")
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and isinstance(part.get("text", ""), str) for part in content)
+    return isinstance(content, str) or bool(message.get("tool_calls"))
+
+
+def _label(row: Row, column: str | None, key: str) -> str | None:
+    """A blank cell belongs to no group or category."""
+    return column and (fold(as_text(row.require(column, key, allow_blank=True))) or None)

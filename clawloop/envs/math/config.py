@@ -1,0 +1,39 @@
+"""The `env_config` of the `math` environment."""
+
+from typing import Literal, Self, get_args
+
+from pydantic import model_validator
+
+from clawloop.config.fields import InputPath, NonNegativeInt, PositiveInt
+from clawloop.envs.math.generator import Difficulty, capacity
+from clawloop.envs.sources import HeldOutFiles
+
+GENERATED_TASKS = 400
+
+
+class MathConfig(HeldOutFiles):
+    """Problems from your files, or generated ones."""
+
+    path: InputPath | None = None
+    """A file or folder in the layout of GSM8K or MATH. Unset, problems are generated."""
+    difficulty: Literal[Difficulty, "mixed"] = "mixed"
+    """Which problems are generated; mixed is an equal share of each level."""
+    num_tasks: PositiveInt | None = None
+    """How many are generated (400 if unset), or the most that are drawn from each split's files."""
+    seed: NonNegativeInt = 0
+    """Fixes which problems are generated or drawn."""
+
+    @model_validator(mode="after")
+    def _fits_source(self) -> Self:
+        if self.path is not None:
+            if self.difficulty != "mixed":
+                raise ValueError("difficulty is for generated problems; remove it or path")
+        elif self.val_path or self.test_path:
+            raise ValueError("val_path and test_path need a path to train on")
+        elif (self.num_tasks or 0) > (most := min(map(capacity, self.levels)) * len(self.levels)):
+            raise ValueError(f"difficulty {self.difficulty} has {most} distinct problems; lower num_tasks")
+        return self
+
+    @property
+    def levels(self) -> tuple[Difficulty, ...]:
+        return get_args(Difficulty) if self.difficulty == "mixed" else (self.difficulty,)

@@ -1,0 +1,85 @@
+"""Grading a final answer: numbers and equal spellings here, and only the rest by computer algebra."""
+
+import re
+
+from clawloop.core.messages import shorten
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.answers import TAIL_CHARS, NoAnswer, SeveralAnswers, marked_answers
+from clawloop.envs.graders import grade_number, run_check, verdict
+from clawloop.envs.math.symbolic import SymbolicChecker
+from clawloop.envs.numbers import as_number, undress
+
+MAX_EXPRESSION_CHARS = 1_000
+
+_FORMULA = re.compile(r"\$\$?([^$]+)\$|\\[(\[](.{1,1000}?)\\[)\]]", re.DOTALL)
+_TYPESETTING = re.compile(
+    r"\\(?:left|right|displaystyle|text(?:bf|rm)?|mathrm|mbox)\b|\\[,;:! ()\[\]]|\*\*|[$\s]"
+)
+_WORD = re.compile(r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log|exp)[a-zA-Z]{4,}")
+_TEXT_OR_NAME = re.compile(r"\\(?:text|mbox|begin|end)[a-z]* ?\{[^{}]*\}")
+_UNWORKED = re.compile(r"[\w)}] ?[-+*]|\\(?:sum|prod|int|lim)")
+
+
+class MathGrader:
+    def __init__(self) -> None:
+        self._checker = SymbolicChecker()
+
+    async def grade(self, task: Task, reply: str, cut_off: bool) -> Outcome:
+        if as_number(task.answer) is None:
+            return await self._grade_expression(task.answer, _final_expression(reply, cut_off))
+        try:
+            return await run_check(grade_number, task, reply, cut_off)
+        except SeveralAnswers:
+            raise
+        except NoAnswer:
+            # 2^{10} is a way to write 1024, but 12 + 30 is the question said back.
+            marked = marked_answers(reply, cut_off)
+            if len(marked) != 1 or not re.search(r"[\\^]", marked[0]) or _is_unworked(marked[0], task.input):
+                raise
+            return await self._grade_expression(task.answer, _unwrapped(marked[0]))
+
+    async def close(self) -> None:
+        await self._checker.close()
+
+    async def _grade_expression(self, expected: str, found: str) -> Outcome:
+        right = _spelling(found) == _spelling(expected)
+        if not right and len(found) <= MAX_EXPRESSION_CHARS and not _is_prose(found):
+            right = await self._checker.equal(expected, found)
+        return verdict(right, f"The reply's final answer, {shorten(found, 100)}, is wrong.")
+
+
+def _final_expression(reply: str, cut_off: bool) -> str:
+    """Several marked answers make one list, which is right only where the expected answer is that list."""
+    if marked := marked_answers(reply, cut_off):
+        return ", ".join({_spelling(answer): answer for answer in map(_unwrapped, marked)}.values())
+    if not cut_off and (last_line := reply[-TAIL_CHARS:].strip(" \n").rpartition("\n")[2]):
+        return _unwrapped(last_line)
+    raise NoAnswer("It had not stated a final answer." if cut_off else "The reply is empty.")
+
+
+def _unwrapped(statement: str) -> str:
+    """The formula in a sentence, or the closing run of them that commas, "and" or "or" join."""
+    statement = statement[-2 * MAX_EXPRESSION_CHARS :]
+    parts: list[str] = []
+    end = 0
+    for formula in _FORMULA.finditer(statement):
+        gap = statement[end : formula.start()]
+        if not (re.fullmatch(r"\W*(?:and)?\W*", gap) or re.search(r"\b(?:or|maybe|perhaps)\b", gap)):
+            parts.clear()
+        parts.append((formula[1] or formula[2]).strip())
+        end = formula.end() + statement.startswith("$", formula.end())
+    return ", ".join(parts) or re.sub(r"\\[)\]]|\$+$|\*\*", "", statement).strip(" .")
+
+
+def _spelling(answer: str) -> str:
+    text = re.sub(r"\\[dt]frac", r"\\frac", _TYPESETTING.sub("", answer)).rstrip(".")
+    word = re.fullmatch(r"\{?\(?([a-zA-Z]+)\)?\}?", text)  # a name, or a choice like \text{(B)}
+    return word[1].casefold() if word else text
+
+
+def _is_prose(answer: str) -> bool:
+    return bool(_WORD.search(_TEXT_OR_NAME.sub("", answer)))
+
+
+def _is_unworked(answer: str, question: str) -> bool:
+    return bool(_UNWORKED.search(undress(answer))) or _spelling(_unwrapped(answer)) in _spelling(question)

@@ -1,0 +1,81 @@
+"""Whether a reply gives an answer somewhere in its prose, as opposed to listing it among others."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from clawloop.core.task import Task
+from clawloop.envs.answers import NoAnswer, SeveralAnswers, final_number, marked_answers
+from clawloop.envs.numbers import as_number, find_numbers, undress
+
+LABELS_KEY = "clawloop.labels"
+"""Where a task's metadata lists every answer of its data set, if they are a closed set."""
+MAX_LABELS = 100
+
+_LETTER = r"[^\W_\u0e00-\u0eff\u2e80-\ud7ff]"  # not of the scripts that are written without spaces
+_DENIED = re.compile(r"(?:\bnot|n't|\brather than|\binstead of|\bneither|\bnor) (?:an? |the )?[\"'*`]*$")
+_OR_BEFORE = re.compile(r"\bor (?:maybe |perhaps )?[\"'*`]*$")
+_OR_AFTER = re.compile(r"[\"'*`]*,? \(?or\b")
+
+
+def fold(text: str) -> str:
+    """Without case, outer space, or a difference between two encodings of one letter or line end."""
+    return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n")).casefold()
+
+
+def with_labels(tasks: list[Task]) -> list[Task]:
+    """Tell each task the others' answers, if a few answers recur as in classification."""
+    labels = sorted({fold(task.answer) for task in tasks if isinstance(task.answer, str)})
+    labels = [label for label in labels if as_number(label) is None]  # working mentions other numbers
+    if not 1 < len(labels) <= min(MAX_LABELS, len(tasks) / 2):
+        return tasks
+    return [replace(task, metadata=task.metadata | {LABELS_KEY: labels}) for task in tasks]
+
+
+def mentions(reply: str, answers: Sequence[str], labels: Sequence[str] = (), cut_off: bool = False) -> bool:
+    """Raises `NoAnswer` if the reply offers another of the `labels` too, or hedges with an "or"."""
+    if all(re.fullmatch(r"-?[\d.,]+", answer.strip()) and as_number(answer) for answer in answers):
+        return _mentions_number(reply, answers, cut_off)
+    wanted = {_spaced(answer) for answer in answers}
+    known = wanted | {_spaced(label) for label in labels}
+    marked = " ; ".join(marked_answers(reply, cut_off)) if labels else ""
+    offers = list(_offers(marked, known)) or list(_offers(reply, known))
+    named = {name for name, _ in offers}
+    if not named & wanted:
+        return False
+    if named - wanted or (len(named) == 1 and all(hedged for _, hedged in offers)):
+        raise SeveralAnswers
+    return True
+
+
+def _spaced(text: str) -> str:
+    return " ".join(fold(text).split())
+
+
+def _offers(text: str, names: set[str]) -> Iterable[tuple[str, bool]]:
+    """Each name that the text holds as whole words and does not deny, and whether an "or" is beside it."""
+    if len(text.split(maxsplit=1)) > 1:
+        text = re.sub(r"\ba(?= (?!or\b|and\b)[a-z])", "an", text) if "a" in names else text  # the article
+    text = _spaced(text)
+    longest_first = sorted(names, key=len, reverse=True)  # "not spam" ahead of "spam"
+    for match in re.finditer("|".join(map(_whole_words, longest_first)), text):
+        before = text[max(0, match.start() - 24) : match.start()]
+        if not _DENIED.search(before):
+            yield match[0], bool(_OR_BEFORE.search(before) or _OR_AFTER.match(text, match.end()))
+
+
+def _whole_words(name: str) -> str:
+    start = f"(?<!{_LETTER})" if re.match(_LETTER, name) else ""
+    end = f"(?!{_LETTER})" if re.match(_LETTER, name[-1:]) else ""
+    return start + re.escape(name) + end
+
+
+def _mentions_number(reply: str, answers: Sequence[str], cut_off: bool) -> bool:
+    try:
+        final_number(reply, cut_off=cut_off)
+    except NoAnswer as reason:
+        if cut_off or isinstance(reason, SeveralAnswers):
+            raise
+    expected = list(filter(None, map(as_number, answers)))
+    return any(found.equals(number) for found in find_numbers(undress(reply)) for number in expected)
