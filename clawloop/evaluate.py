@@ -16,7 +16,7 @@ from clawloop.learn.measure import measure
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.resume import changed_keys, new_splits, read_tasks, stored_setup
-from clawloop.rollout.local import open_local_engine
+from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import EPISODES, RunDir
 from clawloop.runs.episodes import EpisodeLog
@@ -46,7 +46,9 @@ async def evaluate_into(
             log = EpisodeLog(stack.enter_context(closing(Journal(scratch / EPISODES))))
             clients = await stack.enter_async_context(open_clients(setup.clients(learning=False), ledger))
             home = run.path if run else scratch
-            engine = await stack.enter_async_context(open_local_engine(setup.builder, config, clients, home))
+            engine = await stack.enter_async_context(
+                open_engine(setup.builder, config, clients, ledger, home)
+            )
             tasks = _select(setup, run, engine.tasks, split)
             episodes = len(tasks) * setup.needs.trials
             calls = round(episodes * setup.needs.calls_per_episode)

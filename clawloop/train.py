@@ -25,7 +25,7 @@ from clawloop.learn.workbench import Workbench
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.resume import latest_run_of, new_splits, refuse_changes, resumed_splits
-from clawloop.rollout.local import open_local_engine
+from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import RESULT
 from clawloop.runs.journal import read_records
@@ -76,7 +76,9 @@ async def train_into(
                 refuse_changes(run, setup)
 
             clients = await stack.enter_async_context(open_clients(setup.clients(), ledger))
-            engine = await stack.enter_async_context(open_local_engine(setup.builder, config, clients, path))
+            engine = await stack.enter_async_context(
+                open_engine(setup.builder, config, clients, ledger, path)
+            )
             splits = resumed_splits(run, setup, engine.tasks) if resumed else new_splits(setup, engine.tasks)
             plan = _plan(setup, splits)
             if not resumed:

@@ -59,7 +59,7 @@ def check_draft(draft: Draft) -> Setup:
             config.env_config = env_config.model_dump(by_alias=True)
         reflector: list[Role] = ["reflector"] if config.learns_playbook else []
         draft.problems += agent_conflicts(config, [*needs.roles, *reflector])
-        draft.problems += _training_conflicts(config)
+        draft.problems += _training_conflicts(config, needs)
     if draft.problems or config is None or builder is None:
         raise ConfigError(*dict.fromkeys(draft.problems))
     return Setup(config, builder, env_config, needs)
@@ -99,7 +99,12 @@ def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]
             yield f"budget.max_usd: {client.model} has no known price; set {key}.input_price and output_price"
 
 
-def _training_conflicts(config: TrainConfig) -> Iterator[str]:
+def _training_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:
+    if needs.images and config.llm_clients["task"].provider == "local":
+        yield (
+            f"llm_clients.task: {config.env_type} shows images, and local models read only text; "
+            "use a vision model through an API, in mode harness_learning"
+        )
     val, test = config.splits.val, config.splits.test
     if isinstance(val, float) and isinstance(test, float) and val + test >= 1:
         yield f"splits: val {val} and test {test} leave nothing to train on; lower them"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from clawloop import __version__
-from clawloop.cli import configs, results, training
+from clawloop.cli import configs, probing, results, serving, sweeping, training
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
 from clawloop.core.errors import ClawloopError, ConfigError
 
@@ -20,6 +20,8 @@ app.command()(configs.validate)
 app.command()(configs.init)
 app.command()(configs.envs)
 app.command()(configs.schema)
+for group in (probing, serving, sweeping):
+    app.add_typer(group.commands)
 
 
 def _print_version(wanted: bool) -> None:

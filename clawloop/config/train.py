@@ -15,6 +15,8 @@ from clawloop.config.fields import (
     Text,
 )
 from clawloop.config.llm import LLMClientConfig, Role
+from clawloop.config.rollout import RolloutConfig
+from clawloop.config.sweep import SweepConfig
 from clawloop.config.weights import WeightsConfig
 
 
@@ -129,6 +131,8 @@ class TrainConfig(AgentConfig):
     episodes_per_iter: PositiveInt = 16
     """Train episodes in a round."""
     splits: SplitsConfig = Field(default_factory=SplitsConfig)
+    rollout: Annotated[RolloutConfig, MAY_CHANGE] = Field(default_factory=RolloutConfig)
+    sweep: Annotated[SweepConfig | None, MAY_CHANGE] = None
 
     @field_validator("env_config", mode="before")
     @classmethod

@@ -1,5 +1,5 @@
 """Registers the environments that ship with clawloop."""
 
-from clawloop.envs import dataset, entropic, math, openclaw, taubench
+from clawloop.envs import command, dataset, entropic, math, openclaw, openenv, opensleuth, taubench, waa
 
-__all__ = ["dataset", "entropic", "math", "openclaw", "taubench"]
+__all__ = ["command", "dataset", "entropic", "math", "openclaw", "openenv", "opensleuth", "taubench", "waa"]

@@ -43,6 +43,10 @@ class Needs:
     """How many tasks there are, for the plan of a dry run that does not build it."""
     trials: int = 1
     """How often each task is played for a score."""
+    images: bool = False
+    """The agent is shown images, which a local model cannot read."""
+    one_process: str | None = None
+    """Why its episodes cannot be spread over a cluster, if they cannot."""
 
 
 @dataclass(frozen=True)

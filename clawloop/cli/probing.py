@@ -1,0 +1,5 @@
+"""The command that checks what a config can reach."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that learn from live traffic."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that search over configs."""
+
+import typer
+
+commands = typer.Typer()
