@@ -16,15 +16,18 @@ _BRACE = re.compile(r"\\.|[{}]")
 _TAG = re.compile(r"<answer>([^<]*)</answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####(?!#| *\**(?:\d+[.):] +\**)?[A-Za-z]{2})\s*")  # not a Markdown heading
 _PHRASE = re.compile(
-    r"""\banswers?\b[*_" ]{0,4}(?:(?:is|are|(?:would|will|should|must)\ be)\b[*_ ]{0,4}:?|[:=]|(?=\n))
+    r"""(?<!this\ )(?<!that\ )\banswers?\b[*_" ]{0,4}
+    (?:(?:is|are|(?:would|will|should|must)\ be)\b[*_ ]{0,4}:?|[:=]|(?=\n))
     (?:\*\*(?=\s))?\s*(?:(?:\\\[|\$\$)\s*)?""",
     re.IGNORECASE | re.VERBOSE,
 )
 _FINAL = re.compile(r"\bfinal answer\b", re.IGNORECASE)
 _CORRECTION = re.compile(r"\b(?:wait[,.!]|actually,|correction:|mistake\b|correct answer\b)", re.IGNORECASE)
 _OTHERWISE = r"\W{0,8}(?:or|alternatively)\b"
-_SENTENCE_END = re.compile(rf"(?:\n|[.!?]\**\s)(?!{_OTHERWISE})", re.IGNORECASE)
-_ALTERNATIVE = re.compile(rf"{_OTHERWISE}[a-z ,$*]{{0,20}}(-?\d[\d,./]*)", re.IGNORECASE)
+_SENTENCE_END = re.compile(rf"(?:\n|[.!?]\**\s)(?!{_OTHERWISE})|[;,] (?=the answer is)", re.IGNORECASE)
+_ALTERNATIVE = re.compile(
+    rf"(?:{_OTHERWISE}[a-z ,$*]{{0,20}}|\$?, (?=\d+(?:,|\.?$)))(-?\d[\d,./]*)", re.IGNORECASE
+)
 _ALTERNATIVE_BEFORE = re.compile(r"(?<![\w}])(-?\d[\d,./]*)\$?,? or (?:maybe )?(?:\$|\\\()?$")
 _GUESS = re.compile(r"\b(?:maybe|perhaps|(?:could|might|may) (?:also )?be)\b", re.IGNORECASE)
 _DIGIT = re.compile(r"[\d¼-¾⅐-⅞]")
@@ -34,14 +37,18 @@ _CONCLUSION = re.compile(r"=|\b(?:so|therefore|thus|hence|total|finally)\b", re.
 _LIST_ITEM = re.compile(r"(?:[-*•] |\w[.)] )?(-?[\d.,/]+)(?: ?[a-z%]+)?[.,;]?")
 
 _ASIDE = re.compile(r"(?<=[\w%]) \((?!or\b|[\d., ]+\))[^()]*\)(?=[ a-z]*[.!]?$)", re.IGNORECASE)
-_OPERATOR_BEFORE = re.compile(r"(?:[\w)] ?[+*/<>]|[\d)] ?-|\d x|[{^√±≤≥]|\\[a-z]+|sqrt) ?\(?-?$")
-_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/x] ?[\d(]|\^|\*\*|\\[a-z]|[π√²³]|pi\b)|[xyzin]\b")
+_OPERATOR_BEFORE = re.compile(r"(?:[\w)] ?[+*/<>]|[\d)] ?-|\d x|\d:(?! )|[{^√±≤≥]|\\[a-z]+|sqrt) ?\(?-?$")
+_OPERATOR_AFTER = re.compile(r" ?(?:[-+*/x] ?[\d(]|\^|\*\*|\\[a-z]|[π√²³]|pi\b)|[xyzink]\b|:\d")
 _NEGATED = re.compile(r"(?:\bnot|n't(?: be)?|!=|≠|\\neq) $", re.IGNORECASE)
 _CIRCUMSTANCE = re.compile(
-    r"(?:\b(?:in|for|per|after|over|on|at|by|from|with|every|each|all|the|these|and|plus|minus|times)"
-    r"|(?<!total) of|[-+*]) $"
+    r"(?:\b(?:in|for|per|after|over|on|at|by|from|with|every|each|all|the|these|and|plus|minus|times"
+    r"|to [a-z]+|first|last|next|(?<!total) of)|[-+*]) $"
 )
-_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might)\b", re.IGNORECASE)
+_HEDGE = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may) (?:also )?be)"
+    r"(?:\W+(?:it|is|s|also|be|even|else|about|could|might|the|answer|[a-z] =))*\W*$",
+    re.IGNORECASE,
+)
 _SEPARATOR = re.compile(r"(?: ?[a-z]+)?(?:[,;]| ?[|/]|,? and) ?| | to | \(")
 
 
@@ -115,7 +122,7 @@ def _tail(reply: str) -> str:
 
 
 def _statements_after(mark: re.Pattern[str], text: str, cut_off: bool) -> Iterator[str]:
-    position = 0
+    position, last_digit = 0, max(map(text.rfind, "0123456789"))
     while match := mark.search(text, position):
         end = _SENTENCE_END.search(text, match.end())
         if cut_off and not end:  # "the answer is 4" may have been on its way to 42
@@ -123,7 +130,7 @@ def _statements_after(mark: re.Pattern[str], text: str, cut_off: bool) -> Iterat
         position = end.start() if end else len(text)
         statement = text[match.end() : position]
         # A list under "Answer:" is either working or several guesses. The end of the reply tells which.
-        if statement.strip() and not ("\n" in match[0] and _DIGIT.search(text, position)):
+        if statement.strip() and not ("\n" in match[0] and last_digit >= position):
             yield statement
 
 
@@ -139,7 +146,7 @@ def _conclusions(text: str) -> list[str]:
         return []
     if _GUESS.search(last) and _GUESS.search(previous := next(numeric, "")):
         return [undress(previous), undress(last)]
-    if not _HEDGE.search(last):
+    if not (_GUESS.search(last) or " or " in last):
         if bold := _bold_numbers(last):
             return [undress(last if len(bold) > 1 else bold[0][1])]
         if len(bold := _bold_numbers(text)) == 1 and not _CONCLUSION.search(text, bold[0].end()):
@@ -174,7 +181,16 @@ def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tup
 
     if not (asserted := list(filter(is_asserted, numbers))):
         raise NoAnswer("The reply does not end on a worked-out number.")
-    news = [n for n in asserted if not (n.readings in given and _CIRCUMSTANCE.search(before(n)))]
+    results = [number for number in asserted if before(number).rstrip().endswith("=")]
+
+    def is_circumstance(number: Number) -> bool:
+        """As the 3 in "18 eggs in 3 days". After an equation's result, one sign of that is enough."""
+        if before(number).endswith((" is ", " are ", " be ")):
+            return False
+        signs = [number.readings in given, _CIRCUMSTANCE.search(before(number))]
+        return any(signs) if results and number.start > results[-1].start else all(signs)
+
+    news = [number for number in asserted if not is_circumstance(number)]
     choice = asserted[0] if marked and asserted[0].start == 0 else (news or asserted)[-1]
     if _has_rival(choice, [n for n in numbers if not _NEGATED.search(before(n))], statement):
         raise SeveralAnswers

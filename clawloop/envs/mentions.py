@@ -20,8 +20,8 @@ _OR_AFTER = re.compile(r"[\"'*`]*,? \(?or\b")
 
 
 def fold(text: str) -> str:
-    """Without case, outer space, or a difference between two encodings of one letter or line end."""
-    return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n")).casefold()
+    """Without case, outer space, or a difference between two encodings of one letter, space or line end."""
+    return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n").replace("\xa0", " ")).casefold()
 
 
 def with_labels(tasks: list[Task]) -> list[Task]:

@@ -20,6 +20,7 @@ _DRESS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
+        (r"\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|&(?==)|(?<=\d):00\b", ""),
         (r"\{,\}|,\\!", ","),
         (r"\\[,;: ]|\\q?quad|[^\S\n]", " "),
         (r"\\(?:text[a-z]{0,6}|math[a-z]{2,3}|mbox) ?\{([^{}]{0,200})\}", r" \1 "),
@@ -76,7 +77,7 @@ class Number:
         if len(mine) == len(theirs):  # 5% is not 5 million, nor 0.05%
             mine, theirs = mine[-1:], theirs[-1:]
         return any(
-            abs(a - b) <= max(Fraction(str(tolerance)), min(Fraction(5, 10**7), abs(b) / 10**4))
+            a == b or abs(a - b) <= max(Fraction(str(tolerance)), min(Fraction(5, 10**7), abs(b) / 10**4))
             for a in mine
             for b in theirs
         )
@@ -115,6 +116,8 @@ def as_number(text: str) -> Number | None:
 def _readings(match: re.Match[str]) -> tuple[Fraction, ...]:
     if len(match[0]) > MAX_DIGITS or abs(exponent := int(match["exponent"] or 0)) > MAX_DIGITS:
         return ()
+    if match[0].isdecimal():  # most numbers need none of the slow arithmetic below
+        return (Fraction(int(match[0])),)
     whole, top, bottom = (
         Fraction(re.sub("[, ]", "", match[part] or default))
         for part, default in [("whole", "0"), ("top", "0"), ("bottom", "1")]

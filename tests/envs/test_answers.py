@@ -1,14 +1,13 @@
 from fractions import Fraction
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.envs.answers import NoAnswer, SeveralAnswers, final_number
 from clawloop.envs.numbers import as_number
 
 QUESTION = "Ann sells 9 eggs at $2 each over 3 days. What is 84 / 2?"
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 def value_of(reply, cut_off=False):
@@ -62,6 +61,11 @@ def value_of(reply, cut_off=False):
         "It is 18, not 17.",
         "18 or 36/2",
         "- 18",
+        "With 9 hens or ducks she could have 18",
+        "It takes 18 hens to lay 9 eggs.",
+        "She gets 9 * 2 = 18 dollars in 5 hours.",
+        "The answer is 18.\nThis answer is based on 4 steps.",
+        r"\begin{align*} x &= 9 \cdot 2 \\ &= 18 \end{align*}",
         "She makes 18 dollars. I hope that helps!",
     ],
 )
@@ -78,6 +82,7 @@ def test_the_dress_of_an_answer_does_not_matter(reply):
         ("1\u202f234", "1234"),
         ("12,34,567", "1234567"),
         ("-$5", "-5"),
+        ("There are 7 * 3 = 21 eggs, so the remainder is 3.", "3"),
         ("$-5", "-5"),
         ("The answer is −5.", "-5"),
         ("negative five", "-5"),
@@ -116,6 +121,9 @@ def test_numbers_are_read_exactly(reply, value):
         "The answer is 17. The answer is 18.",
         "Final answer: 17\nFinal answer: 18",
         "Answer:\n17\n18",
+        "The answer is 18; the answer is 17",
+        "The answer is 18, or it might be 17",
+        r"\boxed{18}, 19, 20",
         "**17** or **18**",
         "**17**, **18**",
         "#### 17\n#### 18",
@@ -177,13 +185,11 @@ def test_other_maths_is_not_a_number(text):
 DRESSES = ["{}", "**{}**", "\\boxed{{{}}}", "#### {}", "The answer is ${}.", "So she has {} eggs left."]
 
 
-@quick
 @given(st.integers(-(10**15), 10**15), st.sampled_from(DRESSES), st.sampled_from(["{}", "{:,}", "{}.0"]))
 def test_any_number_in_any_dress(number, dress, spelling):
     assert value_of("First, 7 + 4 = 11.\n" + dress.format(spelling.format(number))) == number
 
 
-@quick
 @given(
     st.lists(st.integers(0, 9999), min_size=2, max_size=5, unique=True),
     st.sampled_from(DRESSES),

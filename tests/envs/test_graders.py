@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.core.errors import ConfigError, EpisodeError
@@ -10,8 +10,6 @@ from clawloop.envs import graders
 from clawloop.envs.graders import GraderConfig, make_grader
 from clawloop.envs.mentions import LABELS_KEY
 from clawloop.llm.judge import read_verdict
-
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -155,14 +153,12 @@ def test_a_cut_off_verdict_is_an_error():
 PIECES = [*'019٣²½-.,/ \n{}[]()$%*e^="', "\\boxed{", "\\frac", "####", "answer is ", " or ", "million", "ſix"]
 
 
-@quick
 @given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join), st.booleans())
 def test_no_reply_crashes_a_grader(grade, reply, cut_off):
     for grader in ("exact", "contains", "number", "json"):
         assert grade(grader, "19", reply, cut_off=cut_off).reward in (0, 1)
 
 
-@quick
 @given(st.text('aZß İ字.+*(\\\n"1,-', min_size=1).filter(str.strip))
 def test_an_answer_matches_itself(grade, answer):
     assert grade("exact", answer, f" {answer}\n").reward == grade("contains", answer, answer).reward == 1

@@ -131,6 +131,8 @@ def test_no_file_is_read_until_a_task_is_needed(tmp_path):
         (r"\left( 3, \frac{\pi}{2} \right)", r"The answer is $(3,\dfrac{\pi}{2})$.", 1),
         (r"2\sqrt{2}", r"With $x = 8$ we get $2 \sqrt{2}$.", 1),
         (r"\text{Evelyn}", "Answer: **evelyn**", 1),
+        (r"\text{even}", "The function is **even**.", 1),
+        (r"\frac{\pi}{2}", "So we get\n\\[\n\\frac{\\pi}{2}\n\\]", 1),
         (r"\text{(B)}", r"\boxed{B}", 1),
         ("1, 2", r"\boxed{1} and \boxed{2}", 1),
         (r"2\sqrt{2}", "This is a mock reply.", 0),
@@ -146,7 +148,7 @@ def test_a_megabyte_reply_is_graded(reward, unit):
     assert reward("42", unit * (2**20 // len(unit))) == 0
 
 
-def test_importing_and_the_fast_path_load_no_algebra():
+def test_importing_loads_no_heavy_package():
     code = "import sys, clawloop.envs.math, clawloop.envs.dataset; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"math_verify", "sympy", "regex"} & set(loaded.split())
@@ -181,6 +183,7 @@ def test_every_gsm8k_solution_scores_1_and_none_against_the_next_number(run, ada
         (r"2\sqrt{2}", r"The answer is $\sqrt{7}$ or $\sqrt{8}$.", 0),
         (r"2\sqrt{2}", r"\sqrt{7} or \sqrt{8}", 0),
         (r"\frac{\sqrt{3}}{3}", r"The answer is \(\frac{1}{\sqrt3}\).", 1),
+        (r"\sqrt{8}", "The answer is 2√2", 1),
         ("x^2+2x+1", r"\boxed{(x+1)^2}", 1),
         ("1, 2", r"\boxed{2, 1}", 1),
         ("1, 2", r"\boxed{1}", 0),
@@ -196,6 +199,14 @@ def test_every_gsm8k_solution_scores_1_and_none_against_the_next_number(run, ada
 )
 def test_the_symbolic_path(reward, answer, reply, expected):
     assert reward(answer, reply) == expected
+
+
+@pytest.mark.slow
+def test_code_in_an_answer_is_not_run(run, adapter, tmp_path):
+    code = f"open('{tmp_path / 'ran'}','w')"
+    for answer in (code, rf"\text{{{code}}}^2", rf"\sqrt{{\text{{{code}}}}}"):
+        assert not run(adapter._grader._checker.equal("x+1", answer))
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.slow

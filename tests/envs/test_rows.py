@@ -3,7 +3,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.core.errors import ConfigError
@@ -73,7 +73,6 @@ def test_a_cell_may_be_long(tmp_path):
 cells = st.text(" ,;|\t\n\"'{}\\é字\u2028a1", min_size=1).map(str.strip).filter(bool)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_what_is_written_is_read_back(tmp_path_factory, rows, delimiter):
     folder, table = tmp_path_factory.getbasetemp(), io.StringIO()

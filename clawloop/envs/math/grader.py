@@ -44,7 +44,7 @@ class MathGrader:
     async def _grade_expression(self, expected: str, found: str) -> Outcome:
         right = _spelling(found) == _spelling(expected)
         if not right and len(found) <= MAX_EXPRESSION_CHARS and not _is_prose(found):
-            right = await self._checker.equal(expected, found)
+            right = await self._checker.equal(expected, re.sub(r"√(\w+|\([^()]*\))", r"\\sqrt{\1}", found))
         return verdict(right, f"The reply's final answer, {shorten(found, 100)}, is wrong.")
 
 
@@ -52,8 +52,12 @@ def _final_expression(reply: str, cut_off: bool) -> str:
     """Several marked answers make one list, which is right only where the expected answer is that list."""
     if marked := marked_answers(reply, cut_off):
         return ", ".join({_spelling(answer): answer for answer in map(_unwrapped, marked)}.values())
-    if not cut_off and (last_line := reply[-TAIL_CHARS:].strip(" \n").rpartition("\n")[2]):
-        return _unwrapped(last_line)
+    if not cut_off and (text := reply[-TAIL_CHARS:].strip()):
+        ending = text if text.endswith((r"\]", "$$")) else text.rpartition("\n")[2]
+        bold = re.findall(r"\*\*([^*]+)\*\*", ending)
+        return _unwrapped(
+            bold[0] if len(bold) == 1 and " or " not in ending and "\n" not in ending else ending
+        )
     raise NoAnswer("It had not stated a final answer." if cut_off else "The reply is empty.")
 
 

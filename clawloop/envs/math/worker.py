@@ -9,7 +9,7 @@ from typing import Any
 
 MAX_MEMORY_BYTES = 2 * 2**30
 
-_LITERAL = re.compile(r"[-+]?(?:Integer \(\d+ \)|Float \('[-+\d.eE]+' \))")
+_LITERAL = re.compile(r"[-+]?(?:Integer \(\d+ \)|Float \('[-+\d.eE]+' \)|Symbol \('\w+' \))")
 
 
 def main(seconds: float) -> None:
@@ -20,7 +20,7 @@ def main(seconds: float) -> None:
 
     def evaluate_literal(code: str, *namespaces: Any) -> Any:
         if not _LITERAL.fullmatch(code):
-            raise ValueError("only a number is evaluated")
+            raise ValueError("only a number or a name is evaluated")
         return evaluate(code, *namespaces)
 
     def read(latex: str) -> Any:
@@ -34,8 +34,8 @@ def main(seconds: float) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    # The first comparison loads the grammar, which must not count against an answer's time.
-    if not equal(r"\frac{x}{\sqrt{4}}", "0.5x"):
+    # The first comparison loads the grammar and the simplifier, outside any answer's time.
+    if not equal(r"\frac{(x+1)^2}{\sqrt{4}}", "0.5x^2+x+0.5"):
         sys.exit("math-verify does not work, and would score every answer 0")
     print("ready", flush=True)
     for line in sys.stdin:
