@@ -184,6 +184,8 @@ def test_every_gsm8k_solution_scores_1_and_none_against_the_next_number(run, ada
         (r"2\sqrt{2}", r"\sqrt{7} or \sqrt{8}", 0),
         (r"\frac{\sqrt{3}}{3}", r"The answer is \(\frac{1}{\sqrt3}\).", 1),
         (r"\sqrt{8}", "The answer is 2√2", 1),
+        (r"\sin^2 x", r"\boxed{1 - \cos^2 x}", 1),
+        ("y = 2x + 1", r"\boxed{y - 1 = 2x}", 1),
         ("x^2+2x+1", r"\boxed{(x+1)^2}", 1),
         ("1, 2", r"\boxed{2, 1}", 1),
         ("1, 2", r"\boxed{1}", 0),

@@ -69,4 +69,5 @@ async def _read(worker: Process, seconds: float) -> bytes:
     assert worker.stdout
     if line := await asyncio.wait_for(worker.stdout.readline(), seconds):
         return line.strip()
+    await worker.wait()  # killing a process that has just ended would reap it behind asyncio's back
     raise EpisodeError('the math-verify process ended; check that python -c "import math_verify" works')

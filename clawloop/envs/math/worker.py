@@ -9,7 +9,7 @@ from typing import Any
 
 MAX_MEMORY_BYTES = 2 * 2**30
 
-_LITERAL = re.compile(r"[-+]?(?:Integer \(\d+ \)|Float \('[-+\d.eE]+' \)|Symbol \('\w+' \))")
+_LITERAL = re.compile(r"[-+]?(?:Integer \(\d+ \)|Float \('[-+\d.eE]+' \)|Symbol \('\w+' \)|\w+ )")
 
 
 def main(seconds: float) -> None:
@@ -35,7 +35,7 @@ def main(seconds: float) -> None:
 
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     # The first comparison loads the grammar and the simplifier, outside any answer's time.
-    if not equal(r"\frac{(x+1)^2}{\sqrt{4}}", "0.5x^2+x+0.5"):
+    if not equal("(x+1)^2", "x^2+2x+1"):
         sys.exit("math-verify does not work, and would score every answer 0")
     print("ready", flush=True)
     for line in sys.stdin:
