@@ -24,6 +24,7 @@ from clawloop.learn.plan import Plan
 from clawloop.learn.workbench import Workbench
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
+from clawloop.llm.local.torchrun import join_team
 from clawloop.resume import latest_run_of, new_splits, refuse_changes, resumed_splits
 from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
@@ -63,6 +64,7 @@ async def train_into(
 ) -> None:
     """Train, with a result that the caller still holds if it is interrupted."""
     setup = as_dry_run(set_up(config)) if dry_run else set_up(config)
+    join_team()
     config, ledger = setup.config, Ledger(setup.config.budget)
     result.dry_run = uses_mocks(setup)
     with recording_stops(result):

@@ -110,6 +110,10 @@ def _training_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:
         yield f"splits: val {val} and test {test} leave nothing to train on; lower them"
     if config.learns_weights and config.episodes_per_iter % (size := config.weights.group_size):
         yield f"episodes_per_iter: must be whole groups, a multiple of weights.group_size ({size})"
+    if config.learns_weights and config.weights.group_size == 1:
+        yield "weights.group_size: an episode is compared with the rest of its group; use 2 or more"
+    if config.learns_weights and config.llm_clients["task"].temperature == 0:
+        yield "llm_clients.task.temperature: at 0 a group's episodes are all alike and teach nothing; use 1"
 
 
 def _quoted(text: str) -> str:

@@ -21,8 +21,9 @@ from clawloop.rollout.runner import Runner
 PANEL_SIZE = 64
 """The most tasks that are screened on, and the step between looks."""
 MAX_REPEATS = 8
-KEEP_Z = 1.65
-FIRST_DROP_Z = 0.0
+KEEP_Z = 1.7
+FIRST_KEEP_Z = 2.1
+FIRST_DROP_Z = -0.3
 FEWEST_WINS = math.ceil(KEEP_Z**2)
 """With fewer tasks won, no change can reach KEEP_Z."""
 PROBE_SIZE = 6
@@ -74,6 +75,12 @@ def look_counts(n_val: int, config: GateConfig) -> list[int]:
     return list(range(step, min(config.max_episodes, n_val * MAX_REPEATS) + 1, step))
 
 
+def bounds(look: int, looks: int) -> tuple[float, float]:
+    """The z at which a look drops a change, and at which it keeps one. They meet at the last look."""
+    left = 1 - look / (looks - 1) if looks > 1 else 0.0
+    return KEEP_Z + (FIRST_DROP_Z - KEEP_Z) * left, KEEP_Z + (FIRST_KEEP_Z - KEEP_Z) * left
+
+
 def fewest_episodes(n_val: int, config: GateConfig) -> int:
     """What keeping a clearly good change takes: both agents' first look, and the screen's replays."""
     first = look_counts(n_val, config)[0]
@@ -91,7 +98,7 @@ class Gate:
     def __init__(self, runner: Runner, val: Sequence[Task], config: GateConfig) -> None:
         self.looks = look_counts(len(val), config)
         self._runner = runner
-        self._val = val
+        self.val = val
         self._panel = val[: self.looks[0]]
 
     async def judge(self, current: Policy, candidate: Policy) -> Verdict:
@@ -141,22 +148,16 @@ class Gate:
     async def _trial(self, current: Policy, candidate: Policy) -> Verdict:
         """Each task counts once however often it is played, so repeats cannot inflate the evidence."""
         for look, count in enumerate(self.looks):
-            pairs = await self._pairs(current, candidate, self._draws(count))
+            if not (pairs := await self._pairs(current, candidate, self._draws(count))):
+                raise self._runner.failure("every val episode errored")
             differences = means_by((pair.task.id, pair.difference) for pair in pairs).values()
             z = sign_flip_z(differences)
-            drop_z = FIRST_DROP_Z + (KEEP_Z - FIRST_DROP_Z) * (look / len(self.looks))
-            repeats_add_nothing = count >= 2 * len(self._val) and _is_deterministic(pairs)
-            if z >= KEEP_Z or z <= drop_z or repeats_add_nothing:
+            drop_z, keep_z = bounds(look, len(self.looks))
+            if not drop_z < z < keep_z or await self._repeats_add_nothing(current, candidate, count, pairs):
                 break
         rewards = means_by((pair.task.id, pair.candidate) for pair in pairs if pair.candidate is not None)
         return Verdict(
-            finding="better"
-            if z >= KEEP_Z
-            else "worse"
-            if z <= -KEEP_Z
-            else "unproven"
-            if z > 0
-            else "no gain",
+            finding=_finding(z),
             episodes=len(pairs),
             wins=sum(difference > 0 for difference in differences),
             losses=sum(difference < 0 for difference in differences),
@@ -165,8 +166,15 @@ class Gate:
             val_reward=fmean(rewards.values()) if rewards else None,
         )
 
+    async def _repeats_add_nothing(self, current: Policy, candidate: Policy, count: int, pairs: list[Pair]) -> bool:
+        """Before val is first repeated: do the tasks that tell the two apart come out just the same again?"""
+        if not count - self.looks[0] < len(self.val) <= count:
+            return False
+        changed = [pair for pair in pairs[: len(self.val)] if pair.difference]
+        return not changed or changed == await self._pairs(current, candidate, [(pair.task, 1) for pair in changed])
+
     def _draws(self, count: int) -> list[tuple[Task, int]]:
-        return [(self._val[n % len(self._val)], n // len(self._val)) for n in range(count)]
+        return [(self.val[n % len(self.val)], n // len(self.val)) for n in range(count)]
 
     async def _pairs(self, current: Policy, candidate: Policy, draws: list[tuple[Task, int]]) -> list[Pair]:
         """Both agents' rewards. A draw on which the current agent errors says nothing, and is left out."""
@@ -188,11 +196,10 @@ class Gate:
                     draws.append(draw)
                 else:
                     pairs.append(Pair(draw[0], reward, new_reward))
-        if not pairs:
-            raise self._runner.failure("every val episode errored")
         return pairs
 
 
-def _is_deterministic(pairs: list[Pair]) -> bool:
-    outcomes = {(pair.task.id, pair.current, pair.candidate) for pair in pairs}
-    return len(outcomes) == len({pair.task.id for pair in pairs})
+def _finding(z: float) -> Finding:
+    if abs(z) >= KEEP_Z:
+        return "better" if z > 0 else "worse"
+    return "unproven" if z > 0 else "no gain"

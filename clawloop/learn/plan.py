@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from clawloop.config.train import TrainConfig
+from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.task import Split
 from clawloop.envs.protocol import Needs
@@ -12,6 +12,11 @@ from clawloop.learn.gate import FEWEST_WINS, fewest_episodes, look_counts, small
 RESERVE_MARGIN = 1.2
 """The final test is given this many times the baseline's cost."""
 TYPICAL_LOOKS_PER_STEP = 2
+
+
+def closing_episodes(n_val: int, config: AgentConfig) -> int:
+    """Choosing between the last adapter and the best so far, and gating the winner."""
+    return 2 * min(n_val, config.gate.max_episodes) + fewest_episodes(n_val, config.gate)
 
 
 @dataclass(frozen=True)
@@ -28,16 +33,22 @@ class Plan:
     def least_calls(self) -> int:
         """Both tests, and one step with one gated change."""
         config, test = self.config, self.sizes["test"] * self.needs.trials
-        step = config.episodes_per_iter + fewest_episodes(self.sizes["val"], config.gate)
+        val = self.sizes["val"]
+        step = config.learns_playbook * (config.episodes_per_iter + fewest_episodes(val, config.gate))
+        step += config.learns_weights * (config.episodes_per_iter + closing_episodes(val, config))
         return self._calls(test + step) + self._calls(test * RESERVE_MARGIN) + config.learns_playbook
 
     @property
     def expected_calls(self) -> int:
         config = self.config
         look = look_counts(self.sizes["val"], config.gate)[0]
-        steps = config.n_iterations * (config.learns_playbook + config.learns_weights)
+        steps = config.n_iterations * config.learns_playbook
         episodes = 2 * self.sizes["test"] * self.needs.trials + look
         episodes += steps * (config.episodes_per_iter + TYPICAL_LOOKS_PER_STEP * look)
+        if config.learns_weights:
+            scored = math.ceil(config.n_iterations / config.weights.val_every)
+            episodes += config.n_iterations * config.episodes_per_iter + TYPICAL_LOOKS_PER_STEP * look
+            episodes += scored * min(self.sizes["val"], config.gate.max_episodes)
         calls = self._calls(episodes) + config.n_iterations * config.learns_playbook
         return min(calls, config.budget.max_calls or calls)
 

@@ -48,6 +48,8 @@ class Workbench:
     episodes_per_step: int
     baseline: Measurement | None = None
     """What the final test is expected to cost, if there will be one."""
+    closing_episodes: int = 0
+    """What a learner's `finish` will play before that test."""
 
     @property
     def policy(self) -> Policy:
@@ -106,7 +108,8 @@ class Workbench:
             sum(seconds) / min(len(seconds), self.runner.engine.max_concurrency) + max(seconds) / 2
         ) / 60
         cost = (usage.calls, usage.tokens + added, usd, minutes)
-        self.ledger.reserve = Cost(*(amount * RESERVE_MARGIN for amount in cost))
+        share = RESERVE_MARGIN + self.closing_episodes / len(played)
+        self.ledger.reserve = Cost(*(amount * share for amount in cost))
 
 
 def train_metrics(episodes: list[Episode]) -> Metrics:

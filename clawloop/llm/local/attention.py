@@ -6,7 +6,7 @@ prefix that many rows share is read once.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,10 @@ def shared_length(first: Indices, second: Indices) -> int:
     return int(differ.argmax()) if differ.any() else length
 
 
+def _within(distance: Any, window: int | None) -> Any:
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
 @dataclass
 class _Tile:
     keys: list[Indices] = field(default_factory=list)
@@ -66,8 +70,7 @@ class _Tile:
         start = 0
         for span in self.spans:
             distance = span.positions[:, None] - np.arange(len(span.slots))
-            near = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-            seen_QK[start : start + span.new, span.slots] = near
+            seen_QK[start : start + span.new, span.slots] = _within(distance, window)
             start += span.new
         return seen_QK
 
@@ -116,3 +119,22 @@ class TiledAttention:
             key, value = memory_2G1KD.expand(-1, -1, query.shape[2], -1, -1).unbind()
             outputs.append(scaled_dot_product_attention(query_GHQD, key, value, bias_QK).permute(2, 0, 1, 3))
         return torch.cat(outputs)
+
+
+class RowAttention:
+    """For one new token in each row, with no step on the host, so that a CUDA graph can hold it."""
+
+    def __init__(
+        self, keys_BK: Tensor, positions_B: Tensor, windows: set[int | None], dtype: torch.dtype
+    ) -> None:
+        self._keys = keys_BK.flatten()
+        distance_B11K = positions_B[:, None, None, None] - torch.arange(
+            keys_BK.shape[1], device=keys_BK.device
+        )
+        self._biases = {window: _bias(_within(distance_B11K, window), dtype) for window in windows}
+
+    def __call__(self, query_BGHD: Tensor, memory_S2GD: Tensor, window: int | None) -> Tensor:
+        """The query heads of one key head stand in for a run of queries."""
+        memory_BK2GD = memory_S2GD.index_select(0, self._keys).unflatten(0, (len(query_BGHD), -1))
+        key, value = memory_BK2GD.permute(2, 0, 3, 1, 4).unbind()
+        return scaled_dot_product_attention(query_BGHD, key, value, self._biases[window])

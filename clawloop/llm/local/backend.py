@@ -20,7 +20,8 @@ class LocalBackend:
         self.max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
         spec = ModelSpec(config.model, config.device, config.dtype)
         engines = [other.engine for other in others if isinstance(other, LocalBackend)]
-        self.engine = next((engine for engine in engines if engine.spec == spec), None) or Engine(spec)
+        shared = next((engine for engine in engines if engine.spec == spec), None)
+        self.engine = shared or Engine(spec, with_team=not engines)  # torchrun's processes hold one model
 
     async def complete(self, request: Request) -> Reply:
         return await self.engine.generate(request, self.temperature, self.max_tokens)

@@ -10,12 +10,13 @@ from clawloop.core.errors import RunFailed
 from clawloop.llm.local.row import Row
 
 
-def draw(logits_BV: Tensor, rows: Sequence[Row]) -> list[int]:
+def draw(logits_NV: Tensor, rows: Sequence[Row], places: list[int]) -> list[int]:
     """Append a token to each row, by inverting its distribution at the row's own random number.
 
-    There is no top-k or top-p, so the trainer can reproduce the distribution. A greedy row records
-    log-probabilities at temperature 1.
+    `places` says which logits are each row's. There is no top-k or top-p, so the trainer can reproduce
+    the distribution. A greedy row records log-probabilities at temperature 1.
     """
+    logits_BV = logits_NV[places]
     settings = [(row.temperature or 1.0, row.dice.random(), row.temperature == 0) for row in rows]
     temperature_B1, chance_B1, greedy_B1 = torch.tensor(settings, device=logits_BV.device).split(1, dim=1)
     probs_BV = (logits_BV / temperature_B1).softmax(-1)
@@ -28,7 +29,10 @@ def draw(logits_BV: Tensor, rows: Sequence[Row]) -> list[int]:
     tokens: list[int] = token_B1.flatten().tolist()
     logprobs = probs_BV.gather(1, token_B1).clamp(min=1e-30).log().flatten().tolist()
     if not all(map(math.isfinite, logprobs)):
-        raise RunFailed("the local model's output is not finite; set its dtype to bfloat16 or float32")
+        raise RunFailed(
+            "the local model's output is not finite; use a dtype other than float16, or if it is being "
+            "trained, a lower weights.learning_rate"
+        )
     for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
         row.append(token, logprob)
     return tokens

@@ -30,8 +30,9 @@ class ModelSpec(NamedTuple):
 class Engine:
     """Loads its model for the first job. Work that is cancelled is dropped at the next step."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, with_team: bool = False) -> None:
         self.spec = spec
+        self._with_team = with_team
         self._jobs: queue.SimpleQueue[tuple[Callable[[LocalModel], Any], Future[Any]]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="clawloop-model", daemon=True)
         self._model: LocalModel | None = None
@@ -84,7 +85,7 @@ class Engine:
         try:
             from clawloop.llm.local.model import LocalModel
 
-            self._model = model = LocalModel.load(*self.spec)
+            self._model = model = LocalModel.load(self.spec, self._with_team)
             while not self._failure:
                 if model.sampler.busy and self._jobs.empty():
                     model.sampler.step()

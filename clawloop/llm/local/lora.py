@@ -61,6 +61,14 @@ class Lora:
         """By their names in a PEFT file."""
         return {k: t for name, pair in self.factors.items() for k, t in zip(_keys(name), pair, strict=True)}
 
+    @property
+    def layout(self) -> "Layout":
+        shapes = {name: (down.shape[1], len(up)) for name, (down, up) in self.factors.items()}
+        return Layout(shapes, self.rank, self.alpha)
+
+    def flatten(self) -> Tensor:
+        return torch.cat([tensor.flatten() for tensor in self.tensors.values()])
+
     @classmethod
     def fresh(cls, network: Any, rank: int, alpha: float, seed: int) -> "Lora":
         """On every linear layer, drawn as PEFT draws it. It changes no output until it is trained."""
@@ -105,11 +113,32 @@ class Lora:
             "target_modules": list(self.factors),
             "fan_in_fan_out": any(isinstance(network.get_submodule(name), Conv1D) for name in self.factors),
         }
-        tensors = {key: tensor.detach().cpu() for key, tensor in self.tensors.items()}
+        tensors = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self.tensors.items()}
         return {
             CONFIG_FILE: json.dumps(config, indent=2).encode(),
             WEIGHTS_FILE: save(tensors, metadata={"format": "pt"}),
         }
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a LoRA lies in one flat vector, the form in which it is optimised and sent."""
+
+    layers: Mapping[str, tuple[int, int]]
+    rank: int
+    alpha: float
+
+    @property
+    def size(self) -> int:
+        return self.rank * sum(map(sum, self.layers.values()))
+
+    def view(self, flat: Tensor) -> Lora:
+        parts = iter(flat.split([self.rank * side for sides in self.layers.values() for side in sides]))
+        factors = {
+            name: Factors(next(parts).view(self.rank, -1), next(parts).view(-1, self.rank))
+            for name in self.layers
+        }
+        return Lora(factors, self.rank, self.alpha)
 
 
 @contextmanager

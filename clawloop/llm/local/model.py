@@ -16,10 +16,14 @@ from clawloop.core.errors import EpisodeError, RunFailed, describe
 from clawloop.core.messages import shorten
 from clawloop.llm.local.chat import ChatFormat
 from clawloop.llm.local.decoder import Decoder, why_not_covered
+from clawloop.llm.local.engine import ModelSpec
 from clawloop.llm.local.lora import Lora
 from clawloop.llm.local.plain import PlainSampler
 from clawloop.llm.local.row import Row
 from clawloop.llm.local.sampler import FastSampler
+from clawloop.llm.local.shards import ShardedSampler
+from clawloop.llm.local.team import Team
+from clawloop.llm.local.torchrun import has_joined
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +31,9 @@ logger = logging.getLogger(__name__)
 class LocalModel:
     """Belongs to its engine's thread. The base weights never change."""
 
-    def __init__(self, network: Any, tokenizer: Any) -> None:
+    def __init__(self, spec: ModelSpec, network: Any, tokenizer: Any, with_team: bool) -> None:
+        self.spec = spec
+        self.team = Team(self, with_team and has_joined())
         self.network = network.eval().requires_grad_(False)
         config = network.config.get_text_config()
         self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
@@ -35,36 +41,34 @@ class LocalModel:
         stops = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
         self.chat = ChatFormat(tokenizer, frozenset(stop for stop in stops if stop is not None))
         self.decoder: Decoder | None = None
-        self.sampler: FastSampler | PlainSampler
+        self.own_sampler: FastSampler | PlainSampler
         if obstacle := why_not_covered(network.config):
-            logger.warning(
-                "%s takes the plain, slower path: the fast one does not cover %s",
-                network.name_or_path,
-                obstacle,
-            )
-            self.sampler = PlainSampler(network, self.read_adapter, self.context)
+            if self.team.leads:
+                logger.warning("%s takes the plain, slower path, because of %s", spec.name, obstacle)
+            self.own_sampler = PlainSampler(network, self.read_adapter, self.context)
         else:
             self.decoder = Decoder(network)
-            self.sampler = FastSampler(self.decoder, self.read_adapter)
+            self.own_sampler = FastSampler(self.decoder, self.read_adapter)
+        self.sampler = ShardedSampler(self.team) if self.team.size > 1 else self.own_sampler
 
     @classmethod
-    def load(cls, name: str, device: str | None = None, dtype: str | None = None) -> "LocalModel":
-        place = _choose_device(device)
-        source = os.path.expanduser(name)  # noqa: PTH111 (a hub id is no Path)
-        with _loading(name):
+    def load(cls, spec: ModelSpec, with_team: bool = False) -> "LocalModel":
+        device = _choose_device(spec.device)
+        source = os.path.expanduser(spec.name)  # noqa: PTH111 (a hub id is no Path)
+        with _loading(spec.name):
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
             if not tokenizer.chat_template:
-                raise RunFailed(f"{name} has no chat template; name its instruct or chat version")
+                raise RunFailed(f"{spec.name} has no chat template; name its instruct or chat version")
             network: Any = AutoModelForCausalLM.from_pretrained(
-                source, dtype=dtype or _default_dtype(place), trust_remote_code=False
+                source, dtype=spec.dtype or _default_dtype(device), trust_remote_code=False
             )
-            return cls(network.to(place), tokenizer)
+        return cls(spec, network.to(device), tokenizer, with_team)
 
     def start(self, row: Row, prompt: list[int]) -> None:
         """Have the sampler answer a prompt. The reply is cut off where the context ends."""
         if len(prompt) >= self.context:
             raise EpisodeError(
-                f"the prompt has {len(prompt)} tokens, and {self.network.name_or_path} holds {self.context} "
+                f"the prompt has {len(prompt)} tokens, and {self.spec.name} holds {self.context} "
                 "with its reply; shorten it, or use a model with a longer context"
             )
         row.ids, row.stop_ids = prompt, self.chat.stop_ids
@@ -97,7 +101,8 @@ def _default_dtype(device: torch.device) -> str:
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     """Hide transformers' progress bars, though not a download's, and name the remedy for a failure."""
-    previous = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | _HIDDEN))
+    hidden = {"disable": True}
+    previous = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | hidden))
     try:
         yield
     except (OSError, ValueError) as error:
@@ -107,6 +112,3 @@ def _loading(name: str) -> Iterator[None]:
         ) from error
     finally:
         transformers_logging.set_tqdm_hook(previous)
-
-
-_HIDDEN = {"disable": True}

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from clawloop.core.errors import RunFailed
 from clawloop.llm.local.draw import draw
 from clawloop.llm.local.lora import Lora, applied
-from clawloop.llm.local.row import Row
+from clawloop.llm.local.row import Row, settle
 
 MAX_BATCH_TOKENS = 16_384
 
@@ -31,13 +32,17 @@ class PlainSampler:
     def add(self, row: Row) -> None:
         self._waiting.append(row)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def step(self) -> None:
         """Finish one batch. Each row is answered as soon as it ends."""
         if rows := self._next_batch():
             adapter = rows[0].adapter
-            with applied(self._read_adapter(adapter) if adapter else None, self._network):
-                self._generate(rows)
+            try:
+                with applied(adapter and self._read_adapter(adapter), self._network):
+                    self._generate(rows)
+            except RunFailed as error:
+                for row in rows:
+                    settle(row.future, error)
         self._waiting = [row for row in self._waiting if not row.done]
 
     def _next_batch(self) -> list[Row]:
@@ -61,7 +66,7 @@ class PlainSampler:
             """Leaves the greedy search one choice: the token that was drawn."""
             forced_BV = torch.zeros_like(logits_BV)
             if live := [n for n, row in enumerate(rows) if not row.done]:
-                forced_BV[live, draw(logits_BV[live], [rows[n] for n in live])] = 1
+                forced_BV[live, draw(logits_BV, [rows[n] for n in live], live)] = 1
             return forced_BV
 
         def finished(*_: object, **__: object) -> Tensor:

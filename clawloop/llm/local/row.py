@@ -12,10 +12,10 @@ from clawloop.core.episode import Turn
 T = TypeVar("T")
 
 
-def settle(future: Future[T], result: T | Exception) -> None:
+def settle(future: Future[T], result: T | BaseException) -> None:
     """Give a future its result, unless it was cancelled or failed first."""
     with suppress(InvalidStateError):
-        if isinstance(result, Exception):
+        if isinstance(result, BaseException):
             future.set_exception(result)
         else:
             future.set_result(result)

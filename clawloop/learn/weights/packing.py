@@ -1,0 +1,96 @@
+"""Cutting a step's turns into micro-batches, in which equal prefixes are computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clawloop.core.episode import Turn
+from clawloop.learn.weights.samples import WeightedTurn
+from clawloop.llm.local.attention import Indices, Span, shared_length
+
+RECOMPUTE_ROOM = 8
+"""How many times more tokens fit when each layer is computed again in the backward pass."""
+RECOMPUTE_COST = 1.5
+
+
+@dataclass
+class MicroBatch:
+    turns: list[WeightedTurn] = field(default_factory=list)
+    tokens: int = 0
+    """How many go through the model."""
+    recompute: bool = False
+
+
+def inputs(turn: Turn) -> Indices:
+    """The last sampled token is predicted, but predicts nothing."""
+    return np.array(turn.prompt_ids + turn.sampled_ids[:-1])
+
+
+def deal(turns: Sequence[WeightedTurn], hands: int) -> list[list[WeightedTurn]]:
+    """Equal shares for `hands` processes, with equal prefixes side by side."""
+    ordered = sorted(turns, key=lambda item: item.turn.prompt_ids + item.turn.sampled_ids)
+    return [ordered[n * len(turns) // hands : (n + 1) * len(turns) // hands] for n in range(hands)]
+
+
+def plan_shared(turns: Sequence[WeightedTurn], limit: int) -> list[MicroBatch]:
+    """For the fast path. Each micro-batch pays for a common prefix again, so a long one wants few of them."""
+    plans = (_fill(turns, limit, limit), _fill(turns, limit * RECOMPUTE_ROOM, limit))
+    return min(plans, key=lambda plan: sum(b.tokens * (RECOMPUTE_COST if b.recompute else 1) for b in plan))
+
+
+def _fill(turns: Sequence[WeightedTurn], room: int, limit: int) -> list[MicroBatch]:
+    batches: list[MicroBatch] = []
+    previous = np.array([], dtype=np.int64)
+    for item in turns:
+        ids = inputs(item.turn)
+        new = len(ids) - shared_length(previous, ids)
+        if not batches or (new and batches[-1].tokens + new > room):
+            batches.append(MicroBatch())
+            new = len(ids)
+        batches[-1].turns.append(item)
+        batches[-1].tokens += new
+        batches[-1].recompute = batches[-1].tokens > limit
+        previous = ids
+    return batches
+
+
+def plan_padded(turns: Sequence[WeightedTurn], limit: int) -> list[MicroBatch]:
+    """For the plain path, where every row is as long as the longest."""
+    batches: list[MicroBatch] = []
+    for item in sorted(turns, key=lambda item: len(inputs(item.turn))):
+        width = len(inputs(item.turn))
+        if not batches or (len(batches[-1].turns) + 1) * width > limit:
+            batches.append(MicroBatch())
+        batches[-1].turns.append(item)
+        batches[-1].tokens = len(batches[-1].turns) * width
+    return batches
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Turns as one flat list of tokens, without the prefix that each shares with the turn before it."""
+
+    ids: Indices
+    spans: list[Span]
+    sources: Indices
+    """For each sampled token, turn after turn, the place in `ids` that predicts it."""
+    targets: Indices
+
+    @classmethod
+    def of(cls, turns: Sequence[Turn]) -> "Forest":
+        pieces, spans, sources = [], [], []
+        previous = places = np.array([], dtype=np.int64)
+        count = 0
+        for turn in turns:
+            ids = inputs(turn)
+            shared = shared_length(previous, ids)
+            new = len(ids) - shared
+            places = np.concatenate([places[:shared], np.arange(count, count + new)])
+            if new:
+                pieces.append(ids[shared:])
+                spans.append(Span(places, new))
+            sources.append(places[len(turn.prompt_ids) - 1 :])
+            previous, count = ids, count + new
+        targets = np.concatenate([turn.sampled_ids for turn in turns])
+        return cls(np.concatenate(pieces), spans, np.concatenate(sources), targets)

@@ -1,0 +1,81 @@
+"""Sampling on every process of a team, a step at a time."""
+
+from array import array
+from collections import deque
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from clawloop.core.episode import Turn
+from clawloop.llm.local.row import Row, settle
+from clawloop.llm.local.team import Team
+
+if TYPE_CHECKING:
+    from clawloop.llm.local.model import LocalModel
+
+REMEMBERED_PROMPTS = 1024
+TOLERATED_LEAD = 8
+"""How many rows more than the idlest process one may take, to reuse what it has cached."""
+
+
+class Changes(NamedTuple):
+    new: dict[int, dict[str, Any]]
+    cancelled: list[int]
+
+
+class Shard:
+    """One process's rows, by number."""
+
+    def __init__(self, model: "LocalModel") -> None:
+        self._sampler = model.own_sampler
+        self._rows: dict[int, Row] = {}
+
+    def step(self, changes: Changes) -> dict[int, Turn | BaseException]:
+        for number in changes.cancelled:
+            self._rows.pop(number).future.cancel()
+        for number, fields in changes.new.items():
+            self._rows[number] = row = Row(**fields)
+            self._sampler.add(row)
+        self._sampler.step()
+        ended = {
+            number: self._rows.pop(number).future for number, row in list(self._rows.items()) if row.done
+        }
+        return {number: future.exception() or future.result() for number, future in ended.items()}
+
+
+class ShardedSampler:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._numbers = count()
+        self._waiting: list[Row] = []
+        self._shards: list[dict[int, Row]] = [{} for _ in range(team.size)]
+        self._homes: deque[tuple[bytes, int]] = deque(maxlen=REMEMBERED_PROMPTS)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or any(self._shards))
+
+    def add(self, row: Row) -> None:
+        self._waiting.append(row)
+
+    def step(self) -> None:
+        changes = [Changes({}, [n for n, row in shard.items() if row.done]) for shard in self._shards]
+        for shard, change in zip(self._shards, changes, strict=True):
+            for number in change.cancelled:
+                del shard[number]
+        for row in self._waiting:
+            rank, number = self._place(row), next(self._numbers)
+            self._shards[rank][number] = row
+            changes[rank].new[number] = {name: value for name, value in vars(row).items() if name != "future"}
+        self._waiting.clear()
+        for shard, ended in zip(self._shards, self._team.map(Shard, Shard.step, changes), strict=True):
+            for number, outcome in ended.items():
+                settle(shard.pop(number).future, outcome)
+
+    def _place(self, row: Row) -> int:
+        """Beside its group or its earlier turns, unless that process is too far ahead."""
+        prompt, loads = array("i", row.ids).tobytes(), [len(shard) for shard in self._shards]
+        rank = next((rank for earlier, rank in self._homes if prompt.startswith(earlier)), None)
+        if rank is None or loads[rank] >= min(loads) + TOLERATED_LEAD:
+            rank = loads.index(min(loads))
+        self._homes.appendleft((prompt, rank))
+        return rank
