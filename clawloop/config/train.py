@@ -69,7 +69,7 @@ class PlaybookConfig(Section):
 class GateConfig(Section):
     """The test that every change must pass on val."""
 
-    max_episodes: PositiveInt = 256
+    max_episodes: PositiveInt = 384
     """The most val episodes that a close call is given. More sees smaller gains."""
 
 

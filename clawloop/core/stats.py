@@ -39,7 +39,7 @@ def sign_flip_z(differences: Iterable[float]) -> float:
 
 
 def t_975(degrees: int) -> float:
-    """Student's 97.5% quantile, by the Cornish-Fisher series (within 0.2% from 4 degrees on)."""
+    """Student's 97.5% quantile, by the Cornish-Fisher series (within 0.3% from 4 degrees on)."""
     z = NormalDist().inv_cdf(0.975)
     terms = (
         (z**3 + z) / 4,
@@ -53,7 +53,7 @@ def paired_interval(clusters: Sequence[Sequence[float]]) -> Interval:
     """The mean of all differences, with a 95% interval in which a cluster counts as one observation.
 
     A plain t interval has no width when all differences agree, and covers too seldom near there. So one
-    win and one loss, each of half weight, and one tie are added (Agresti and Min, 2005).
+    win and one loss are added (Bonett and Price's adjustment).
     """
     values = [value for cluster in clusters for value in cluster]
     mean, scale = fmean(values), max(map(abs, values)) or 1.0
@@ -61,7 +61,7 @@ def paired_interval(clusters: Sequence[Sequence[float]]) -> Interval:
     n = len(clusters) + 2
     centre = mean * len(clusters) / n
     squares = sum(((sum(cluster) - centre * len(cluster)) / size) ** 2 for cluster in clusters)
-    squares += scale**2 + 2 * centre**2
+    squares += 2 * (scale**2 + centre**2)
     margin = t_975(n - 2) * math.sqrt(squares) / n
     bound = max(1.0, scale)
     return Interval(mean, max(-bound, min(mean, centre - margin)), min(bound, max(mean, centre + margin)))

@@ -22,7 +22,7 @@ PANEL_SIZE = 64
 """The most tasks that are screened on, and the step between looks."""
 MAX_REPEATS = 8
 KEEP_Z = 1.7
-FIRST_KEEP_Z = 2.1
+FIRST_KEEP_Z = 2.0
 FIRST_DROP_Z = -0.3
 FEWEST_WINS = math.ceil(KEEP_Z**2)
 """With fewer tasks won, no change can reach KEEP_Z."""
@@ -166,12 +166,16 @@ class Gate:
             val_reward=fmean(rewards.values()) if rewards else None,
         )
 
-    async def _repeats_add_nothing(self, current: Policy, candidate: Policy, count: int, pairs: list[Pair]) -> bool:
+    async def _repeats_add_nothing(
+        self, current: Policy, candidate: Policy, count: int, pairs: list[Pair]
+    ) -> bool:
         """Before val is first repeated: do the tasks that tell the two apart come out just the same again?"""
         if not count - self.looks[0] < len(self.val) <= count:
             return False
         changed = [pair for pair in pairs[: len(self.val)] if pair.difference]
-        return not changed or changed == await self._pairs(current, candidate, [(pair.task, 1) for pair in changed])
+        return not changed or changed == await self._pairs(
+            current, candidate, [(pair.task, 1) for pair in changed]
+        )
 
     def _draws(self, count: int) -> list[tuple[Task, int]]:
         return [(self.val[n % len(self.val)], n // len(self.val)) for n in range(count)]

@@ -17,7 +17,7 @@ class MathConfig(HeldOutFiles):
     path: InputPath | None = None
     """A file or folder in the layout of GSM8K or MATH. Unset, problems are generated."""
     difficulty: Literal[Difficulty, "mixed"] = "mixed"
-    """Which problems are generated; mixed is an equal share of each level."""
+    """Which problems are generated, if there is no path; mixed is an equal share of each level."""
     num_tasks: PositiveInt | None = None
     """How many are generated (400 if unset), or the most that are drawn from each split's files."""
     seed: NonNegativeInt = 0
@@ -26,11 +26,10 @@ class MathConfig(HeldOutFiles):
     @model_validator(mode="after")
     def _fits_source(self) -> Self:
         if self.path is not None:
-            if self.difficulty != "mixed":
-                raise ValueError("difficulty is for generated problems; remove it or path")
-        elif self.val_path or self.test_path:
+            return self
+        if self.val_path or self.test_path:
             raise ValueError("val_path and test_path need a path to train on")
-        elif (self.num_tasks or 0) > (most := min(map(capacity, self.levels)) * len(self.levels)):
+        if (self.num_tasks or 0) > (most := min(map(capacity, self.levels)) * len(self.levels)):
             raise ValueError(f"difficulty {self.difficulty} has {most} distinct problems; lower num_tasks")
         return self
 

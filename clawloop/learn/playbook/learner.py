@@ -86,8 +86,10 @@ class PlaybookLearner:
             )
         elif not (edits := parse_edits(reply.content)):
             metrics["note"] = f"the reflector proposed nothing: {shorten(reply.content, 80)!r}"
-        distinct = list({edit.key: edit for edit in edits}.values())
-        return distinct[: self._config.max_edits] + self._example_from(successes)
+        distinct: dict[str, Edit] = {}
+        for edit in edits:
+            distinct.setdefault(edit.key, edit)
+        return list(distinct.values())[: self._config.max_edits] + self._example_from(successes)
 
     def _example_from(self, successes: Sequence[Episode]) -> list[Edit]:
         """The shortest clean success, since every later call pays for it. Rejections make offers rarer."""

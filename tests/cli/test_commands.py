@@ -1,0 +1,115 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from clawloop import ENV_BUILDERS, __version__, register_env
+from clawloop.cli.app import main
+from tests.commands import CLAWLOOP, write_config
+from tests.model_server import refusal
+from tests.world import World, scripted, world_config
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def invoke(*args, code=0):
+        monkeypatch.setattr(sys, "argv", ["clawloop", *args])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        printed = capsys.readouterr()
+        assert stopped.value.code == code, printed.err
+        return printed
+
+    return invoke
+
+
+def test_run_eval_and_export(cli):
+    config = write_config(world_config(system_prompt="Start.", n_iterations=2))
+    with scripted(World(failure_rate=0, accuracy=1).respond):
+        printed = cli("run", config, "--json")
+        result = json.loads(printed.out)
+        assert result == json.loads(Path("run/result.json").read_text())
+        assert "): distinguishable from zero" in printed.err
+        assert "2 kept" in printed.err
+
+        before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+        scores = [
+            json.loads(cli("eval", *args, "--json").out) for args in (["run"], [config, "--split", "all"])
+        ]
+        assert [(score["reward"], score["n"], score["errors"]) for score in scores] == [
+            (result["final"]["reward"], 60, 0),
+            (0, 240, 0),
+        ]
+        assert before == {path: path.read_bytes() for path in Path().rglob("*.*")}
+
+    prompt = cli("export", "run").out.strip()
+    assert prompt.startswith("Start.\n\nFollow these rules:\n- Follow rule")
+    assert json.loads(cli("export", "run", "--format", "messages").out) == [
+        {"role": "system", "content": prompt}
+    ]
+
+
+def test_exit_codes(cli, model_server):
+    config = write_config(world_config(model_server(lambda body: refusal(401, "bad key\x1b[2J"))))
+    assert "n_iterations: must be" in cli("run", config, "n_iterations=0", code=2).err
+    assert "no such file" in cli("validate", "missing.yaml", code=2).err
+    assert "not a run directory" in cli("export", ".", code=2).err
+    assert "OPENAI_API_KEY" in cli("run", config, "llm_clients.task.api_base=null", code=2).err
+    failed = cli("run", config, "--json", code=1)
+    assert json.loads(failed.out)["status"] == "failed"
+    assert "check the API key" in failed.err
+    assert "\x1b" not in failed.err
+    assert json.loads(cli("eval", config, "--json", code=1).out)["reward"] is None
+
+
+def test_with_no_config_overrides_go_to_the_preset(cli):
+    printed = cli("run", "n_iterations=1", "--dry-run")
+    assert "dry run" in printed.out
+    assert "in 1 iteration" in printed.out
+
+
+def test_validate_needs_no_key(cli):
+    config = write_config(world_config())
+    assert "is valid" in cli("validate", config, "llm_clients.task.api_key=${oc.env:NOT_SET}").out
+
+
+@pytest.mark.parametrize("name", [*ENV_BUILDERS, "theirs"])
+def test_init_writes_a_commented_config_that_dry_runs(cli, name):
+    class Settings(BaseModel):
+        size: int
+        colour: str = "red"
+
+    register_env("theirs", config_model=Settings)(lambda config, clients: None)
+    cli("init", name)
+    text = Path(f"{name}.yaml").read_text()
+    assert text.startswith("# yaml-language-server: $schema=clawloop.schema.json")
+    assert text.count("# ") > 3
+    assert json.loads(Path("clawloop.schema.json").read_text()) == json.loads(cli("schema").out)
+    cli("run", f"{name}.yaml", "n_iterations=1", "--dry-run")
+    assert "exists" in cli("init", name, code=2).err
+
+
+def test_envs_and_version(cli):
+    assert [line.split()[0] for line in cli("envs").out.splitlines()] == sorted(ENV_BUILDERS)
+    assert cli("--version").out == f"clawloop {__version__}\n"
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_live_display():
+    screen, terminal = pty.openpty()
+    process = subprocess.Popen(
+        [*CLAWLOOP, "run", "--dry-run"], stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    )
+    os.close(terminal)
+    shown = b""
+    with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 (how a closed terminal ends)
+        while True:
+            shown += os.read(screen, 4096)
+    assert process.wait() == 0
+    assert b"\x1b[?25l" in shown
+    assert b"Baseline: 0.00" in shown

@@ -1,0 +1,115 @@
+import json
+import re
+
+import pytest
+
+import clawloop
+from clawloop.agent.policy import Policy
+from clawloop.config.train import PlaybookConfig
+from clawloop.core.episode import Episode
+from clawloop.core.errors import EpisodeError
+from clawloop.learn.playbook.reflector import build_prompt
+from clawloop.llm.protocol import Reply, TransientError
+from tests.commands import read_lines
+from tests.world import World, train_in
+
+
+def with_reflector(reflect, prompts=None):
+    world = World(failure_rate=0)
+
+    def respond(body):
+        if body["model"] == "task":
+            return world.respond(body)
+        if prompts is not None:
+            prompts.append(body["messages"][-1]["content"])
+        return reflect(body)
+
+    return respond
+
+
+def adds(*texts):
+    return lambda body: json.dumps({"edits": [{"op": "add", "text": text} for text in texts]})
+
+
+def test_the_good_edit_in_a_bad_batch_is_kept_and_no_edit_is_tried_twice():
+    prompts = []
+    respond = with_reflector(
+        adds("Useless advice.", "Follow rule 1.", "Harmful advice.", "follow rule 1"), prompts
+    )
+    result = train_in(respond, n_iterations=3, playbook={"max_examples": 0})
+    assert [rule.text for rule in clawloop.load("run").playbook.rules] == ["Follow rule 1."]
+    assert (result.edits.tried, result.edits.kept) == (3, 1)
+    assert [edit["verdict"] for edit in read_lines("run/edits.jsonl")] == ["rejected", "kept", "rejected"] + [
+        "skipped"
+    ] * 6
+    assert re.search(r"already rejected\n.*Useless advice.*\n.*Harmful advice", prompts[1])
+    assert all(
+        part in prompts[1] for part in ("[r1] Follow rule 1.", "## Success", "Feedback: It needed rule")
+    )
+
+
+def test_the_reflector_sees_train_tasks_only():
+    prompts = []
+    train_in(with_reflector(adds("Follow rule 1."), prompts), n_iterations=4)
+    train = {task["input"] for task in read_lines("run/tasks.jsonl") if task["split"] == "train"}
+    shown = set(re.findall(r"Task \d+ of kind \d", "".join(prompts)))
+    assert shown
+    assert shown <= train
+
+
+@pytest.mark.parametrize("max_examples", [0, 1])
+def test_a_success_becomes_an_example_if_examples_are_allowed(max_examples):
+    def respond(body):
+        if body["model"] == "reflector":
+            return '{"edits": []}'
+        return (
+            "right" if len(body["messages"]) > 1 or body["messages"][-1]["content"][-1] in "01" else "wrong"
+        )
+
+    result = train_in(respond, n_iterations=2, playbook={"max_examples": max_examples})
+    examples = clawloop.load("run").playbook.examples
+    train = {task["id"] for task in read_lines("run/tasks.jsonl") if task["split"] == "train"}
+    assert [example.task_id in train for example in examples] == [True] * max_examples
+    assert (result.final.reward == 1) == bool(max_examples)
+
+
+def test_a_reply_that_was_cut_off_changes_nothing():
+    result = train_in(
+        with_reflector(lambda body: Reply("Follow rule 1.", finish_reason="length")), n_iterations=2
+    )
+    assert (result.status, result.edits.tried) == ("completed", 0)
+    assert result.final == result.baseline
+    assert result.gain.model_dump() == {"mean": 0, "low": 0, "high": 0}
+
+
+def test_a_prompt_too_long_for_the_reflector_is_shortened():
+    def reflect(body):
+        if len(body["messages"][-1]["content"]) > 800:
+            raise EpisodeError("context length exceeded")
+        return "Follow rule 1."
+
+    assert train_in(with_reflector(reflect), n_iterations=1).edits.kept == 1
+
+
+def test_a_reflector_that_keeps_failing_fails_the_run():
+    def reflect(body):
+        raise TransientError("503", retry_after=3600)
+
+    result = train_in(with_reflector(reflect))
+    assert (result.status, result.message, result.iterations) == (
+        "failed",
+        "the reflector keeps failing: 503",
+        0,
+    )
+
+
+def test_long_traces_are_shortened_to_fit_and_keep_their_ends():
+    messages = [{"role": "user", "content": "START" + "x" * 9000}] * 50 + [
+        {"role": "assistant", "content": "END"}
+    ]
+    episode = Episode(
+        task_id="t", split="train", policy="", playbook="", reward=0, feedback="WHY", messages=messages
+    )
+    prompt = build_prompt(Policy(), [episode] * 100, [], PlaybookConfig(), room=8000)[-1]["content"]
+    assert len(prompt) < 9500
+    assert prompt.count("START") >= prompt.count("END") == prompt.count("WHY") >= 10

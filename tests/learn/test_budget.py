@@ -1,0 +1,51 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from clawloop.core.events import Notice
+from tests.world import World, train_in, world_config
+
+
+def test_too_small_a_budget_is_refused_with_the_least_that_does():
+    world = World(failure_rate=0, accuracy=1)
+    world._ideas = lambda report, luck: ["Follow rule 1."]
+    with pytest.raises(ValueError, match=r"budget\.max_calls") as refused:
+        train_in(world.respond, budget={"max_calls": 50})
+    least = int(re.search(r"would do is (\d+)", str(refused.value))[1])
+    assert not world.asked
+    assert not Path("run").exists()
+    with pytest.raises(ValueError, match=str(least)):
+        train_in(world.respond, budget={"max_calls": least - 1})
+
+    result = train_in(world.respond, budget={"max_calls": least})
+    assert (result.status, result.edits.kept, result.final.n) == ("budget_exhausted", 1, 60)
+    assert result.usage.calls == world.asked.total() <= least
+
+
+@pytest.mark.parametrize(("cap", "spent"), [({"max_tokens": 25_000}, "tokens"), ({"max_usd": 0.025}, "usd")])
+def test_the_final_test_is_paid_for_out_of_what_was_set_aside(cap, spent):
+    clients = {
+        role: c | {"input_price": 1, "output_price": 1} for role, c in world_config()["llm_clients"].items()
+    }
+    result = train_in(World().respond, budget=cap, llm_clients=clients, n_iterations=30)
+    assert (result.status, result.final.n) == ("budget_exhausted", 60)
+    assert result.gain.low > 0
+    assert getattr(result.usage, spent) <= next(iter(cap.values()))
+
+
+def test_max_calls_counts_earlier_sittings_and_may_be_raised():
+    world = World(repeatable=True)
+    first = train_in(world.respond, budget={"max_calls": 500})
+    again = train_in(world.respond, budget={"max_calls": 500}, resume=True)
+    assert again == first
+    more = train_in(world.respond, budget={"max_calls": 900}, resume=True)
+    assert first.usage.calls <= 500 < more.usage.calls == world.asked.total() <= 900
+    assert more.edits.tried > first.edits.tried
+
+
+def test_the_plan_comes_before_any_call():
+    events = []
+    train_in(World().respond, events=events, n_iterations=1)
+    assert isinstance(events[0], Notice)
+    assert re.search(r"(?s)60 val.*about 317 model calls.*gains of about 0\.10", events[0].text)
