@@ -62,7 +62,8 @@ def read_tasks(tasks: Iterable[Task | str]) -> list[Task]:
 
 
 def new_splits(setup: Setup, tasks: Iterable[Task | str]) -> Splits:
-    return split_tasks(read_tasks(tasks), setup.config.splits, setup.config.seed)
+    sizes = setup.config.splits
+    return split_tasks(read_tasks(tasks), sizes, setup.config.seed if sizes.seed is None else sizes.seed)
 
 
 def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Splits:

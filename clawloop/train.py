@@ -106,7 +106,7 @@ async def train_into(
                 config.episodes_per_iter,
             )
             with _storing(result, run, ledger), recording_stops(result):
-                await learn(bench, splits["test"], setup.needs.trials, config.n_iterations, result)
+                await learn(bench, splits[result.split], setup.needs.trials, config.n_iterations, result)
 
 
 @contextmanager

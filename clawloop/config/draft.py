@@ -49,17 +49,20 @@ def map_strings(value: Any, change: Callable[[KeyPath, str], Any], path: KeyPath
 
 
 def read_draft(file: Path, overrides: Sequence[str] = ()) -> Draft:
+    return resolve_draft(read_unresolved(file, overrides))
+
+
+def read_unresolved(file: Path, overrides: Sequence[str] = ()) -> Draft:
     draft = Draft({})
     draft.data = read_document(file, draft.problems)
     draft.data.pop("$schema", None)
-    overridden = {text for override in overrides for text in _apply_override(draft, override)}
+    overridden = {text for override in overrides for text in apply_override(draft, override)}
     draft.origin = Origin(file.absolute().parent, frozenset(overridden))
     make_importable(draft.origin.folder)
-    _resolve(draft)
     return draft
 
 
-def _apply_override(draft: Draft, override: str) -> list[str]:
+def apply_override(draft: Draft, override: str) -> list[str]:
     """Set one `key=value`, and return the strings in its value."""
     if not (parsed := _OVERRIDE.fullmatch(override)):
         shown = override if len(override) < 24 else override[:8] + "…"  # a long one may be a key
@@ -97,7 +100,7 @@ def _merge(base: Any, update: Any) -> Any:
     return base | {key: _merge(base.get(key), value) for key, value in update.items()}
 
 
-def _resolve(draft: Draft) -> None:
+def resolve_draft(draft: Draft) -> Draft:
     def fail(path: KeyPath, problem: str) -> None:
         draft.unresolved.add(path)
         draft.problems.append(f"{dotted(path)}: {problem}")
@@ -135,6 +138,7 @@ def _resolve(draft: Draft) -> None:
         fail((str(error.full_key or "config"),), f"{str(error).splitlines()[0]}; use plain keys and values")
     else:
         draft.data = map_strings(draft.data, resolve)
+    return draft
 
 
 def _explain(text: str, error: Exception) -> str:

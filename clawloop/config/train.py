@@ -38,6 +38,8 @@ class SplitsConfig(Section):
     """Decides which changes are kept: a fraction, or a whole number of tasks."""
     test: SplitSize = 0.25
     """Measures the gain, and decides nothing: a fraction, or a whole number of tasks."""
+    seed: NonNegativeInt | None = None
+    """Fixes the splits alone, so that runs with other seeds hold out the same tasks. Unset, the run's."""
 
 
 class BudgetConfig(Section):

@@ -23,7 +23,8 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
     async def take_test(name: str, policy: Policy) -> Measurement:
         bench.emit(PhaseStarted(name, len(test) * trials))
         measurement = await measure(bench.runner, policy, test, trials)
-        bench.emit(Notice(f"{name}: {measurement.score.reward:.2f} on {measurement.score.n:,} test tasks"))
+        score = measurement.score
+        bench.emit(Notice(f"{name}: {score.reward:.2f} on {score.n:,} {result.split} tasks"))
         return measurement
 
     start = Policy(bench.config.system_prompt)

@@ -51,6 +51,8 @@ class Result(Stored):
     dry_run: bool = False
     run_dir: str | None = None
     iterations: int = 0
+    split: Literal["test", "val"] = "test"
+    """What the scores are measured on. A sweep's trials are scored on val, and play no test task."""
     baseline: Score | None = None
     final: Score | None = None
     gain: Gain | None = None
