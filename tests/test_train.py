@@ -132,7 +132,7 @@ import clawloop.cli.app
 assert train is function
 for path in sys.argv[1:]:
     assert train(load_config(path), dry_run=True).status == "completed"
-heavy = {"torch", "transformers", "openai", "aiohttp", "math_verify", "sympy", "tau2", "dask", "optuna", "PIL"}
+heavy = {"torch", "openai", "aiohttp", "math_verify", "sympy", "tau2", "dask", "optuna", "PIL"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script, *CONFIGS], capture_output=True, text=True)

@@ -56,7 +56,8 @@ def test_floats_are_finite_and_may_be_written_plainly():
 
 def test_all_problems_come_at_once_each_with_its_path_and_nearest_name():
     found = problems(
-        "mode: wieght\nenv_type: taubench\nseed: 1\nseed: 2\nn_iteration: 3\nsystem_prompt: It costs ${price}\n"
+        "mode: wieght\nenv_type: taubench\nseed: 1\nseed: 2\nn_iteration: 3\n"
+        "system_prompt: It costs ${price}\n"
         "env_config: {num_task: 1, max_steps: 0}\nbudget: {max_usd: 1}\n"
         "llm_clients:\n  task: {model: m, temprature: 1}\n  reflecter: {model: m}\n"
     )

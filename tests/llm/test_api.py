@@ -194,5 +194,5 @@ def test_what_is_meant_for_openai_goes_nowhere_else(model_server, monkeypatch):
 def test_a_missing_key_names_its_variable():
     with pytest.raises(ConfigError, match="export GEMINI_API_KEY"):
         find_key("task", LLMClientConfig(model="m", provider="gemini"))
-    with pytest.raises(ConfigError, match="llm_clients.judge.api_key: the variable NOT_SET"):
+    with pytest.raises(ConfigError, match=r"llm_clients\.judge\.api_key: the variable NOT_SET"):
         find_key("judge", LLMClientConfig(model="m", api_key="${oc.env:NOT_SET}"))

@@ -32,7 +32,7 @@ def test_every_dress_gives_the_same_edit(reply):
 
 
 def test_revisions_and_removals_keep_their_ids():
-    reply = '{"edits": [{"op": "revise", "id": "[r1]", "text": "New."}, {"op": "remove", "id": "r2"}, {"op": "x"}]}'
+    reply = '[{"op": "revise", "id": "[r1]", "text": "New."}, {"op": "remove", "id": "r2"}, {"op": "x"}]'
     assert parse_edits(reply) == [Edit(op="revise", id="r1", text="New."), Edit(op="remove", id="r2")]
 
 
