@@ -68,7 +68,9 @@ Url = Annotated[str, AfterValidator(_check_url), MAY_CHANGE]
 OutputPath = Annotated[Text, BeforeValidator(_path_as_text), MAY_CHANGE]
 InputPath = Annotated[OutputPath, AfterValidator(_anchor)]
 
-SECRET_KEYS = frozenset({"api_key", "token"})
+SECRET_KEYS = frozenset(
+    {"api_key", "token", "password", "secret", "secret_key", "access_token", "auth_token", "Authorization"}
+)
 """Keys whose `${oc.env:…}` stays unresolved until the secret is used, and whose values are never shown."""
 
 
@@ -84,6 +86,19 @@ def reveal(secret: SecretStr, key: str) -> str:
     value = _ENV_REFERENCE.sub(read, secret.get_secret_value()).strip()
     if not (value.isascii() and value.isprintable()):
         raise ConfigError(f"{key}: holds a line break or a character that no key has; copy it again")
+    return value
+
+
+def reveal_within(value: Any, path: str) -> Any:
+    """Free-form settings with their secrets' variables read, for code that knows nothing of `reveal`."""
+    if isinstance(value, dict):
+        return {key: reveal_within(item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [reveal_within(item, f"{path}.{index}") for index, item in enumerate(value)]
+    if isinstance(value, SecretStr):
+        return SecretStr(reveal_within(value.get_secret_value(), path))
+    if isinstance(value, str) and path.rpartition(".")[2] in SECRET_KEYS and _ENV_REFERENCE.search(value):
+        return reveal(SecretStr(value), path)
     return value
 
 

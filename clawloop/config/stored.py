@@ -56,6 +56,8 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: b
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):
         fields = type(new).model_fields
         for name, field in fields.items():
+            if name in SECRET_KEYS:
+                continue
             if everything or not any(
                 mark is MAY_CHANGE for mark in (*field.metadata, *nested_types(field.annotation))
             ):

@@ -31,8 +31,15 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 async def call(function: Callable[..., Any], *args: Any) -> Any:
     """Call a user's function: an async one on this loop, a plain one in a thread."""
-    result = function(*args) if inspect.iscoroutinefunction(function) else await in_thread(function, *args)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        result = (
+            function(*args) if inspect.iscoroutinefunction(function) else await in_thread(function, *args)
+        )
+        return await result if inspect.isawaitable(result) else result
+    except (asyncio.CancelledError, SystemExit) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"{function!r} raised {error!r}") from error  # its own doing, so its own failure
 
 
 async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:

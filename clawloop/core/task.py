@@ -38,4 +38,6 @@ class Outcome:
     def __post_init__(self) -> None:
         if not hasattr(self.reward, "__float__") or not math.isfinite(self.reward):
             raise ValueError(f"a reward must be a finite number, not {self.reward!r}")
+        if not isinstance(self.metrics, dict):
+            raise TypeError(f"metrics must be a dict, not {type(self.metrics).__name__}")
         object.__setattr__(self, "reward", float(self.reward))

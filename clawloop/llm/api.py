@@ -11,7 +11,7 @@ import httpx2
 import openai
 from pydantic import SecretStr
 
-from clawloop.config.fields import reveal
+from clawloop.config.fields import reveal, reveal_within
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.errors import ClawloopError, ConfigError, EpisodeError, RunFailed
 from clawloop.core.messages import shorten
@@ -48,6 +48,7 @@ class ApiBackend:
         self._key = find_key(role, config)
         self._address = config.endpoint.address
         self._sampling = config.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        self._extra_body = reveal_within(config.extra_body, f"llm_clients.{role}.extra_body")
         self._has_answered = False
         self._sdk = openai.AsyncOpenAI(
             api_key=self._key or "none",
@@ -75,7 +76,7 @@ class ApiBackend:
                 response = await self._sdk.post(
                     "/chat/completions",
                     cast_to=httpx2.Response,
-                    content=json.dumps(body | self._config.extra_body).encode(),
+                    content=json.dumps(body | self._extra_body).encode(),
                     options={"headers": self._headers},
                 )
         except openai.APIStatusError as error:

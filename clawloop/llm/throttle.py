@@ -2,20 +2,26 @@
 
 import asyncio
 import math
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from clawloop.llm import retry
 from clawloop.llm.protocol import RateLimited
 
 
 class Throttle:
-    """Open until the first rate limit; then halved at each one, and raised by one per round of successes."""
+    """Open until the first rate limit; then halved at each one, and raised by one per round of successes.
+
+    If even a lone request is refused, the limit is on the rate, and everyone waits as long as asked.
+    """
 
     def __init__(self) -> None:
         self.limit = math.inf
         self._in_flight = 0
         self._cuts = 0
+        self._paused_until = 0.0
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     @asynccontextmanager
@@ -30,9 +36,13 @@ class Throttle:
         self._in_flight += 1
         cuts_at_start = self._cuts
         try:
+            if (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
             yield
-        except RateLimited:
+        except RateLimited as refusal:
             if cuts_at_start == self._cuts:  # a burst of refusals is one signal
+                if self.limit == 1 and (refusal.retry_after or 0) <= retry.MAX_RETRY_AFTER:
+                    self._paused_until = time.monotonic() + (refusal.retry_after or retry.FIRST_DELAY)
                 self._cuts += 1
                 self.limit = max(1.0, min(self.limit, self._in_flight) / 2)
             raise

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from clawloop.agent.agent import Agent
+from clawloop.config.fields import reveal_within
 from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.concurrency import call
 from clawloop.core.digest import seed_from
@@ -104,8 +105,10 @@ class LocalEngine:
 async def open_local_engine(
     builder: Builder, config: TrainConfig, clients: Clients, run_dir: Path
 ) -> AsyncIterator[LocalEngine]:
+    builders_config = config.model_copy(deep=True)
+    builders_config.env_config = reveal_within(builders_config.env_config, "env_config")
     try:
-        adapter, tasks = await call(builder, config.model_copy(deep=True), clients)
+        adapter, tasks = await call(builder, builders_config, clients)
         if not (hasattr(adapter, "run_episode") or hasattr(adapter, "run_batch")):
             raise TypeError(f"its adapter, a {type(adapter).__name__}, has no run_episode")
     except ClawloopError:

@@ -1,5 +1,6 @@
 """Reading a run directory, which may be another process's and still growing."""
 
+import json
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -69,7 +70,9 @@ class RunDir:
         if not (file := self.path / name).is_file():
             return None
         try:
-            return model.model_validate_json(read_text(file, _MAX_JSON_BYTES))
+            return model.model_validate(json.loads(read_text(file, _MAX_JSON_BYTES)))
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{file}, line {error.lineno}: damaged; restore or mend it") from None
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the file"

@@ -1,5 +1,6 @@
 """Claiming a run directory, and writing to it."""
 
+import json
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -65,7 +66,9 @@ class RunWriter(RunDir):
         self.write(names.PLAYBOOK, checkpoint.playbook)
 
     def write(self, name: str, model: BaseModel) -> None:
-        write_atomically(self.path / name, [model.model_dump_json(indent=2).encode(), b"\n"])
+        text = json.dumps(model.model_dump(), indent=2, ensure_ascii=False, default=str)
+        # Scraped data holds half surrogate pairs, and this writes them as JSON's own escapes.
+        write_atomically(self.path / name, [text.encode(errors="backslashreplace"), b"\n"])
 
 
 @contextmanager

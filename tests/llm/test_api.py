@@ -88,6 +88,18 @@ def test_concurrency_backs_off_under_rate_limits(model_server):
     assert len(server.bodies) < 180
 
 
+def test_a_limit_on_the_rate_is_waited_out_by_all(model_server):
+    answered = [0.0]
+
+    def respond(body):
+        if time.monotonic() - answered[-1] < 0.02:
+            return refusal(429, Retry_After="0.02")
+        answered.append(time.monotonic())
+        return "Hi"
+
+    assert [reply.content for reply in ask(model_server(respond), count=24, max_retries=10)] == ["Hi"] * 24
+
+
 @pytest.mark.parametrize(
     ("status", "message", "kind", "remedy"),
     [

@@ -3,11 +3,13 @@
 import asyncio
 import threading
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from pydantic import BaseModel
 
-from clawloop import ENV_BUILDERS, Outcome, register_env
+from clawloop import ENV_BUILDERS, Outcome, load, register_env
 from clawloop.core.errors import EpisodeError
 from tests.commands import read_lines
 from tests.world import train_in
@@ -86,13 +88,23 @@ async def gives_nan(task, agent):
     return Outcome(float("nan"))
 
 
+async def cancels_itself(task, agent):
+    raise asyncio.CancelledError
+
+
 async def gives_none(task, agent):
     return None
 
 
 @pytest.mark.parametrize(
     ("fault", "error"),
-    [(swallows, "400"), (raises, "KeyError"), (gives_nan, "finite"), (gives_none, "Outcome")],
+    [
+        (swallows, "400"),
+        (raises, "KeyError"),
+        (gives_nan, "finite"),
+        (gives_none, "Outcome"),
+        (cancels_itself, "Cancelled"),
+    ],
 )
 def test_an_error_is_never_a_reward(fault, error):
     def respond(body):
@@ -152,6 +164,34 @@ def test_a_failed_health_check_costs_no_call():
     result, _ = run(run_episode=solved, health_check=health_check)
     assert (result.status, result.usage.calls) == ("failed", 0)
     assert "no VM" in result.message
+
+
+@pytest.mark.parametrize("written", ["${oc.env:THEIR_KEY}", "SECRET"])
+def test_an_environments_own_key_reaches_its_builder_and_no_file(monkeypatch, written):
+    class Settings(BaseModel):
+        api_key: str
+
+    keys = []
+
+    @register_env("keyed", config_model=Settings)
+    def build(config, clients):
+        keys.append(config.env_config["api_key"])
+        return SimpleNamespace(run_episode=solved), TASKS
+
+    monkeypatch.setenv("THEIR_KEY", "SECRET")
+    for _ in range(2):
+        train_in(lambda body: "ok", env_type="keyed", env_config={"api_key": written}, resume=True)
+    assert keys == ["SECRET"] * 2
+    assert not any("SECRET" in path.read_text() for path in Path("run").rglob("*.*"))
+
+
+def test_half_a_surrogate_pair_survives_into_the_playbook():
+    async def run_episode(task, agent):
+        reply = await agent.chat(user(task.input + "\ud83d"))
+        return Outcome(float(reply.content == "ok" or task.id[-1] in "012"), feedback="\ud83d")
+
+    run(lambda body: "ok" if len(body["messages"]) > 2 else "no", run_episode=run_episode)
+    assert load("run").playbook.examples[0].messages[0]["content"].endswith("\ud83d")
 
 
 def test_the_whole_conversation_is_recorded_once_without_the_prompt():
