@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from clawloop import __version__
-from clawloop.cli import configs, probing, results, serving, sweeping, training
+from clawloop.cli import configs, probing, reporting, results, serving, sweeping, training
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
 from clawloop.core.errors import ClawloopError, ConfigError
 
@@ -20,7 +20,7 @@ app.command()(configs.validate)
 app.command()(configs.init)
 app.command()(configs.envs)
 app.command()(configs.schema)
-for group in (probing, serving, sweeping):
+for group in (reporting, probing, serving, sweeping):
     app.add_typer(group.commands)
 
 
