@@ -22,6 +22,7 @@ from clawloop.runs.directory import EPISODES, RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal
 from clawloop.runs.result import Evaluation
+from clawloop.runs.starting import starting_playbook
 from clawloop.train import recording_stops
 from clawloop.validation import Setup, set_up
 
@@ -29,12 +30,17 @@ Selection = Split | Literal["all"]
 
 
 async def evaluate_into(
-    evaluation: Evaluation, config: TrainConfig, run: RunDir | None, split: Selection, emit: Listener
+    evaluation: Evaluation,
+    config: TrainConfig,
+    run: RunDir | None,
+    split: Selection,
+    emit: Listener,
+    min_reward: float | None = None,
 ) -> None:
-    """Score what `run` learned under `config`, or with no run, the config's bare agent."""
+    """Score what `run` learned under `config`, or with no run, the agent that the config starts from."""
     setup = set_up(config)
     config, ledger = setup.config, Ledger(setup.config.budget)
-    learned = run.policy() if run else Policy()
+    learned = run.policy() if run else Policy(playbook=starting_playbook(config.playbook))
     policy = Policy(config.system_prompt, learned.playbook, learned.weights)
     if policy.weights and config.llm_clients["task"].provider != "local":
         raise ConfigError("llm_clients.task.provider: this run's weights need provider local")
@@ -66,6 +72,18 @@ async def evaluate_into(
                 evaluation.errors = log.count.errors
             for name, value in score:
                 setattr(evaluation, name, value)
+    if min_reward is not None and evaluation.status != "failed":
+        _hold_to(evaluation, min_reward)
+
+
+def _hold_to(evaluation: Evaluation, min_reward: float) -> None:
+    if evaluation.reward is None:
+        evaluation.status, evaluation.message = "failed", f"no reward to check: {evaluation.message}"
+    elif not evaluation.reward >= min_reward:
+        evaluation.status = "failed"
+        evaluation.message = (
+            f"the reward, {evaluation.reward:.4g}, is below the {min_reward:g} that was asked"
+        )
 
 
 def _select(setup: Setup, run: RunDir | None, offered: Iterable[Task | str], split: Selection) -> list[Task]:

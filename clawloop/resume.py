@@ -1,6 +1,7 @@
 """Deciding what a sitting may take over from the run that it resumes."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from clawloop.core.task import Task
 from clawloop.envs.splits import Splits, by_split, collect_tasks, split_tasks
 from clawloop.runs.directory import CONFIG, TASKS, RunDir
 from clawloop.runs.journal import encode
+from clawloop.runs.starting import starting_playbook
 from clawloop.runs.writer import RUNS_FOLDER
 from clawloop.validation import Setup, check_draft
 
@@ -37,7 +39,11 @@ def changed_keys(old: Setup, new: Setup, *, everything: bool = False) -> list[st
 
 
 def refuse_changes(run: RunDir, setup: Setup) -> None:
-    if keys := changed_keys(stored_setup(run.path), setup):
+    keys = changed_keys(stored_setup(run.path), setup)
+    with suppress(MissingFile):  # the checkpoint has it
+        if starting_playbook(setup.config.playbook) != run.checkpoint().start:
+            keys.append("playbook.start_from")
+    if keys:
         remedy = f"restore the value in {run.path / CONFIG}, or start a new run"
         raise ConfigError(
             *(f"{key}: changing it would make the results incomparable; {remedy}" for key in keys)

@@ -72,9 +72,7 @@ async def train_into(
             path = Path(stack.enter_context(TemporaryDirectory())) if dry_run else _run_path(setup, resume)
             run = stack.enter_context(claim(path, resume=resume))
             ledger.attach((record for _, record in read_records(run.calls.path)), run.calls.append)
-            # Until an episode has a reward there is nothing to compare with, so a typo can be mended.
-            resumed = run.episodes.count.total > run.episodes.count.errors
-            if resumed:
+            if resumed := run.has_rewards:
                 refuse_changes(run, setup)
 
             clients = await stack.enter_async_context(open_clients(setup.clients(), ledger))

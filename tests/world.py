@@ -3,6 +3,7 @@
 A task is of one of six kinds, and is solved only if the playbook states the rule of its kind.
 """
 
+import asyncio
 import json
 import random
 import re
@@ -81,7 +82,7 @@ def world_config(server=None, **settings):
 
 
 @contextmanager
-def scripted(respond):
+def scripted(respond, delay=0):
     """Answer every call in this process: for checks of the loop that make too many calls for a socket."""
 
     class Backend:
@@ -89,6 +90,8 @@ def scripted(respond):
             self.model = config.model
 
         async def complete(self, request):
+            if delay:
+                await asyncio.sleep(delay)
             reply = respond({"model": self.model, "messages": request.messages})
             return reply if isinstance(reply, Reply) else Reply.from_message({"content": reply})
 

@@ -54,14 +54,19 @@ def evaluate(
     split: Annotated[
         Literal["test", "val", "train", "all"], typer.Option(help="The tasks to play.")
     ] = "test",
+    min_reward: Annotated[
+        float | None, typer.Option(help="Exit 1 unless the reward is at least this.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score an agent without training it. Writes nothing.
 
-    Example: clawloop eval runs/tickets --split val --json
+    Example: clawloop eval runs/tickets llm_clients.task.model=gpt-4o --min-reward 0.8
     """
     run_dir = RunDir(source) if source.is_dir() else None
     with redirect_stdout(sys.stderr):
         loaded = load_config(source, overrides or [])
     evaluation = Evaluation(split=split)
-    run_and_report(evaluation, lambda emit: evaluate_into(evaluation, loaded, run_dir, split, emit), as_json)
+    run_and_report(
+        evaluation, lambda emit: evaluate_into(evaluation, loaded, run_dir, split, emit, min_reward), as_json
+    )

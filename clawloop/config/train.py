@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, field_val
 
 from clawloop.config.fields import (
     MAY_CHANGE,
+    InputPath,
     NonNegativeInt,
     OutputPath,
     PositiveFloat,
@@ -58,6 +59,8 @@ class BudgetConfig(Section):
 class PlaybookConfig(Section):
     """What the playbook may hold, and how much the reflector reads."""
 
+    start_from: InputPath | None = None
+    """A run directory, a playbook.json, or a text file with one rule a line. The baseline then has it too."""
     max_tokens: PositiveInt = 2000
     """The most that rules and examples may add to a prompt, at 4 bytes a token."""
     max_examples: NonNegativeInt = 3

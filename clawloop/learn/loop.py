@@ -27,7 +27,7 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
         bench.emit(Notice(f"{name}: {score.reward:.2f} on {score.n:,} {result.split} tasks"))
         return measurement
 
-    start = Policy(bench.config.system_prompt)
+    start = Policy(bench.config.system_prompt, bench.state.start)
     bench.baseline = baseline = await take_test("Baseline", start)
     result.baseline = baseline.score
     bench.runner.calls_per_episode = int(fmean(each.usage.calls for each in baseline.played))

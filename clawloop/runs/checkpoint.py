@@ -11,6 +11,8 @@ from clawloop.runs.result import EditCount, Stored
 class Checkpoint(Stored):
     steps: int = 0
     """Learner steps finished. An iteration is one step by each learner of the mode."""
+    start: Playbook = Field(default_factory=Playbook)
+    """The baseline's playbook."""
     playbook: Playbook = Field(default_factory=Playbook)
     weights: str | None = None
     edits: EditCount = Field(default_factory=EditCount)

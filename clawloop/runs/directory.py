@@ -67,16 +67,18 @@ class RunDir:
         return Policy(system_prompt, self._read(PLAYBOOK, Playbook) or Playbook(), weights)
 
     def _read(self, name: str, model: type[M]) -> M | None:
-        if not (file := self.path / name).is_file():
-            return None
-        try:
-            return model.model_validate(json.loads(read_text(file, _MAX_JSON_BYTES)))
-        except json.JSONDecodeError as error:
-            raise ConfigError(f"{file}, line {error.lineno}: damaged; restore or mend it") from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "the file"
-            raise ConfigError(f"{file}: damaged at {where} ({first['msg']}); restore or mend it") from None
+        return read_model(file, model) if (file := self.path / name).is_file() else None
+
+
+def read_model(file: Path, model: type[M]) -> M:
+    try:
+        return model.model_validate(json.loads(read_text(file, _MAX_JSON_BYTES)))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{file}, line {error.lineno}: damaged; restore or mend it") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise ConfigError(f"{file}: damaged at {where} ({first['msg']}); restore or mend it") from None
 
 
 def load(run_dir: str | PathLike[str]) -> Policy:

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from clawloop.config.stored import to_yaml
+from clawloop.config.train import AgentConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import write_atomically, writing
 from clawloop.core.task import Task
@@ -20,6 +21,7 @@ from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.directory import Manifest, RunDir, is_run
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode
+from clawloop.runs.starting import starting_playbook
 
 RUNS_FOLDER = Path("runs")
 
@@ -44,9 +46,16 @@ class RunWriter(RunDir):
         ended_well = last is not None and last.status in ("completed", "budget_exhausted")
         self.episodes = EpisodeLog(episodes, retry_last_errors=not ended_well)
 
-    def begin(self, config: BaseModel, tasks: Iterable[Task]) -> Checkpoint:
+    @property
+    def has_rewards(self) -> bool:
+        """Until it has, there is nothing to compare with, so a mistake in the config can still be mended."""
+        return self.episodes.count.total > self.episodes.count.errors
+
+    def begin(self, config: AgentConfig, tasks: Iterable[Task]) -> Checkpoint:
         """Store what a sitting starts from, and return the checkpoint that it goes on from."""
         checkpoint = self.checkpoint()
+        if not (checkpoint.steps or self.has_rewards):
+            checkpoint.start = checkpoint.playbook = starting_playbook(config.playbook)
         for log in (self.edits, self.metrics):
             log.truncate(checkpoint.log_sizes.get(log.path.name, 0))
         write_atomically(self.path / names.CONFIG, [to_yaml(config).encode()])

@@ -47,6 +47,9 @@ def test_run_eval_and_export(cli):
         ]
         assert before == {path: path.read_bytes() for path in Path().rglob("*.*")}
 
+        cli("eval", "run", "--min-reward", "0.1")
+        assert "below the 0.9" in cli("eval", "run", "--min-reward", "0.9", code=1).err
+
     prompt = cli("export", "run").out.strip()
     assert prompt.startswith("Start.\n\nFollow these rules:\n- Follow rule")
     assert json.loads(cli("export", "run", "--format", "messages").out) == [

@@ -1,5 +1,6 @@
 """A playbook step: practise, gather edits, and put each through the gate on its own."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -41,6 +42,10 @@ class PlaybookLearner:
         self._config = bench.config.playbook
         self._memory = Memory.model_validate(bench.state.learners.get("playbook", {}))
         bench.state.learners["playbook"] = self._memory
+        inherited = [
+            int(number) for entry in bench.state.start.entries for number in re.findall(r"\d+", entry.id)
+        ]
+        self._memory.entries_made = max([self._memory.entries_made, *inherited])
 
     async def step(self) -> Metrics:
         if self._memory.pending is not None:

@@ -1,0 +1,52 @@
+"""The playbook that a run starts from: another run's, or one written by hand."""
+
+import re
+from pathlib import Path
+
+from clawloop.agent.playbook import Playbook, Rule
+from clawloop.config.train import PlaybookConfig
+from clawloop.core.errors import ConfigError
+from clawloop.core.files import read_text
+from clawloop.runs.directory import RunDir, read_model
+
+MAX_BYTES = 2**22
+
+_MARKER = re.compile(r"\s*(?:[-*•]|\d+[.)])\s+")
+
+
+def starting_playbook(config: PlaybookConfig) -> Playbook:
+    if config.start_from is None:
+        return Playbook()
+    path = Path(config.start_from)
+    if path.is_dir():
+        playbook = RunDir(path).policy().playbook
+    elif path.suffix.lower() == ".json":
+        playbook = read_model(path, Playbook)
+    else:
+        rules = dict.fromkeys(_rules_in(read_text(path, MAX_BYTES)))
+        playbook = Playbook(entries=tuple(Rule(id=f"r{n}", text=text) for n, text in enumerate(rules, 1)))
+    if not (playbook.entries or path.is_dir()):
+        raise ConfigError(
+            f"playbook.start_from: {path} holds no entries; write one rule a line in a text file"
+        )
+    if len({entry.id for entry in playbook.entries}) < len(playbook.entries):
+        raise ConfigError(f"playbook.start_from: two entries of {path} share an id; give each its own")
+    for name, size in (("max_tokens", playbook.tokens), ("max_examples", len(playbook.examples))):
+        if size > getattr(config, name):
+            raise ConfigError(f"playbook.{name}: {path} is over it; raise it to {size} or more")
+    return playbook
+
+
+def _rules_in(text: str) -> list[str]:
+    """One rule a line, with or without list markers. An indented line goes on the one before."""
+    rules: list[str] = []
+    for line in text.splitlines():
+        if not line.strip() or line.lstrip().startswith("#") or line.strip() == "Follow these rules:":
+            continue
+        if marker := _MARKER.match(line):
+            rules.append(line[marker.end() :].strip())
+        elif line[0].isspace() and rules:
+            rules[-1] += f" {line.strip()}"
+        else:
+            rules.append(line.strip())
+    return rules

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+import clawloop
+from tests.world import World, train_in
+
+
+def start_from(path, **settings):
+    world = World(failure_rate=0, accuracy=1)
+    return train_in(world.respond, n_iterations=1, playbook={"start_from": path}, **settings)
+
+
+def test_a_run_goes_on_from_rules_written_by_hand_and_then_from_that_run():
+    Path("rules.md").write_bytes(
+        "# Mine\r\n\r\n- Follow rule\r\n  0.\r\n2) Follow rule 1.\r\n".encode("utf-8-sig")
+    )
+    first = start_from("rules.md")
+    rules = clawloop.load("run").playbook.rules
+    assert [rule.id for rule in rules] == ["r1", "r2", "r3"]
+    assert [rule.text for rule in rules[:2]] == ["Follow rule 0.", "Follow rule 1."]
+    assert 0 < first.baseline.reward < first.final.reward
+    for name, source in [("second", "run"), ("third", "run/playbook.json")]:
+        assert start_from(source, output_dir=name).baseline == first.final
+
+    Path("rules.md").write_text("Another rule.")
+    with pytest.raises(ValueError, match=r"playbook\.start_from: changing it"):
+        start_from("rules.md", resume=True)
+    Path("rules.md").unlink()
+    assert start_from("rules.md", resume=True) == first
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("a.txt", "word " * 2000, "raise it to"),
+        ("a.json", '{"rules": []}', "no entries"),
+        ("a.json", "{", "line 1"),
+    ],
+    ids=["long", "other shape", "broken"],
+)
+def test_a_start_that_cannot_be_used_is_refused_and_leaves_nothing(name, text, problem):
+    Path(name).write_text(text)
+    with pytest.raises(ValueError, match=problem):
+        start_from(name)
+    assert not Path("run").exists()
