@@ -10,11 +10,11 @@ llm_clients:
     provider: local  # pip install "clawloop[local]"
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     max_tokens: 20
-n_iterations: 20
+n_iterations: 16
 episodes_per_iter: 32  # 4 tasks, 8 episodes of each
 splits: {val: 48, test: 100}
 weights:
   group_size: 8
   learning_rate: 3e-4
   rank: 16
-  val_every: 10
+  val_every: 8

@@ -78,3 +78,40 @@ def build_tiny_model(folder, architecture="llama", *, seed=0, chat_template=CHAT
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def write_random_adapter(model, folder, seed=0, **settings):
+    """A LoRA folder for the model in `model`, made by PEFT itself, that changes its output."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(model)
+    defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
+    defaults["fan_in_fan_out"] = network.config.model_type == "gpt2"
+    tuned = get_peft_model(network, LoraConfig(**defaults | settings))
+    dice = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in tuned.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(0, 0.1, generator=dice)
+    tuned.save_pretrained(folder)
+    return folder
+
+
+def load_reference(model, adapter=None):
+    """The model as transformers and PEFT load it, with none of our code."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(model)
+    return (PeftModel.from_pretrained(network, adapter, is_trainable=True) if adapter else network).eval()
+
+
+def reference_logprobs(network, turn, temperature=1.0):
+    """Of each sampled token, from one whole forward pass."""
+    import torch
+
+    logits = network(input_ids=torch.tensor([turn.prompt_ids + turn.sampled_ids])).logits[0]
+    logprobs = (logits[len(turn.prompt_ids) - 1 : -1] / temperature).log_softmax(-1)
+    return logprobs[range(len(turn.sampled_ids)), turn.sampled_ids]

@@ -33,4 +33,4 @@ class WeightsConfig(Section):
     val_every: PositiveInt = 5
     """Steps between checkpoints that are scored on val and kept. The last is always scored."""
     micro_batch_tokens: Annotated[PositiveInt | None, MAY_CHANGE] = None
-    """Tokens in one backward pass; halved when memory runs out. Unset, 512 on a CPU and 4096 on a GPU."""
+    """Tokens in one backward pass; halved when memory runs out. Unset, up to 1024 on a CPU, else 4096."""

@@ -14,7 +14,14 @@ from safetensors.torch import load_file, save
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.errors import RunFailed, describe
 from clawloop.learn.weights.checkpoints import OPTIMISER_FILE
-from clawloop.learn.weights.packing import MicroBatch, deal, plan_padded, plan_shared
+from clawloop.learn.weights.packing import (
+    GPU_TOKENS,
+    MicroBatch,
+    deal,
+    default_limit,
+    plan_padded,
+    plan_shared,
+)
 from clawloop.learn.weights.replica import Objective, Replica
 from clawloop.learn.weights.samples import WeightedTurn
 from clawloop.llm.local.lora import Lora
@@ -23,8 +30,6 @@ from clawloop.llm.local.model import LocalModel
 logger = logging.getLogger(__name__)
 
 MAX_GRADIENT_NORM = 1.0
-CPU_MICRO_BATCH_TOKENS = 512
-GPU_MICRO_BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,7 @@ class Optimiser:
 
     def __init__(self, model: LocalModel, config: WeightsConfig, temperature: float, seed: int) -> None:
         self._model, self._config, self._temperature, self._seed = model, config, temperature, seed
-        on_cpu = model.network.device.type == "cpu"
-        self.limit = config.micro_batch_tokens or (
-            CPU_MICRO_BATCH_TOKENS if on_cpu else GPU_MICRO_BATCH_TOKENS
-        )
+        self._limit = config.micro_batch_tokens
 
     def load(self, folder: Path | None) -> None:
         """Go on from a checkpoint, or start from the base model."""
@@ -101,14 +103,15 @@ class Optimiser:
 
     def _plan(self, turns: Sequence[WeightedTurn]) -> list[deque[MicroBatch]]:
         plan = plan_shared if self._model.decoder else plan_padded
-        return [deque(plan(share, self.limit)) for share in deal(turns, self._model.team.size)]
+        limit = self._limit or default_limit(turns, on_cpu=self._parameters.is_cpu)
+        return [deque(plan(share, limit)) for share in deal(turns, self._model.team.size)]
 
     def _shrink(self, failed: list[MicroBatch]) -> None:
         tokens = min(batch.tokens for batch in failed)
-        if self.limit == 1:
+        if self._limit == 1:
             raise RunFailed(
                 f"out of memory on one turn of {tokens} tokens; lower max_tokens, shorten the prompt, "
                 "or use a smaller model or a larger device"
             )
-        self.limit = max(1, min(self.limit, tokens) // 2)
-        logger.warning("Out of memory: going on with micro-batches of %d tokens", self.limit)
+        self._limit = max(1, min(self._limit or GPU_TOKENS, tokens) // 2)
+        logger.warning("Out of memory: going on with micro-batches of %d tokens", self._limit)

@@ -9,6 +9,9 @@ from clawloop.core.episode import Turn
 from clawloop.learn.weights.samples import WeightedTurn
 from clawloop.llm.local.attention import Indices, Span, shared_length
 
+FEWEST_CPU_TOKENS = 256
+MOST_CPU_TOKENS = 1024
+GPU_TOKENS = 4096
 RECOMPUTE_ROOM = 8
 """How many times more tokens fit when each layer is computed again in the backward pass."""
 RECOMPUTE_COST = 1.5
@@ -25,6 +28,12 @@ class MicroBatch:
 def inputs(turn: Turn) -> Indices:
     """The last sampled token is predicted, but predicts nothing."""
     return np.array(turn.prompt_ids + turn.sampled_ids[:-1])
+
+
+def default_limit(turns: Sequence[WeightedTurn], *, on_cpu: bool) -> int:
+    """A CPU is busy with few tokens, so it takes only enough turns to spread the cost of their prefix."""
+    longest = max(len(item.turn.prompt_ids) + len(item.turn.sampled_ids) for item in turns)
+    return min(MOST_CPU_TOKENS, max(FEWEST_CPU_TOKENS, 4 * longest)) if on_cpu else GPU_TOKENS
 
 
 def deal(turns: Sequence[WeightedTurn], hands: int) -> list[list[WeightedTurn]]:

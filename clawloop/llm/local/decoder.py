@@ -16,6 +16,7 @@ from clawloop.llm.local.lora import Factors, Lora
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 FEW_TOKENS = 128
+SIMD_ROWS = 8
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 """(layer number, query_TGHD, keys and values of the same tokens as T2GD) -> output_TGHD."""
@@ -36,15 +37,21 @@ def why_not_covered(config: Any) -> str | None:
     return None
 
 
+def spare_rows(count: int, device: torch.device) -> int:
+    """Rows to add to a small batch on a CPU, where BLAS multiplies 32 rows sooner than 23."""
+    return -count % SIMD_ROWS if device.type == "cpu" and SIMD_ROWS < count <= FEW_TOKENS else 0
+
+
 def project(
     x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, lora: Factors | None = None
 ) -> Tensor:
     if x_TI.is_cpu and len(x_TI) <= FEW_TOKENS:
         # In this order BLAS streams the weights instead of repacking them.
-        y_OT = weight_OI @ x_TI.T if bias is None else torch.addmm(bias[:, None], weight_OI, x_TI.T)
-        y_TO = y_OT.T.contiguous()
-    else:
-        y_TO = linear(x_TI, weight_OI, bias)
+        x_IT = x_TI.T
+        y_OT = weight_OI @ x_IT if bias is None else torch.addmm(bias[:, None], weight_OI, x_IT)
+        y_OT = y_OT.addmm_(lora.up, lora.down @ x_IT) if lora else y_OT
+        return y_OT.T if len(x_TI) > SIMD_ROWS else y_OT.T.contiguous()
+    y_TO = linear(x_TI, weight_OI, bias)
     return y_TO.addmm_(linear(x_TI, lora.down), lora.up.T) if lora else y_TO
 
 
@@ -99,6 +106,7 @@ class Layer:
         """What attention is given."""
         n_query, n_key, size = self._heads
         heads_TND = self.projections[0](_normalise(x_TE, self._norms[0]), lora).unflatten(1, (-1, size))
+        heads_TND = heads_TND.contiguous()
         turned, value = heads_TND.split([n_query + n_key, n_key], dim=1)
         if self._head_norms:
             parts = zip(turned.split([n_query, n_key], dim=1), self._head_norms, strict=True)

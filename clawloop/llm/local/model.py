@@ -1,14 +1,16 @@
 """A loaded model: its weights, its chat format, and the sampler that suits it."""
 
+import ctypes
 import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
@@ -62,7 +64,9 @@ class LocalModel:
             network: Any = AutoModelForCausalLM.from_pretrained(
                 source, dtype=spec.dtype or _default_dtype(device), trust_remote_code=False
             )
-        return cls(spec, network.to(device), tokenizer, with_team)
+        model = cls(spec, network.to(device), tokenizer, with_team)
+        _return_freed_memory()
+        return model
 
     def start(self, row: Row, prompt: list[int]) -> None:
         """Have the sampler answer a prompt. The reply is cut off where the context ends."""
@@ -98,6 +102,12 @@ def _default_dtype(device: torch.device) -> str:
     return "bfloat16" if has_bfloat16 else "float32"
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps what the loader's threads allocated, half the model's size, where nothing reuses it."""
+    with suppress(AttributeError, OSError, TypeError):  # other systems have no such call
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     """Hide transformers' progress bars, though not a download's, and name the remedy for a failure."""
@@ -105,7 +115,7 @@ def _loading(name: str) -> Iterator[None]:
     previous = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | hidden))
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise RunFailed(
             f"cannot load the local model {name} ({shorten(describe(error).splitlines()[0], 300)}); name a "
             "Hugging Face chat model that you can download, or a folder that holds one"

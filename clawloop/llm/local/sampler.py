@@ -14,7 +14,7 @@ from torch import Tensor
 
 from clawloop.core.errors import RunFailed
 from clawloop.llm.local.attention import Indices, Span, TiledAttention
-from clawloop.llm.local.decoder import Decoder, FusedLora, project
+from clawloop.llm.local.decoder import Decoder, FusedLora, project, spare_rows
 from clawloop.llm.local.draw import draw
 from clawloop.llm.local.graphs import CudaCapture, GraphedDecoder
 from clawloop.llm.local.lora import Lora
@@ -62,6 +62,7 @@ class FastSampler:
             self._compute(work, self._adapters[adapter])
         if ready := [row for row, trail in rows.items() if trail.length == len(row.ids)]:
             tips, places = np.unique([rows[row].tip.slot for row in ready], return_inverse=True)
+            tips = np.pad(tips, (0, spare_rows(len(tips), self._decoder.device)), "edge")
             draw(
                 project(self._storage.hidden[self._on_device(tips)], self._decoder.head),
                 ready,
@@ -123,6 +124,9 @@ class FastSampler:
         only_decodes = len(ids) == len(spans)
         if only_decodes and self._graphs and self._graphs.run(ids, [span.slots for span in spans], lora):
             return
+        if spare := spare_rows(len(ids), decoder.device):
+            ids += [0] * spare
+            spans.append(Span(np.full(spare, self._storage.spare_slot), spare))
         positions = np.concatenate([span.positions for span in spans])
         slots = np.concatenate([span.slots[-span.new :] for span in spans])
         ids_T, positions_T, slots_T = self._on_device(np.array([ids, positions, slots]))

@@ -43,7 +43,9 @@ def _json_calls(text: str, schemas: dict[Any, Any]) -> list[tuple[str, Any]]:
         for item in value if isinstance(value, list) else [value]:
             call = _function(item) if isinstance(item, dict) else {}
             name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
-            if isinstance(name, str) and (arguments is not None or (name in schemas and len(call) == 1)):
+            if not isinstance(name, str) or (arguments and arguments == schemas.get(name)):
+                continue  # a model that recites a tool's definition has not called it
+            if arguments is not None or (name in schemas and len(call) == 1):
                 calls.append((name, arguments))
     return calls
 

@@ -1,0 +1,194 @@
+"""The trainers that weights_cpu and weights_gpu compare. Each does the same job in a process of its own."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import clawloop
+from clawloop.core.events import Notice, PhaseStarted
+from clawloop.envs.answers import NoAnswer
+from clawloop.envs.graders import grade_number
+from clawloop.learn.weights import samples
+from tests.commands import REPO, read_lines
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+WEIGHTS = {"group_size": 8, "learning_rate": 3e-4, "rank": 16, "alpha": 32}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    device: str
+    dtype: str
+    tasks: list[tuple[str, str | None]]
+    """A question and its answer for each group of each step."""
+    steps: int
+    max_tokens: int
+    seed: int = 0
+    trl_settings: dict = field(default_factory=dict)
+
+    @property
+    def episodes(self) -> int:
+        return len(self.tasks) // self.steps * WEIGHTS["group_size"]
+
+
+class Timing(NamedTuple):
+    seconds: list[float]
+    """Each step: sampling, grading and the update."""
+    peak_bytes: int
+    """What torch reserved on a GPU, or else the process's resident memory."""
+    tasks: list
+    """In the order that they were played."""
+
+
+def measure(side: str, job: Job, folder: Path) -> Timing:
+    """Leaves the adapter of step N, if it made one, in `folder`/adapter-N. A finished folder is read."""
+    if not (folder / "timing.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (folder / "job.json").write_text(json.dumps(asdict(job)))
+        command = [sys.executable, "-m", "benchmarks.weights_sides", side, str(folder)]
+        done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(f"{side} failed:\n{done.stderr[-3000:]}")
+    return Timing(*json.loads((folder / "timing.json").read_text()))
+
+
+def reward_of(question: str, answer: str | None, reply: str, ids: list[int], cut_off: bool) -> float:
+    """The math environment's grade. With no answer, a coin that the tokens toss."""
+    if answer is None:
+        return float(sum(ids) % 2)
+    try:
+        return grade_number(clawloop.Task("", question, answer), reply, cut_off).reward
+    except NoAnswer:
+        return 0.0
+
+
+class Questions:
+    async def run_episode(self, task, agent):
+        reply = await agent.chat([{"role": "user", "content": task.input}])
+        cut_off = reply.finish_reason == "length"
+        return clawloop.Outcome(
+            reward_of(task.input, task.answer, reply.content, reply.turn.sampled_ids, cut_off)
+        )
+
+
+def run_clawloop(job: Job, folder: Path) -> tuple[list[float], list]:
+    """The whole product: a step includes journalling its episodes and writing its checkpoint."""
+    tasks = [clawloop.Task(str(n), *task, split="train") for n, task in enumerate(job.tasks)]
+    tasks += [clawloop.Task(split, f"Say {split}.", split=split) for split in ("val", "test")]
+    clawloop.ENV_BUILDERS["questions"] = lambda config, clients: (Questions(), tasks)
+    client = {"model": job.model, "device": job.device, "dtype": job.dtype, "max_tokens": job.max_tokens}
+    config = clawloop.TrainConfig(
+        mode="weight",
+        env_type="questions",
+        llm_clients={"task": {"provider": "local", **client}},
+        n_iterations=job.steps,
+        episodes_per_iter=job.episodes,
+        max_concurrency=job.episodes,
+        weights=WEIGHTS | {"val_every": job.steps + 1},
+        seed=job.seed,
+        output_dir=folder / "run",
+    )
+    starts, seconds = [], []
+
+    def clock(event):
+        if isinstance(event, PhaseStarted):
+            starts.append(time.perf_counter())
+        elif isinstance(event, Notice) and event.text.startswith("Iteration"):
+            seconds.append(time.perf_counter() - starts[-1])
+            if (checkpoint := folder / f"run/checkpoints/step-{len(seconds):04d}").exists():
+                shutil.copytree(checkpoint, folder / f"adapter-{len(seconds)}", copy_function=os.link)
+
+    result = clawloop.train(config, on_event=clock)
+    assert result.status == "completed", result.message
+    episodes = sorted(read_lines(folder / "run/episodes.jsonl"), key=lambda row: row["sample"])
+    played = [row["task_id"] for row in episodes if row["split"] == "train"]
+    return seconds, [job.tasks[int(n)] for n in dict.fromkeys(played)]
+
+
+def run_clawloop_unskipped(job: Job, folder: Path) -> tuple[list[float], list]:
+    """An advantage too small to matter in place of 0, so that every group takes the backward pass."""
+    exact = samples.advantages
+    with mock.patch.object(samples, "advantages", lambda *args: [value or 1e-12 for value in exact(*args)]):
+        return run_clawloop(job, folder)
+
+
+def run_trl(job: Job, folder: Path) -> tuple[list[float], list]:
+    """What the job does not set is TRL's default. Saving its adapters is not timed."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback, set_seed
+    from trl import GRPOConfig, GRPOTrainer
+
+    seconds = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.started = time.perf_counter()
+
+        def on_step_end(self, *_, model, **__):
+            seconds.append(time.perf_counter() - self.started)
+            model.save_pretrained(folder / f"adapter-{len(seconds)}")
+
+    def reward(prompts, answer, completions, completion_ids, **_):
+        stop = trainer.processing_class.eos_token_id
+        return [
+            reward_of(prompt[0]["content"], expected, reply[0]["content"], ids, ids[-1] != stop)
+            for prompt, expected, reply, ids in zip(prompts, answer, completions, completion_ids, strict=True)
+        ]
+
+    settings = {
+        "output_dir": str(folder / "run"),
+        "model_init_kwargs": {"dtype": job.dtype},
+        "bf16": job.dtype == "bfloat16",
+        "use_cpu": job.device == "cpu",
+        "seed": job.seed,
+        "max_steps": job.steps,
+        "per_device_train_batch_size": job.episodes,
+        "num_generations": WEIGHTS["group_size"],
+        "max_completion_length": job.max_tokens,
+        "learning_rate": WEIGHTS["learning_rate"],
+        "lr_scheduler_type": "constant",
+        "shuffle_dataset": False,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    rows = [{"prompt": [{"role": "user", "content": text}], "answer": answer} for text, answer in job.tasks]
+    set_seed(job.seed)
+    trainer = GRPOTrainer(
+        job.model,
+        reward,
+        GRPOConfig(**settings | job.trl_settings),
+        Dataset.from_list(rows),
+        callbacks=[Clock()],
+        peft_config=LoraConfig(r=WEIGHTS["rank"], lora_alpha=WEIGHTS["alpha"], target_modules="all-linear"),
+    )
+    trainer.train()
+    return seconds, job.tasks
+
+
+def peak_bytes(device: str) -> int:
+    if device != "cpu":
+        import torch
+
+        return torch.cuda.max_memory_reserved()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+SIDES = {"clawloop": run_clawloop, "clawloop, no group skipped": run_clawloop_unskipped, "TRL": run_trl}
+
+if __name__ == "__main__":
+    side, folder = sys.argv[1], Path(sys.argv[2])
+    job = Job(**json.loads((folder / "job.json").read_text()))
+    seconds, tasks = SIDES[side](job, folder)
+    (folder / "timing.json").write_text(json.dumps(Timing(seconds, peak_bytes(job.device), tasks)))

@@ -1,0 +1,203 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clawloop.llm.local import attention
+from clawloop.llm.local.draw import draw
+from clawloop.llm.local.engine import ModelSpec
+from clawloop.llm.local.graphs import GraphedDecoder
+from clawloop.llm.local.model import LocalModel
+from clawloop.llm.local.row import Row
+from clawloop.llm.local.sampler import FastSampler
+from tests.tiny_models import (
+    ARCHITECTURES,
+    build_tiny_model,
+    load_reference,
+    reference_logprobs,
+    write_random_adapter,
+)
+
+SHARED = list(range(10, 50))
+PROMPTS = [[*SHARED, 5], [*SHARED, 6, 7], SHARED[:20], [9], [*SHARED, 5], [*SHARED * 12, 8]]
+
+
+def load(folder, architecture="llama", **settings):
+    return LocalModel.load(ModelSpec(build_tiny_model(folder / "model", architecture, **settings), "cpu"))
+
+
+def begin(model, prompt, seed=0, temperature=0.7, adapter=None, max_tokens=16):
+    row = Row(temperature, max_tokens, adapter, random.Random(seed))
+    model.start(row, list(prompt))
+    return row
+
+
+def finish(model, rows):
+    while model.sampler.busy:
+        model.sampler.step()
+    return [row.future.result(0) for row in rows]
+
+
+def assert_logprobs_match(network, turn, temperature=0.7):
+    expected = reference_logprobs(network, turn, temperature).tolist()
+    assert turn.logprobs == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_greedy_output_equals_generate(tmp_path, architecture, caplog):
+    model = load(tmp_path, architecture)
+    reference = load_reference(model.spec.name)
+    for turn in finish(model, [begin(model, prompt, temperature=0) for prompt in PROMPTS]):
+        expected = reference.generate(torch.tensor([turn.prompt_ids]), max_new_tokens=16, do_sample=False)
+        assert turn.prompt_ids + turn.sampled_ids == expected[0].tolist()
+    assert ("plain, slower path" in caplog.text) == (architecture in ("gemma2", "gpt2"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_interleaved_adapters_each_give_pefts_probabilities(tmp_path, architecture):
+    model = load(tmp_path, architecture)
+    name = model.spec.name
+    some_layers = ["c_fc"] if architecture == "gpt2" else ["v_proj", "down_proj"]
+    adapters = [
+        None,
+        write_random_adapter(name, tmp_path / "all"),
+        write_random_adapter(name, tmp_path / "some", 1, r=2, target_modules=some_layers),
+    ]
+    references = {adapter: load_reference(name, adapter) for adapter in adapters}
+    rows = [begin(model, prompt, n, adapter=a) for n, prompt in enumerate(PROMPTS) for a in adapters]
+    for row, turn in zip(rows, finish(model, rows), strict=True):
+        assert_logprobs_match(references[row.adapter], turn)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048},
+        {"rope_type": "linear", "factor": 2.0},
+    ],
+)
+def test_scaled_rope_and_biases_are_on_the_fast_path(tmp_path, rope):
+    model = load(tmp_path, rope_parameters=rope | {"rope_theta": 1e4}, attention_bias=True, mlp_bias=True)
+    assert model.decoder
+    assert_logprobs_match(load_reference(model.spec.name), finish(model, [begin(model, SHARED)])[0])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_seed_gives_one_reply_whatever_else_is_in_the_batch(tmp_path, architecture):
+    model = load(tmp_path, architecture)
+    together = finish(model, [begin(model, SHARED[: 30 + seed % 3], seed, 2.0) for seed in range(21)])
+    for seed in (0, 7, 20):
+        assert (
+            finish(model, [begin(model, SHARED[: 30 + seed % 3], seed, 2.0)])[0].sampled_ids
+            == together[seed].sampled_ids
+        )
+    assert len({tuple(turn.sampled_ids) for turn in together}) == 21
+
+
+def test_tokens_are_drawn_with_their_probabilities():
+    rows = [Row(0.5, 1, None, random.Random(seed), ids=[0]) for seed in range(4000)]
+    counts = Counter(draw(torch.tensor([[0.0, 1.0, 2.0, 0.0, 5.0**0.5]]).log(), rows, [0] * len(rows)))
+    assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(
+        {1: 0.1, 2: 0.4, 4: 0.5}, abs=0.02
+    )
+
+
+def test_groups_playbooks_and_earlier_turns_are_computed_once(tmp_path):
+    model = load(tmp_path)
+    first, *_ = finish(model, [begin(model, SHARED, temperature=0, max_tokens=4) for _ in range(8)])
+    assert model.sampler.computed_tokens == 40 + 3
+    next_turn = [*SHARED, *first.sampled_ids, 7, 7]
+    finish(model, [begin(model, prompt, max_tokens=1) for prompt in (next_turn, [*SHARED[:30], 3], SHARED)])
+    assert model.sampler.computed_tokens == 43 + 3 + 1
+
+
+def test_rows_join_and_leave_a_running_batch(tmp_path):
+    model = load(tmp_path)
+    long, cancelled = (begin(model, SHARED, seed, 0.0, max_tokens=500) for seed in range(2))
+    model.sampler.step()
+    cancelled.future.cancel()
+    short = begin(model, [9, 9], max_tokens=2)
+    model.sampler.step()
+    model.sampler.step()
+    assert (short.done, long.done, len(long.logprobs), len(cancelled.logprobs)) == (True, False, 3, 1)
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed")
+    model = load(folder, "qwen2")
+    adapters = [None, *(write_random_adapter(model.spec.name, folder / str(n), n) for n in range(3))]
+    return model, {adapter: load_reference(model.spec.name, adapter) for adapter in adapters}
+
+
+ARRIVALS = st.lists(
+    st.tuples(
+        st.integers(1, 40),
+        st.lists(st.integers(3, 4), max_size=3),
+        st.integers(0, 3),
+        st.integers(0, 3),
+        st.booleans(),
+    ),
+    min_size=1,
+    max_size=12,
+)
+
+
+@given(ARRIVALS, st.integers(8, 120))
+def test_a_small_cache_evicts_and_waits_but_stays_right(windowed, arrivals, capacity):
+    model, references = windowed
+    model.sampler = sampler = FastSampler(model.decoder, model.read_adapter, capacity)
+    rows = []
+    for seed, (shared, own, adapter, pause, cancel) in enumerate(arrivals):
+        row = begin(model, SHARED[:shared] + own, seed, adapter=list(references)[adapter], max_tokens=4)
+        for _ in range(pause):
+            sampler.step()
+        if not (cancel and row.future.cancel()):
+            rows.append(row)
+    for row, turn in zip(rows, finish(model, rows), strict=True):
+        assert_logprobs_match(references[row.adapter], turn)
+    assert sampler._tree.available == sampler._tree.capacity <= max(capacity, 47)
+
+
+@pytest.mark.parametrize(("tile_cost", "tile_queries"), [(0, 7), (10**9, 1024)])
+def test_tiling_does_not_change_the_result(windowed, monkeypatch, tile_cost, tile_queries):
+    monkeypatch.setattr(attention, "CPU_TILE_COST", tile_cost)
+    monkeypatch.setattr(attention, "MAX_TILE_QUERIES", tile_queries)
+    model, references = windowed
+    model.sampler = FastSampler(model.decoder, model.read_adapter)
+    for turn in finish(model, [begin(model, prompt, n) for n, prompt in enumerate(PROMPTS * 2)]):
+        assert_logprobs_match(references[None], turn)
+
+
+def test_the_steps_that_cuda_captures_are_right_and_few(windowed):
+    """The capture is a stand-in. Like a graph, it replays the first call, on that call's tensors."""
+    model, references = windowed
+    model.sampler = sampler = FastSampler(model.decoder, model.read_adapter, 2000)
+    for tensor in (sampler._storage.hidden, *sampler._storage._memory):
+        tensor.fill_(torch.nan)
+    captured = []
+    sampler._graphs = GraphedDecoder(
+        model.decoder, sampler._storage, lambda work: captured.append(work) or work
+    )
+    prompts = [*PROMPTS[:5], (SHARED * 7)[:250]]
+    rows = [begin(model, prompt, n, adapter=a) for n, prompt in enumerate(prompts) for a in references]
+    for row, turn in zip(rows, finish(model, rows), strict=True):
+        assert_logprobs_match(references[row.adapter], turn)
+    assert len(captured) == 4  # two widths, with and without an adapter
+
+
+def test_a_captured_step_never_reads_a_value_on_the_host(tmp_path):
+    """Meta tensors have no values, so anything that a CUDA capture would refuse to wait for raises."""
+    from clawloop.llm.local.decoder import Decoder
+    from clawloop.llm.local.storage import Storage
+
+    decoder = Decoder(
+        load_reference(build_tiny_model(tmp_path, "qwen2")).to("meta", torch.bfloat16).requires_grad_(False)
+    )
+    captured = []
+    graphs = GraphedDecoder(decoder, Storage(decoder, 64), lambda work: captured.append(work) or work)
+    assert graphs.run([5, 6], [[0, 1], [0, 2, 3]], decoder.fuse(None))
+    assert len(captured) == 1
