@@ -15,6 +15,7 @@ from clawloop.dry_run import uses_mocks
 from clawloop.learn.measure import measure
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
+from clawloop.llm.local.torchrun import join_team
 from clawloop.resume import changed_keys, new_splits, read_tasks, stored_setup
 from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
@@ -39,6 +40,7 @@ async def evaluate_into(
 ) -> None:
     """Score what `run` learned under `config`, or with no run, the agent that the config starts from."""
     setup = set_up(config)
+    join_team()
     config, ledger = setup.config, Ledger(setup.config.budget)
     learned = run.policy() if run else Policy(playbook=starting_playbook(config.playbook))
     policy = Policy(config.system_prompt, learned.playbook, learned.weights)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 import clawloop.envs.builtin  # noqa: F401 (registers them)
 from clawloop.config.check import as_data, check
 from clawloop.config.draft import Draft, read_draft
-from clawloop.config.llm import LLMClientConfig, Role
+from clawloop.config.llm import TEMPLATE_SETTINGS, LLMClientConfig, Role
 from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.envs.protocol import Builder, Needs
@@ -93,6 +93,9 @@ def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]
         key = f"llm_clients.{role}"
         if client.provider == "local" and client.api_base:
             yield f"{key}.api_base: provider local runs in this process; remove one of the two"
+        for name, value in client.extra_body.items() if client.provider == "local" else ():
+            if name != TEMPLATE_SETTINGS or not isinstance(value, dict):
+                yield f"{key}.extra_body.{name}: provider local takes only the mapping {TEMPLATE_SETTINGS}"
         if (client.input_price is None) != (client.output_price is None):
             yield f"{key}: has only one of input_price and output_price; give both"
         elif config.budget.max_usd and client.price is None and role in ("task", *roles):

@@ -40,7 +40,7 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _anchor(value: str, info: ValidationInfo) -> str:
+def anchor(value: str, info: ValidationInfo) -> str:
     origin = info.context
     from_file = isinstance(origin, Origin) and value not in origin.overridden
     folder = origin.folder if origin and from_file else Path.cwd()
@@ -66,7 +66,7 @@ NonNegativeFloat = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 Url = Annotated[str, AfterValidator(_check_url), MAY_CHANGE]
 OutputPath = Annotated[Text, BeforeValidator(_path_as_text), MAY_CHANGE]
-InputPath = Annotated[OutputPath, AfterValidator(_anchor)]
+InputPath = Annotated[OutputPath, AfterValidator(anchor)]
 
 SECRET_KEYS = frozenset(
     {"api_key", "token", "password", "secret", "secret_key", "access_token", "auth_token", "Authorization"}

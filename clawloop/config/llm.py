@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Literal, NamedTuple, get_args
 
-from pydantic import Field, JsonValue, SecretStr
+from pydantic import Field, JsonValue, SecretStr, ValidationInfo, field_validator
 
 from clawloop.config.fields import (
     MAY_CHANGE,
@@ -14,10 +14,13 @@ from clawloop.config.fields import (
     Section,
     Text,
     Url,
+    anchor,
 )
 
 Role = Literal["task", "reflector", "user", "judge"]
 ROLES: tuple[Role, ...] = get_args(Role)
+TEMPLATE_SETTINGS = "chat_template_kwargs"
+"""The one key of `extra_body` that a local model takes, under the name that servers give it."""
 
 
 class Endpoint(NamedTuple):
@@ -45,7 +48,7 @@ class LLMClientConfig(Section):
     """One model, the connection to it, and how it is sampled."""
 
     model: Text
-    """The provider's name for the model. With provider local, a Hugging Face id or a folder."""
+    """The provider's name for the model. With provider local, a Hugging Face id or a ./folder."""
     provider: Literal["openai", "anthropic", "gemini", "openrouter", "ollama", "local"] = "openai"
     """Sets the address and the variable that holds the key. local runs on torch, in this process."""
     api_base: Url | None = None
@@ -72,6 +75,11 @@ class LLMClientConfig(Section):
     """With provider local. Unset, float32 on a CPU and bfloat16 on a GPU that has it."""
     dry_run_role: str | None = None
     """Set by a dry run: the client is then a mock that plays this role."""
+
+    @field_validator("model")
+    @classmethod
+    def _anchor_folder(cls, model: str, info: ValidationInfo) -> str:
+        return anchor(model, info) if model.startswith(("./", "../", "~/")) else model
 
     @property
     def endpoint(self) -> Endpoint:
