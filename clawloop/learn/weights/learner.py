@@ -84,9 +84,7 @@ class WeightsLearner:
             f"adapter {best}", {"op": "weights", "weights": best}, base, replace(policy, weights=best)
         ):
             return replace(policy, weights=best)
-        bench.emit(
-            Notice(f"No adapter is handed back; the checkpoints stay in {bench.run.path / CHECKPOINTS}.")
-        )
+        bench.emit(Notice(f"No adapter is handed back; the checkpoints stay in the run's {CHECKPOINTS}/."))
         return await self._without_adapter(base)
 
     async def _train(self, samples: list[Sample], name: str) -> Step:

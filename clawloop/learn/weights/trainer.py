@@ -77,7 +77,11 @@ class LoraTrainer(Trainer):
         self, samples: Sequence[Sample], source: Path | None, target: Path
     ) -> tuple[Step, dict[str, bytes]]:
         config, engine = self._config, self._backend.engine
-        turns = [t for t in weigh(samples, config.loss, self._backend.max_tokens) if t.advantage or config.kl]
+        turns = [
+            t
+            for t in weigh(samples, config.loss, self._backend.sampling.max_tokens)
+            if t.advantage or config.kl
+        ]
         if not any(item.advantage for item in turns):
             same = "no episode did better or worse than those it is compared with"
             return Step(same if samples else "no episode has a reward"), {}
@@ -97,7 +101,7 @@ class LoraTrainer(Trainer):
     def _make_optimiser(self, model: "LocalModel") -> "Optimiser":
         from clawloop.learn.weights.optimiser import Optimiser
 
-        return Optimiser(model, self._config, self._backend.temperature or 1.0, self._seed)
+        return Optimiser(model, self._config, self._backend.sampling.temperature or 1.0, self._seed)
 
     async def _update(self, optimiser: "Optimiser", turns: list[WeightedTurn]) -> "Update":
         progress = optimiser.update(turns)

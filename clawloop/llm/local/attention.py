@@ -5,6 +5,7 @@ prefix that many rows share is read once.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 Indices = NDArray[np.int64]
@@ -86,6 +88,13 @@ def _bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    # Not cuDNN's, which builds a plan for every new shape.
+    kernels = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(kernels) if query.is_cuda else nullcontext():
+        return scaled_dot_product_attention(query, key, value, bias)
+
+
 class TiledAttention:
     """For the new tokens of `spans`, in order. Spans that share the most should be neighbours."""
 
@@ -117,7 +126,7 @@ class TiledAttention:
             query_GHQD = query.permute(1, 2, 0, 3)
             memory_2G1KD = memory_S2GD.index_select(0, keys).permute(1, 2, 0, 3).unsqueeze(2)
             key, value = memory_2G1KD.expand(-1, -1, query.shape[2], -1, -1).unbind()
-            outputs.append(scaled_dot_product_attention(query_GHQD, key, value, bias_QK).permute(2, 0, 1, 3))
+            outputs.append(_attention(query_GHQD, key, value, bias_QK).permute(2, 0, 1, 3))
         return torch.cat(outputs)
 
 
@@ -137,4 +146,4 @@ class RowAttention:
         """The query heads of one key head stand in for a run of queries."""
         memory_BK2GD = memory_S2GD.index_select(0, self._keys).unflatten(0, (len(query_BGHD), -1))
         key, value = memory_BK2GD.permute(2, 0, 3, 1, 4).unbind()
-        return scaled_dot_product_attention(query_BGHD, key, value, self._biases[window])
+        return _attention(query_BGHD, key, value, self._biases[window])

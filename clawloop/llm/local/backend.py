@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from clawloop.config.llm import LLMClientConfig
-from clawloop.llm.local.engine import Engine, ModelSpec
+from clawloop.config.llm import TEMPLATE_SETTINGS, LLMClientConfig
+from clawloop.llm.local.engine import Engine, ModelSpec, Sampling
 from clawloop.llm.protocol import Backend, Reply, Request
 
 DEFAULT_TEMPERATURE = 1.0
@@ -16,15 +16,20 @@ class LocalBackend:
     engine: Engine
 
     def __init__(self, config: LLMClientConfig, others: Sequence[Backend] = ()) -> None:
-        self.temperature = DEFAULT_TEMPERATURE if config.temperature is None else config.temperature
-        self.max_tokens = config.max_tokens or DEFAULT_MAX_TOKENS
+        temperature = DEFAULT_TEMPERATURE if config.temperature is None else config.temperature
+        template_settings = config.extra_body.get(TEMPLATE_SETTINGS)
+        self.sampling = Sampling(
+            temperature,
+            config.max_tokens or DEFAULT_MAX_TOKENS,
+            template_settings if isinstance(template_settings, dict) else {},
+        )
         spec = ModelSpec(config.model, config.device, config.dtype)
         engines = [other.engine for other in others if isinstance(other, LocalBackend)]
         shared = next((engine for engine in engines if engine.spec == spec), None)
         self.engine = shared or Engine(spec, with_team=not engines)  # torchrun's processes hold one model
 
     async def complete(self, request: Request) -> Reply:
-        return await self.engine.generate(request, self.temperature, self.max_tokens)
+        return await self.engine.generate(request, self.sampling)
 
     async def close(self) -> None:
         await self.engine.close()

@@ -23,7 +23,7 @@ class ChatFormat:
         tool = {"name": _PROBE, "description": "A probe.", "parameters": parameters}
         self._has_tools = self._shows_probe([_QUESTION], [{"type": "function", "function": tool}])
 
-    def encode(self, messages: list[Message], tools: list[Tool] | None) -> list[int]:
+    def encode(self, messages: list[Message], tools: list[Tool] | None, /, **settings: Any) -> list[int]:
         messages = [_as_text(message) for message in messages]
         if self._has_tools:
             messages = [tool_calls.with_parsed_arguments(message) for message in messages]
@@ -32,7 +32,7 @@ class ChatFormat:
         if not self._has_system:
             messages = _without_system(messages)
         try:
-            text = self._render(messages, tools)
+            text = self._render(messages, tools, **settings)
         except Exception as error:  # a template is a program, and may raise anything
             raise EpisodeError(
                 f"the model's chat template refuses the messages: {describe(error)}"
@@ -53,9 +53,9 @@ class ChatFormat:
         finish_reason = "stop" if stopped else "length"
         return Reply.from_message(message, finish_reason, len(turn.prompt_ids), len(turn.sampled_ids), turn)
 
-    def _render(self, messages: list[Message], tools: list[Tool] | None) -> str:
+    def _render(self, messages: list[Message], tools: list[Tool] | None, /, **settings: Any) -> str:
         apply = self._tokenizer.apply_chat_template
-        return str(apply(messages, tools=tools, add_generation_prompt=True, tokenize=False))
+        return str(apply(messages, tools=tools, add_generation_prompt=True, tokenize=False, **settings))
 
     def _shows_probe(self, messages: list[Message], tools: list[Tool] | None) -> bool:
         try:

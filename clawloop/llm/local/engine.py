@@ -27,6 +27,12 @@ class ModelSpec(NamedTuple):
     dtype: str | None = None
 
 
+class Sampling(NamedTuple):
+    temperature: float
+    max_tokens: int
+    template_settings: dict[str, Any]
+
+
 class Engine:
     """Loads its model for the first job. Work that is cancelled is dropped at the next step."""
 
@@ -39,11 +45,11 @@ class Engine:
         self._failure: ClawloopError | None = None
         self._pending: set[Future[Any]] = set()
 
-    async def generate(self, request: Request, temperature: float, max_tokens: int) -> Reply:
-        row = Row(temperature, max_tokens, request.adapter, random.Random(request.seed))
+    async def generate(self, request: Request, sampling: Sampling) -> Reply:
+        row = Row(sampling.temperature, sampling.max_tokens, request.adapter, random.Random(request.seed))
 
         def start(model: "LocalModel") -> "LocalModel":
-            model.start(row, model.chat.encode(request.messages, request.tools))
+            model.start(row, model.chat.encode(request.messages, request.tools, **sampling.template_settings))
             return model
 
         try:

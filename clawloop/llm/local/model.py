@@ -1,6 +1,7 @@
 """A loaded model: its weights, its chat format, and the sampler that suits it."""
 
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -55,6 +56,7 @@ class LocalModel:
 
     @classmethod
     def load(cls, spec: ModelSpec, with_team: bool = False) -> "LocalModel":
+        gc.collect()  # an earlier run's model may still hold the memory
         device = _choose_device(spec.device)
         source = os.path.expanduser(spec.name)  # noqa: PTH111 (a hub id is no Path)
         with _loading(spec.name):
@@ -66,6 +68,8 @@ class LocalModel:
             )
         model = cls(spec, network.to(device), tokenizer, with_team)
         _return_freed_memory()
+        if model.team.leads:
+            model.sampler.step()  # an empty one, so that the followers load now and report any failure
         return model
 
     def start(self, row: Row, prompt: list[int]) -> None:

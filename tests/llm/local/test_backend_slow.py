@@ -150,3 +150,10 @@ def test_a_tool_call_goes_out_and_comes_back(template):
 
     history += [reply.message, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "a lake"}]
     assert all(words in tokenizer.decode(chat.encode(history, TOOLS)) for words in (call, "a lake"))
+
+
+def test_extra_body_reaches_the_chat_template(tmp_path):
+    name = build_tiny_model(tmp_path, chat_template="{{ messages[0].content }}, {{ enable_thinking }}")
+    body = {"chat_template_kwargs": {"enable_thinking": False}}
+    (reply,) = ask(name, Request(HELLO), max_tokens=1, extra_body=body)
+    assert build_tokenizer().decode(reply.turn.prompt_ids) == "Hello, False"
