@@ -3,27 +3,37 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from clawloop.core.errors import RunFailed
 from clawloop.llm.local.row import Row
 
+BLOCK = 128
+
 
 def draw(logits_NV: Tensor, rows: Sequence[Row], places: list[int]) -> list[int]:
-    """Append a token to each row, by inverting its distribution at the row's own random number.
+    """Append a token to each row. `places` says which logits are whose.
 
-    `places` says which logits are each row's. There is no top-k or top-p, so the trainer can reproduce
-    the distribution. A greedy row records log-probabilities at temperature 1.
+    Tokens race with the row's own noise (the Gumbel-max trick), so that rounding, or a small change of
+    policy, seldom changes the winner. Blocks race first and then the winner's tokens, which takes far
+    fewer random numbers. There is no top-k or top-p, so the trainer can reproduce the distribution.
+    A greedy row records log-probabilities at temperature 1.
     """
-    logits_BV = logits_NV[places]
-    settings = [(row.temperature or 1.0, row.dice.random(), row.temperature == 0) for row in rows]
-    temperature_B1, chance_B1, greedy_B1 = torch.tensor(settings, device=logits_BV.device).split(1, dim=1)
+    logits_BV, device = logits_NV[places], logits_NV.device
+    settings = [(row.temperature or 1.0, row.temperature == 0) for row in rows]
+    temperature_B1, greedy_B1 = torch.tensor(settings, device=device).split(1, dim=1)
     probs_BV = (logits_BV / temperature_B1).softmax(-1)
-    below_BV = probs_BV.cumsum(-1)
-    # The first token that reaches a positive share cannot be one of probability zero.
-    share_B1 = chance_B1.clamp(min=1e-12) * below_BV[:, -1:]
-    token_B1 = torch.searchsorted(below_BV, share_B1).clamp(max=probs_BV.shape[1] - 1)
+    if spare := -probs_BV.shape[1] % BLOCK:
+        probs_BV = pad(probs_BV, (0, spare))
+    blocks_BKT = probs_BV.unflatten(1, (-1, BLOCK))
+    noise = np.array([row.dice.standard_exponential(blocks_BKT.shape[1] + BLOCK) for row in rows], np.float32)
+    noise_BK, noise_BT = torch.from_numpy(noise).to(device).tensor_split([-BLOCK], dim=1)
+    block_B1 = (blocks_BKT.sum(-1) / noise_BK).argmax(-1, keepdim=True)
+    winners_BT = blocks_BKT.take_along_dim(block_B1[..., None], dim=1).squeeze(1)
+    token_B1 = block_B1 * BLOCK + (winners_BT / noise_BT).argmax(-1, keepdim=True)
     if any(row.temperature == 0 for row in rows):
         token_B1 = torch.where(greedy_B1.bool(), logits_BV.argmax(-1, keepdim=True), token_B1)
     tokens: list[int] = token_B1.flatten().tolist()

@@ -2,7 +2,6 @@
 
 import asyncio
 import queue
-import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -46,7 +45,7 @@ class Engine:
         self._pending: set[Future[Any]] = set()
 
     async def generate(self, request: Request, sampling: Sampling) -> Reply:
-        row = Row(sampling.temperature, sampling.max_tokens, request.adapter, random.Random(request.seed))
+        row = Row(sampling.temperature, sampling.max_tokens, request.adapter, request.seed)
 
         def start(model: "LocalModel") -> "LocalModel":
             model.start(row, model.chat.encode(request.messages, request.tools, **sampling.template_settings))

@@ -1,13 +1,16 @@
 """One reply in the making."""
 
-import random
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from clawloop.core.episode import Turn
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 T = TypeVar("T")
 
@@ -26,13 +29,19 @@ class Row:
     temperature: float
     max_tokens: int
     adapter: Path | None
-    dice: random.Random
-    """Gives one number per token, so the reply does not depend on the other rows."""
+    seed: int | None
     stop_ids: frozenset[int] = frozenset()
     ids: list[int] = field(default_factory=list)
     """The prompt, then what has been sampled."""
     logprobs: list[float] = field(default_factory=list)
     future: Future[Turn] = field(default_factory=Future)
+
+    @cached_property
+    def dice(self) -> "Generator":
+        """Its own, so that the reply does not depend on the other rows."""
+        from numpy.random import default_rng
+
+        return default_rng(self.seed and self.seed % 2**64)
 
     @property
     def done(self) -> bool:

@@ -34,7 +34,7 @@ class Letters:
 
 
 def build(config, llm_clients):
-    return Letters(), [f"Task {n}" for n in range(48)]
+    return Letters(), [f"Task {n}" for n in range(80)]
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +45,10 @@ def config(tmp_path_factory):
         "env_type": "tests.learn.weights.test_runs_slow:build",
         "llm_clients": {"task": {"provider": "local", "model": model, "max_tokens": 4, "device": "cpu"}},
         "n_iterations": 12,
-        "episodes_per_iter": 32,
-        "splits": {"val": 16, "test": 16},
-        "weights": {"learning_rate": 0.005, "val_every": 4},
+        "max_concurrency": 64,
+        "episodes_per_iter": 64,
+        "splits": {"val": 32, "test": 32},
+        "weights": {"learning_rate": 0.01, "val_every": 4},
     }
 
 

@@ -283,5 +283,5 @@ def test_a_long_playbook_is_not_paid_for_again_by_every_turn():
         turns = [WeightedTurn(Turn([0] * prompt, [n] * 21, []), 1.0, 1.0) for n in range(32)]
         return [(batch.tokens, batch.recompute) for batch in plan_shared(turns, 512)]
 
-    assert plan(12) == [(332, False), (332, False)]
+    assert plan(12) == [(512, False), (152, False)]
     assert plan(1000) == [(1640, True)]

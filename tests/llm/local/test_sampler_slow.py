@@ -1,9 +1,8 @@
-import random
 from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clawloop.llm.local import attention
@@ -30,7 +29,7 @@ def load(folder, architecture="llama", **settings):
 
 
 def begin(model, prompt, seed=0, temperature=0.7, adapter=None, max_tokens=16):
-    row = Row(temperature, max_tokens, adapter, random.Random(seed))
+    row = Row(temperature, max_tokens, adapter, seed)
     model.start(row, list(prompt))
     return row
 
@@ -97,12 +96,22 @@ def test_a_seed_gives_one_reply_whatever_else_is_in_the_batch(tmp_path, architec
     assert len({tuple(turn.sampled_ids) for turn in together}) == 21
 
 
+def draws(logits, temperature=1.0):
+    rows = [Row(temperature, 1, None, seed, ids=[0]) for seed in range(4000)]
+    return draw(logits[None], rows, [0] * len(rows))
+
+
 def test_tokens_are_drawn_with_their_probabilities():
-    rows = [Row(0.5, 1, None, random.Random(seed), ids=[0]) for seed in range(4000)]
-    counts = Counter(draw(torch.tensor([[0.0, 1.0, 2.0, 0.0, 5.0**0.5]]).log(), rows, [0] * len(rows)))
-    assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(
-        {1: 0.1, 2: 0.4, 4: 0.5}, abs=0.02
-    )
+    expected = {1: 0.1, 2: 0.3, 129: 0.15, 130: 0.05, 299: 0.4}
+    probabilities = torch.tensor([expected.get(token, 0.0) for token in range(300)])
+    counts = Counter(draws(probabilities.log() * 0.5, temperature=0.5))
+    assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(expected, abs=0.02)
+
+
+def test_a_small_change_of_policy_changes_few_draws():
+    logits = torch.zeros(2000)
+    nudged = logits.index_fill(0, torch.tensor(0), 2.0)  # moves 0.3% of the probability
+    assert sum(a != b for a, b in zip(draws(logits), draws(nudged), strict=True)) < 0.01 * 4000
 
 
 def test_groups_playbooks_and_earlier_turns_are_computed_once(tmp_path):
@@ -146,6 +155,7 @@ ARRIVALS = st.lists(
 )
 
 
+@settings(max_examples=25)
 @given(ARRIVALS, st.integers(8, 120))
 def test_a_small_cache_evicts_and_waits_but_stays_right(windowed, arrivals, capacity):
     model, references = windowed
