@@ -1,6 +1,7 @@
 """episodes.jsonl: the record of every episode, and the cache that keeps one from being paid for twice."""
 
 from clawloop.core.episode import Episode
+from clawloop.runs.images import with_images_inline, with_images_stored
 from clawloop.runs.journal import Journal, read_records
 from clawloop.runs.result import EpisodeCount
 
@@ -14,7 +15,10 @@ class EpisodeLog:
     def __init__(self, journal: Journal, *, retry_last_errors: bool = False) -> None:
         """With `retry_last_errors`, errors after the last reward count as an outage, and are not reused."""
         self.count = EpisodeCount()
+        self.rewards_differ = False
+        self._first_reward: float | None = None
         self._journal = journal
+        self._home = journal.path.parent
         self._offsets: dict[int, int] = {}
         last_errors: list[int] = []
         for offset, record in read_records(journal.path):
@@ -31,16 +35,22 @@ class EpisodeLog:
         return key in self._offsets
 
     def __getitem__(self, key: int) -> Episode:
-        return Episode.model_validate(self._journal.read(self._offsets[key]))
+        episode = Episode.model_validate(self._journal.read(self._offsets[key]))
+        episode.messages = with_images_inline(episode.messages, self._home)
+        return episode
 
     def add(self, episode: Episode) -> None:
-        self._index(
-            episode, self._journal.append(episode.model_dump(exclude=None if episode.turns else {"turns"}))
-        )
+        record = episode.model_dump(exclude=None if episode.turns else {"turns"})
+        record["messages"] = with_images_stored(record["messages"], self._home)
+        self._index(episode, self._journal.append(record))
 
     def _index(self, episode: Episode, offset: int) -> int:
         key = episode_key(episode.policy, episode.task_id, episode.sample, episode.attempt)
         self._offsets[key] = offset
         self.count.total += 1
         self.count.errors += episode.error is not None
+        if self._first_reward is None:
+            self._first_reward = episode.reward
+        elif episode.reward not in (None, self._first_reward):
+            self.rewards_differ = True
         return key
