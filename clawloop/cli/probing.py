@@ -1,5 +1,44 @@
 """The command that checks what a config can reach."""
 
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
 import typer
 
+from clawloop.cli.arguments import AsJson, ConfigPath, Overrides
+from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED
+from clawloop.core.blocking import run_blocking
+from clawloop.core.events import printable
+from clawloop.validation import load_config
+
 commands = typer.Typer()
+
+
+@commands.command()
+def probe(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    timeout: Annotated[float, typer.Option(min=0.1, max=86_400, help="Seconds for all the checks.")] = 30.0,
+    as_json: AsJson = False,
+) -> None:
+    """Check that the environment and each model answer. Makes one short call to each model.
+
+    Example: clawloop probe waa.yaml env_config.base_url=http://127.0.0.1:5001
+    """
+    from clawloop.probe import probe
+
+    try:
+        with redirect_stdout(sys.stderr):  # the user's modules may print
+            findings = run_blocking(probe(load_config(config, overrides or []), timeout))
+    except KeyboardInterrupt:
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    failed = [finding for finding in findings if not finding.ok]
+    for finding in findings:
+        line = f"{'ok' if finding.ok else 'FAILED':<8}{finding.name}: {finding.detail}"
+        print(printable(line), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(json.dumps({"ok": not failed, "findings": [each.model_dump() for each in findings]}, indent=2))
+    if failed:
+        raise typer.Exit(EXIT_BAD_INPUT if all(finding.is_bad_input for finding in failed) else EXIT_FAILED)

@@ -1,0 +1,33 @@
+"""The `env_config` of the `openenv` environment."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from clawloop.config.fields import PositiveInt
+from clawloop.envs.remote.config import SessionsConfig, Urls
+
+MAX_TASKS = 1_000_000
+
+
+class OpenEnvConfig(SessionsConfig):
+    """Where the server is, how its episodes are started, and how their rewards are added up."""
+
+    base_url: Urls = Field(default=["http://127.0.0.1:8000"])
+    """The server, or a list of them."""
+    num_tasks: Annotated[PositiveInt, Field(le=MAX_TASKS)] = 100
+    """The tasks are resets with the seeds 0, 1, 2 and so on."""
+    tasks: Annotated[list[dict[str, JsonValue]], Field(min_length=1)] | None = None
+    """In place of seeds: each task's own arguments for the reset."""
+    reset: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for every reset. The server silently drops those that it does not know."""
+    max_steps: PositiveInt = 20
+    """Actions in one episode, invalid ones included."""
+    reward: Literal["sum", "last"] = "sum"
+    """An episode's reward is the sum of its steps' rewards, or the last one."""
+
+    @model_validator(mode="after")
+    def _tasks_differ(self) -> Self:
+        if self.tasks is None and "seed" in self.reset:
+            raise ValueError("reset.seed would make every task the same; remove it, or list tasks")
+        return self

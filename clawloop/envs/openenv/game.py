@@ -1,0 +1,144 @@
+"""Playing an OpenEnv episode, with the server's action schema as the agent's one tool."""
+
+import logging
+import math
+
+from clawloop.agent.agent import Agent
+from clawloop.core.digest import digest
+from clawloop.core.messages import Tool, json_values
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.openenv.config import OpenEnvConfig
+from clawloop.envs.openenv.server import Observation, OpenEnvServer, Refused, Session
+from clawloop.envs.protocol import Built
+from clawloop.envs.remote.adapter import RemoteAdapter, ask_before_run
+from clawloop.envs.remote.game import Game, InvalidMove, function_tool, show
+from clawloop.envs.remote.http import Json, ServerError
+from clawloop.envs.remote.pool import Pool
+from clawloop.llm.protocol import ToolCall
+
+TOOL_NAME = "step"
+INSTRUCTIONS = """\
+You act in an environment by calling the tool step, and each call returns what you observe next. \
+Earn as much reward as you can. You have {max_steps} steps."""
+OPENINGS_COMPARED = 8
+
+log = logging.getLogger(__name__)
+
+
+def tool_parameters(schema: Json) -> Json:
+    """The action schema without the `metadata` that every action inherits."""
+    if "$ref" in schema:  # an action that contains itself
+        definitions = schema.get("$defs", {})
+        schema = definitions.get(schema["$ref"].rpartition("/")[2], {}) | {"$defs": definitions}
+    properties = {name: each for name, each in schema.get("properties", {}).items() if name != "metadata"}
+    return schema | {"type": "object", "properties": properties}
+
+
+async def describe(server: OpenEnvServer) -> tuple[str, Tool]:
+    """What the environment says of itself, and the tool that acts in it."""
+    parameters, purpose = tool_parameters(await server.action_schema()), "Take one action."
+    if parameters["properties"].get("type", {}).get("const") == "call_tool":
+        # An MCP environment's schema says only that a tool is called, and not which there are.
+        async with server.session() as session:
+            await session.observe("reset", server.sample_reset)
+            listing = await session.observe("step", {"type": "list_tools"})
+        purpose = f"Call one of these tools: {show(listing.seen.get('tools'))}"
+    return show(await server.description()), function_tool(TOOL_NAME, purpose, parameters)
+
+
+class Rollout(Game):
+    def __init__(self, session: Session, tool: Tool, max_steps: int) -> None:
+        super().__init__(max_steps, [tool])
+        self.rewards: list[float] = []
+        self.last_seen = ""
+        self._session = session
+        self._fields = tool["function"]["parameters"]["properties"]
+
+    async def move(self, move: ToolCall | str) -> str:
+        action = _read_action(move)
+        try:
+            observation = await self._session.observe("step", action)
+        except Refused as refusal:
+            raise self._blame(refusal, action) from None
+        self.is_over, self.last_seen = observation.done, _as_text(observation)
+        if observation.reward is not None:
+            self.rewards.append(observation.reward)
+        return self.last_seen
+
+    def _blame(self, refusal: Refused, action: Json) -> Exception:
+        """The server gives one code for a bad action and for a bad observation of its own making."""
+        places = [[str(part) for part in error.get("loc") or []] for error in refusal.errors]
+        if not places or any(place and place[0] not in {*self._fields, *action} for place in places):
+            return refusal
+        faults = [
+            f"{'.'.join(place) or 'action'}: {error.get('msg')}"
+            for place, error in zip(places, refusal.errors, strict=True)
+        ]
+        return InvalidMove(show(f"The action is not valid. {'; '.join(faults)}"))
+
+
+def _read_action(move: ToolCall | str) -> Json:
+    if isinstance(move, str):  # a model with no tool calling writes the arguments out
+        action = next((value for value in json_values(move) if isinstance(value, dict)), None)
+    else:
+        action = move.arguments if move.name == TOOL_NAME else None
+    if action is None:
+        raise InvalidMove(f"Call the tool {TOOL_NAME}, with a JSON object as its arguments.")
+    return {name: value for name, value in action.items() if name != "metadata"}
+
+
+def _as_text(observation: Observation) -> str:
+    """Metadata is for the trainer, and may give the answer away."""
+    seen = {name: value for name, value in observation.seen.items() if name != "metadata"}
+    return show(seen if observation.reward is None else seen | {"reward": observation.reward})
+
+
+class Player:
+    def __init__(self, settings: OpenEnvConfig, description: str, tool: Tool) -> None:
+        self._settings = settings
+        self._tool = tool
+        self._instructions = f"{INSTRUCTIONS.format(max_steps=settings.max_steps)}\n\n{description}".strip()
+        self._openings: dict[str, str] = {}
+
+    async def play(self, server: OpenEnvServer, task: Task, agent: Agent) -> Outcome:
+        async with server.session() as session:
+            start = await session.observe("reset", task.input)
+            if start.done:
+                raise ServerError(f"{server.url} ended the episode at its reset: {_as_text(start)[:200]}")
+            opening = _as_text(start._replace(reward=None))
+            self._compare(task, opening)
+            game = Rollout(session, self._tool, self._settings.max_steps)
+            await game.play(agent, self._instructions, opening)
+        feedback = f"{game.ending} The last observation: {game.last_seen or opening}".strip()
+        if not game.rewards:
+            if game.is_over:
+                raise ServerError(f"{server.url} ended the episode without ever giving a reward")
+            return Outcome(0.0, feedback, game.metrics)
+        reward = math.fsum(game.rewards) if self._settings.reward == "sum" else game.rewards[-1]
+        return Outcome(self._settings.scaled(reward), feedback, game.metrics | {"server_reward": reward})
+
+    def _compare(self, task: Task, opening: str) -> None:
+        """Tasks that all open alike are the only sign of reset arguments that the server drops."""
+        enough = min(OPENINGS_COMPARED, len(self._settings.tasks or ()))
+        if len(self._openings) < enough:
+            self._openings[task.id] = opening
+            if len(self._openings) == enough > 1 and len(set(self._openings.values())) == 1:
+                log.warning(
+                    "%d tasks of env_config.tasks all began with the same observation. Check the spelling of "
+                    "their keys: the server drops those that it does not know.",
+                    enough,
+                )
+
+
+def _tasks(settings: OpenEnvConfig) -> list[Task]:
+    if settings.tasks is None:
+        return [Task(f"seed-{seed}", settings.reset | {"seed": seed}) for seed in range(settings.num_tasks)]
+    return list({digest(own): Task(digest(own), settings.reset | own) for own in settings.tasks}.values())
+
+
+async def connect(settings: OpenEnvConfig) -> Built:
+    tasks = _tasks(settings)
+    servers = [OpenEnvServer(url, settings, tasks[0].input) for url in settings.base_url]
+    pool = Pool(servers, settings.episodes_per_server, settings.max_outage)
+    description, tool = await ask_before_run(pool, describe)
+    return RemoteAdapter(pool, Player(settings, description, tool).play), tasks

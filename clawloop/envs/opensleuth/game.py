@@ -1,0 +1,158 @@
+"""Playing OpenSleuth. The agent's code is only ever text here: the server runs it."""
+
+import re
+import textwrap
+
+from clawloop.agent.agent import Agent
+from clawloop.core.messages import Tool
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.opensleuth.config import OpenSleuthConfig
+from clawloop.envs.opensleuth.server import SleuthServer
+from clawloop.envs.protocol import Built
+from clawloop.envs.remote.adapter import RemoteAdapter, ask_before_run
+from clawloop.envs.remote.game import Game, InvalidMove, function_tool, show
+from clawloop.envs.remote.http import Json
+from clawloop.envs.remote.pool import Pool
+from clawloop.llm.protocol import ToolCall
+
+MULTI_TURN = """\
+Work out what a hidden Python function does. Call probe to try it on inputs of your choice, then call submit \
+with code that defines the same function. A fenced block of Python also counts as your submission. \
+You have {max_steps} steps, the submission included, and can submit once."""
+ONE_SHOT = """\
+Work out what a hidden Python function does from the probes of it. \
+Reply with one fenced block of Python that defines the same function."""
+
+_ARGUMENTS = {"probe": "input_repr", "submit": "code"}
+_FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*([\w+-]*)[^`]*")
+_PYTHON = ("python", "python3", "py")
+_DEFINITION = re.compile(r"^[ \t]*def \w", re.MULTILINE)
+
+
+def _tool(name: str, description: str) -> Tool:
+    argument = _ARGUMENTS[name]
+    parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
+    return function_tool(name, description, parameters)
+
+
+TOOLS = [
+    _tool("probe", "Call the hidden function on one input, written as a Python literal like 3 or 'abc'."),
+    _tool("submit", "Submit Python code that defines the function. This ends the episode."),
+]
+
+
+def fenced_code(text: str) -> str | None:
+    """The last closed block of Python, where one that defines a function beats an example of its use."""
+    blocks: list[str] = []
+    fence = language = ""
+    lines: list[str] = []
+    for line in re.split(r"\r?\n", text):
+        if not fence:
+            start = max(0, line.find("```"))  # a model may open the block at the end of a sentence
+            if opening := _FENCE.fullmatch(line[start:].strip()):
+                fence, language, lines = opening[1], opening[2].lower(), []
+        elif line.rstrip().endswith(fence):
+            code = textwrap.dedent("\n".join([*lines, line.rstrip().rstrip(fence[0])])).strip()
+            if code and (language in _PYTHON or (not language and _DEFINITION.search(code))):
+                blocks.append(code)
+            fence = ""
+        else:
+            lines.append(line)
+    return max(reversed(blocks), key=lambda code: bool(_DEFINITION.search(code)), default=None)
+
+
+class Investigation(Game):
+    """Probes go to the server at once. A submission ends the game, and is left in `code`."""
+
+    def __init__(self, server: SleuthServer, episode: object, max_steps: int) -> None:
+        super().__init__(max_steps, TOOLS)
+        self.code: str | None = None
+        self._server = server
+        self._episode = episode
+
+    async def move(self, move: ToolCall | str) -> str:
+        name, text = _read_move(move)
+        if name == "submit":
+            self.code, self.is_over = text, True
+            return ""
+        if not self.steps_left:
+            raise InvalidMove("The last step is for the submission.")
+        answer = show(await self._server.probe(self._episode, text))
+        return f"{answer}\nOne step is left: submit now." if self.steps_left == 1 else answer
+
+
+def _read_move(move: ToolCall | str) -> tuple[str, str]:
+    if isinstance(move, str):
+        if code := fenced_code(move):
+            return "submit", code
+        raise InvalidMove("Call probe or submit, or reply with a fenced block of Python.")
+    if move.name not in _ARGUMENTS:
+        raise InvalidMove("There is no such tool. Call probe or submit.")
+    value = (move.arguments or {}).get(key := _ARGUMENTS[move.name])
+    if move.name == "probe" and not isinstance(value, str | None):
+        value = repr(value)  # models send 3 for "3"
+    if not (isinstance(value, str) and value.strip()):
+        raise InvalidMove(f"{move.name} takes a JSON object with the text {key}.")
+    is_fenced = move.name == "submit" and value.lstrip().startswith("```")
+    return move.name, (is_fenced and fenced_code(value)) or value
+
+
+class Sleuth:
+    def __init__(self, settings: OpenSleuthConfig) -> None:
+        self._settings = settings
+        self._samples: dict[str, str] = {}
+
+    async def multi_turn(self, server: SleuthServer, task: Task, agent: Agent) -> Outcome:
+        max_steps = self._settings.max_steps
+        episode, opening = await server.reset(task.id, self._settings.seed, max_steps)
+        game = Investigation(server, episode, max_steps)
+        await game.play(agent, MULTI_TURN.format(max_steps=max_steps), f"{task.input}\n\n{show(opening)}")
+        if game.code is None:
+            return Outcome(0.0, f"Nothing was submitted. {game.ending}", game.metrics)
+        return await self._score(server, episode, game.code, game.metrics)
+
+    async def one_shot(self, server: SleuthServer, task: Task, agent: Agent) -> Outcome:
+        if task.id not in self._samples:
+            self._samples[task.id] = await self._probe_samples(server, task.id)
+        question = f"{task.input}\n\n{self._samples[task.id]}"
+        reply = await agent.chat(
+            [{"role": "system", "content": ONE_SHOT}, {"role": "user", "content": question}]
+        )
+        code = fenced_code(reply.content)
+        metrics = {"steps": 1, "invalid_moves": int(code is None)}
+        if code is None:
+            return Outcome(0.0, "Nothing was submitted: the reply has no closed block of Python.", metrics)
+        episode, _ = await server.reset(task.id, self._settings.seed, max_steps=2)
+        return await self._score(server, episode, code, metrics)
+
+    async def _probe_samples(self, server: SleuthServer, name: str) -> str:
+        inputs = await server.sample_inputs(name, self._settings.num_samples, self._settings.seed)
+        episode, _ = await server.reset(name, self._settings.seed, len(inputs) + 1)
+        return "\n".join(
+            [f"probe({show(each)}): {show(await server.probe(episode, each))}" for each in inputs]
+        )
+
+    async def _score(self, server: SleuthServer, episode: object, code: str, metrics: Json) -> Outcome:
+        reward, reply = await server.submit(episode, code)
+        feedback = f"The server answered the submission: {show(reply)}"
+        return Outcome(self._settings.scaled(reward), feedback, metrics | {"server_reward": reward})
+
+
+def _as_task(function: Json) -> Task:
+    lines = [
+        f"{key}: {show(function[key])}" for key in ("name", "signature", "description") if function.get(key)
+    ]
+    metadata = {key: function.get(key) for key in ("source", "difficulty", "edge_case_count")}
+    return Task(function["name"], "\n".join(lines), metadata=metadata, category=str(metadata["difficulty"]))
+
+
+async def connect(settings: OpenSleuthConfig) -> Built:
+    servers = [SleuthServer(url, settings) for url in settings.urls]
+    pool = Pool(servers, settings.episodes_per_server, settings.max_outage)
+    functions = await ask_before_run(
+        pool, lambda server: server.functions(settings.source, settings.difficulty)
+    )
+    sleuth = Sleuth(settings)
+    play = sleuth.one_shot if settings.form == "one_shot" else sleuth.multi_turn
+    # A reset goes by name, so a name that two sources share is one task.
+    return RemoteAdapter(pool, play), {each["name"]: _as_task(each) for each in functions}.values()

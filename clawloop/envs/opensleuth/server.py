@@ -1,0 +1,70 @@
+"""OpenSleuth's routes. Of a reply only `episode_id` and `reward` are relied on; the rest is passed on."""
+
+from urllib.parse import quote, urlencode
+
+from clawloop.envs.remote.http import BadReply, Json, Response, field_of, number_in
+from clawloop.envs.remote.server import Checks, Server
+
+
+class SleuthServer(Server):
+    def checks(self, *, thorough: bool) -> Checks:
+        return {"reachable": lambda: self.http.attempt("GET /health", Response.json)}
+
+    async def functions(self, source: str, difficulty: str | None) -> list[Json]:
+        query = urlencode({"source": source} | ({"difficulty": difficulty} if difficulty else {}))
+        listed = await self.http.read(
+            f"GET /tasks?{query}",
+            lambda response: None if response.status == 404 else _functions_in(response, "tasks"),
+            accept=[404],
+        )
+        if listed is not None:
+            return listed
+        # API v0.3 has only the built-in functions, and filters nothing.
+        listed = await self.http.read("GET /functions", lambda response: _functions_in(response, "functions"))
+        return [each for each in listed if source != "hub" and difficulty in (None, each.get("difficulty"))]
+
+    async def sample_inputs(self, name: str, count: int, seed: int) -> list[str]:
+        def parse(response: Response) -> list[str]:
+            inputs = field_of(response.json(), "inputs", list)
+            if not inputs or not all(isinstance(each, str) for each in inputs):
+                raise BadReply("sent no list of inputs as text")
+            return inputs[:count]
+
+        return await self.http.read(
+            f"GET /tasks/{quote(name, safe='')}/sample_inputs?n={count}&seed={seed}", parse
+        )
+
+    async def reset(self, name: str, seed: int, max_steps: int) -> tuple[object, Json]:
+        """The episode's id, and the rest of the reply. A repeat costs only a spare episode."""
+
+        def parse(response: Response) -> tuple[object, Json]:
+            if (episode := (reply := response.json()).pop("episode_id", None)) in (None, ""):
+                raise BadReply("sent no episode_id")
+            return episode, reply
+
+        body = {"target_name": name, "seed": seed, "max_steps": max_steps}
+        return await self.http.read("POST /reset", parse, json=body)
+
+    async def probe(self, episode: object, input_repr: str) -> Json:
+        body = {"episode_id": episode, "action": {"action_type": "probe", "input_repr": input_repr}}
+        return await self.http.step("POST /step", lambda response: _reply_to(episode, response), json=body)
+
+    async def submit(self, episode: object, code: str) -> tuple[float, Json]:
+        def parse(response: Response) -> tuple[float, Json]:
+            return number_in(reply := _reply_to(episode, response), "reward"), reply
+
+        body = {"episode_id": episode, "action": {"action_type": "submit", "code": code}}
+        return await self.http.step("POST /step", parse, json=body)
+
+
+def _functions_in(response: Response, key: str) -> list[Json]:
+    listed = field_of(response.json(), key, list)
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in listed):
+        raise BadReply(f"sent {key} without names")
+    return listed
+
+
+def _reply_to(episode: object, response: Response) -> Json:
+    if (reply := response.json()).pop("episode_id", episode) != episode:
+        raise BadReply("answered for another episode")
+    return reply

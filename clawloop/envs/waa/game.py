@@ -1,0 +1,96 @@
+"""Playing a WAA task: screenshots in, actions out."""
+
+import asyncio
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+from clawloop.agent.agent import Agent
+from clawloop.core.messages import Message
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.protocol import Built
+from clawloop.envs.remote.adapter import RemoteAdapter
+from clawloop.envs.remote.game import Content, Game
+from clawloop.envs.remote.pool import Pool
+from clawloop.envs.waa.actions import HELP, Size, read_action, statements
+from clawloop.envs.waa.config import WAAConfig
+from clawloop.envs.waa.desktop import Desktop
+from clawloop.envs.waa.scoring import score
+from clawloop.envs.waa.screenshot import Screenshot
+from clawloop.envs.waa.tasks import Assignment, load_tasks
+from clawloop.llm.protocol import ToolCall
+
+INSTRUCTIONS = f"""\
+You use a Windows desktop to carry out a task. Each turn you see a screenshot, and end your reply with \
+one action on a line of its own. You have {{max_steps}} steps.
+{HELP}"""
+WAIT_SECONDS = 2.0
+SECONDS_PER_CHARACTER = 0.25
+"""Added to the time-out of an action, for the slowest way in which text is entered."""
+
+_DROPPED = {"type": "text", "text": "(An earlier screenshot.)"}
+
+
+class Sitting(Game):
+    def __init__(
+        self, desktop: Desktop, settings: WAAConfig, first: Screenshot, pointer: Size | None
+    ) -> None:
+        super().__init__(settings.max_steps)
+        self.gave_up = False
+        self._desktop = desktop
+        self._settings = settings
+        self._latest = first
+        # The screen's size comes from each screenshot. This is 1 unless the server scales them itself.
+        self._zoom = pointer.width / first.original.width if pointer and pointer.width > 0 else 1.0
+
+    async def move(self, move: ToolCall | str) -> Content:
+        action = read_action(move if isinstance(move, str) else "")
+        if action.name in ("done", "fail"):
+            self.is_over, self.gave_up = True, action.name == "fail"
+            return ""
+        if action.name == "wait":
+            await asyncio.sleep(WAIT_SECONDS)
+        else:
+            screen = Size(*(round(side * self._zoom) for side in self._latest.original))
+            code = statements(action, screen, self._latest.size)
+            await self._desktop.execute(code, SECONDS_PER_CHARACTER * len(action.arguments.get("text", "")))
+            await asyncio.sleep(self._settings.settle_seconds)
+        if not self.steps_left:
+            return ""
+        self._latest = await self._desktop.screenshot()
+        return self.view("The screen now.")
+
+    def view(self, caption: str) -> list[dict[str, Any]]:
+        return [
+            {"type": "text", "text": caption},
+            {"type": "image_url", "image_url": {"url": self._latest.data_url}},
+        ]
+
+    def trim(self, messages: list[Message]) -> list[Message]:
+        with_image = [n for n, message in enumerate(messages) if isinstance(message["content"], list)]
+        old = set(with_image[: -self._settings.keep_screenshots])
+        return [
+            message | {"content": [message["content"][0], _DROPPED]} if n in old else message
+            for n, message in enumerate(messages)
+        ]
+
+
+async def play(settings: WAAConfig, desktop: Desktop, task: Task, agent: Agent) -> Outcome:
+    assignment = Assignment.model_validate(task.answer)
+    async with desktop.episode(assignment.config):
+        await asyncio.sleep(settings.settle_seconds)
+        game = Sitting(desktop, settings, await desktop.screenshot(), await desktop.pointer_range())
+        await game.play(
+            agent, INSTRUCTIONS.format(max_steps=settings.max_steps), game.view(f"Task: {task.input}")
+        )
+        reward, reason = await score(desktop, task.answer, assignment.evaluator, gave_up=game.gave_up)
+    return Outcome(reward, f"{reason} {game.ending}".strip(), game.metrics)
+
+
+def connect(settings: WAAConfig) -> Built:
+    downloads: dict[str, bytes] = {}
+    pairs = zip_longest(settings.base_url, settings.evaluate_url or [])
+    desktops = [Desktop(url, side, settings, downloads) for url, side in pairs]
+    return RemoteAdapter(Pool(desktops, 1, settings.max_outage), partial(play, settings)), load_tasks(
+        settings
+    )
