@@ -1,7 +1,8 @@
 """The one seam between environments and the model that learns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from clawloop.agent.policy import Policy
 from clawloop.core.digest import seed_from
@@ -25,14 +26,24 @@ class Agent:
         self._calls = 0
         self._conversation_start = 0
 
-    async def chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
-        """Answer OpenAI chat messages. Pass the whole history each time."""
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        *,
+        options: Mapping[str, Any] | None = None,
+    ) -> Reply:
+        """Answer OpenAI chat messages. Pass the whole history each time.
+
+        `options` are further fields of the request, like `response_format`.
+        """
         if isinstance(messages, str) or not messages or not all(isinstance(m, dict) for m in messages):
             raise TypeError('agent.chat takes a list of messages, like [{"role": "user", "content": "Hi"}]')
         history = [dict(message) for message in messages]
         self._calls += 1
         seed = seed_from(self.tab.seed, self._calls)
-        request = Request(self.policy.apply(history), list(tools) if tools else None, seed, self._adapter)
+        sent, tools = self.policy.apply(history), list(tools) if tools else None
+        request = Request(sent, tools, seed, self._adapter, dict(options or {}))
         try:
             with self.tab.open():
                 reply = await self._client.send(request)
@@ -44,9 +55,15 @@ class Agent:
             self.turns.append(reply.turn)
         return reply
 
-    def chat_sync(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
+    def chat_sync(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        *,
+        options: Mapping[str, Any] | None = None,
+    ) -> Reply:
         """`chat`, for a plain `def run_episode`."""
-        return self._client.wait_for(self.chat(messages, tools))
+        return self._client.wait_for(self.chat(messages, tools, options=options))
 
     def _record(self, history: list[Message]) -> None:
         # Callers rewrite old turns (ids, dropped images), so only length tells a next turn from a new start.

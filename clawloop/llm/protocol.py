@@ -9,6 +9,8 @@ from clawloop.core.episode import Turn
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import Message, Tool, split_thinking, text_of
 
+LENGTH_OPTIONS = ("max_completion_tokens", "max_tokens")
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -18,6 +20,13 @@ class Request:
     """A local model draws the same reply from the same seed, whatever else is in its batch."""
     adapter: Path | None = None
     """The PEFT folder that a local model answers with. Its contents never change."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The caller's other fields, like `response_format`. What the client's config sets comes first."""
+
+    @property
+    def max_tokens(self) -> int | None:
+        limits = (self.options.get(key) for key in LENGTH_OPTIONS)
+        return next((limit for limit in limits if type(limit) is int and limit > 0), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +56,8 @@ class Reply:
     input_tokens: int | None = None
     output_tokens: int | None = None
     turn: Turn | None = None
+    original: Message = field(default_factory=dict, repr=False, compare=False)
+    """The message as the server sent it, for passing on."""
 
     @classmethod
     def from_message(
@@ -71,7 +82,7 @@ class Reply:
             kept["tool_calls"] = sent
         if finish_reason in (None, "stop"):
             finish_reason = "tool_calls" if calls else "stop"
-        return cls(content, calls, str(finish_reason), kept, input_tokens, output_tokens, turn)
+        return cls(content, calls, str(finish_reason), kept, input_tokens, output_tokens, turn, message)
 
 
 def _normalise_call(call: dict[str, Any], position: int) -> dict[str, Any]:

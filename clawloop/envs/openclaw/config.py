@@ -1,8 +1,36 @@
 """Settings of the openclaw environment."""
 
-from clawloop.config.fields import InputPath, Section
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveInt, Text
+from clawloop.envs.command.config import ProgramConfig, anchored
+from clawloop.envs.protocol import Needs
+
+PACKAGED_TASKS = 24
+
+ProgramName = Annotated[Text, AfterValidator(anchored), MAY_CHANGE]
 
 
-class OpenClawConfig(Section):
+class OpenClawConfig(ProgramConfig):
+    """Which OpenClaw runs, with which tools, on which tasks."""
+
     path: InputPath | None = None
-    """A file of tasks."""
+    """A JSONL, JSON or CSV file of tasks, or a folder of them. Unset, the packaged ones."""
+    grader: Text = "contains"
+    """For tasks that have an answer: exact, contains, number, regex, json, judge, or module:function."""
+    openclaw: ProgramName = "openclaw"
+    """The program's name on PATH, or its path."""
+    node: ProgramName | None = None
+    """The Node that runs it. Unset, the one beside it, or else on PATH."""
+    tools: list[Text] = Field(default_factory=lambda: ["read", "write", "edit", "exec"], min_length=1)
+    """OpenClaw's tools that the agent has. exec is a shell on this machine."""
+    context_window: PositiveInt = 128_000
+    """The model's, in tokens. OpenClaw compacts its history to fit."""
+    max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 2
+    """OpenClaws at a time. Each takes most of a gigabyte."""
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), tasks=None if self.path else PACKAGED_TASKS)

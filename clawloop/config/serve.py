@@ -1,0 +1,46 @@
+"""How live traffic is served, and when it is learned from."""
+
+import ipaddress
+from typing import Annotated
+
+from pydantic import Field, SecretStr
+
+from clawloop.config.fields import InputPath, PositiveFloat, PositiveInt, Section, Text
+
+MAX_BODY_MB = 32.0
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class ServeConfig(Section):
+    """Settings of `clawloop serve`."""
+
+    host: Text = "127.0.0.1"
+    """The address to listen on. Any but loopback requires a token."""
+    port: Annotated[int, Field(strict=True, ge=0, le=65535)] = 30000
+    """0 takes a free one."""
+    token: SecretStr | None = None
+    """Required on every route but /health, once set. Best written as ${oc.env:CLAWLOOP_TOKEN}."""
+    api_key: SecretStr | None = None
+    """A second key that opens chat alone, for an agent that must not rate itself or start steps."""
+    start_from: InputPath | None = None
+    """An earlier run, whose playbook a new output_dir begins with."""
+    learn_after_episodes: PositiveInt | None = None
+    """Start a step once this many rewarded episodes wait."""
+    learn_after_idle_minutes: PositiveFloat | None = None
+    """Start a step once there has been no request for this long."""
+    judge_traffic: bool = True
+    """Have the judge rate turns that got no feedback, by what happened next."""
+    rubric: Text | None = None
+    """What a good reply is, for the judge."""
+    conversation_minutes: PositiveFloat = 30.0
+    """A conversation that is silent for this long has ended, and no longer holds on to its version."""
+    max_body_mb: PositiveFloat = MAX_BODY_MB
+    """The largest request."""
+    max_stored_mb: Annotated[float, Field(ge=1)] = 512.0
+    """Room for stored traffic. The oldest goes first, and what has a reward last."""

@@ -1,0 +1,135 @@
+"""One episode of an outside program: a workspace, an address for the model, and the checks."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from clawloop.agent.agent import Agent
+from clawloop.core.concurrency import in_thread
+from clawloop.core.errors import ConfigError, EpisodeError
+from clawloop.core.messages import Message, shorten
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.command.config import INSTRUCTION, ProgramConfig
+from clawloop.envs.command.workspace import Workspace, open_workspace
+from clawloop.envs.graders import make_grader
+from clawloop.envs.processes import Finished
+from clawloop.llm.factory import Clients
+from clawloop.proxy.episode import MODEL, Endpoint, open_endpoint
+from clawloop.proxy.redaction import redact, secrets_among
+
+_OUTPUT_CHARS = 1_000
+
+
+class Program(Protocol):
+    async def run(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished:
+        """Do the task. `stdout` is the answer."""
+
+    def transcript(self, messages: list[Message]) -> list[Message]:
+        """What is worth learning from in the messages that it sent."""
+
+
+class UserCommand:
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = [find_program(words[0], "command"), *words[1:]]
+
+    async def run(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished:
+        env = {
+            "OPENAI_BASE_URL": endpoint.url,
+            "OPENAI_API_BASE": endpoint.url,
+            "OPENAI_API_KEY": endpoint.key,
+            "OPENAI_MODEL": MODEL,
+            "NO_PROXY": ",".join(filter(None, ["127.0.0.1", workspace.env.get("NO_PROXY")])),
+        }
+        argv = [instruction if word == INSTRUCTION else word for word in self._words]
+        return await workspace.run(argv, "" if INSTRUCTION in self._words else instruction, env)
+
+    def transcript(self, messages: list[Message]) -> list[Message]:
+        return messages
+
+
+def find_program(name: str, key: str) -> str:
+    if (path := shutil.which(name)) is None:
+        raise ConfigError(
+            f"env_config.{key}: {name} is not a program that can be run; check its path and mode"
+        )
+    return os.path.abspath(path)  # noqa: PTH100 (resolving a link would take Python out of its venv)
+
+
+class ProgramAdapter:
+    def __init__(self, program: Program, config: ProgramConfig, clients: Clients) -> None:
+        if config.sandbox:
+            find_program(config.sandbox[0], "sandbox")
+        if unset := [name for name in config.pass_env if name not in os.environ]:
+            raise ConfigError(
+                f"env_config.pass_env: {unset[0]} is not set; export it, or take it off the list"
+            )
+        self.max_concurrency = config.max_concurrency
+        self._program = program
+        self._config = config
+        self._grade_reply = make_grader(config, clients)
+        self._secrets = secrets_among({name: os.environ[name] for name in config.pass_env})
+
+    async def run_episode(self, task: Task, agent: Agent) -> Outcome:
+        async with open_workspace(self._config) as workspace:
+            await in_thread(workspace.add, task.input["files"])
+            try:
+                async with open_endpoint(agent, self._config.max_calls) as endpoint:
+                    answer = await self._play(task.input["instruction"], workspace, endpoint)
+            finally:
+                agent.messages = redact(self._program.transcript(agent.messages), self._secrets)
+            if not agent.messages:
+                raise EpisodeError("the program never called the model; it must read OPENAI_BASE_URL")
+            outcomes = await self._check(task, workspace, answer or "", agent.finish_reason == "length")
+        notes = [outcome.feedback for outcome in outcomes]
+        if answer is None:
+            notes.insert(0, f"The agent was stopped after {endpoint.calls} model calls.")
+        feedback = redact(" ".join(filter(None, notes)), self._secrets)
+        metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
+        return Outcome(min(outcome.reward for outcome in outcomes), feedback, metrics)
+
+    async def _play(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> str | None:
+        """The program's answer, or None if it ran out of calls: its own failure, and so still graded."""
+        running = asyncio.create_task(self._program.run(instruction, workspace, endpoint))
+        try:
+            await asyncio.wait([running, endpoint.halt], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+        if endpoint.halt.done():
+            if failure := endpoint.halt.result():
+                raise failure
+            return None
+        finished = running.result()
+        if finished.returncode is None:
+            raise EpisodeError(f"the program ran for {self._config.timeout:g} s; raise env_config.timeout")
+        if finished.returncode:
+            raise EpisodeError(f"the program exited with {finished.returncode}: {self._output(finished)}")
+        return finished.stdout.strip()
+
+    async def _check(self, task: Task, workspace: Workspace, answer: str, cut_off: bool) -> list[Outcome]:
+        checks, outcomes = task.answer, []
+        if checks["grades_reply"]:
+            asked = replace(task, input=task.input["instruction"], answer=checks["reply"])
+            outcomes.append(await self._grade_reply(asked, answer, cut_off))
+        for name, expected in checks["files"].items():
+            complaint = await in_thread(workspace.complaint_about, name, expected)
+            outcomes.append(Outcome(complaint is None, complaint or ""))
+        if checks["check"]:
+            outcomes.append(await self._run_check(checks["check"], workspace, answer))
+        return outcomes
+
+    async def _run_check(self, command: str, workspace: Workspace, answer: str) -> Outcome:
+        """A check runs what the agent wrote, so one that hangs is the agent's failure."""
+        workspace.folder.mkdir(exist_ok=True)  # the agent may have deleted it
+        finished = await workspace.run(["/bin/sh", "-c", command], answer)
+        if finished.returncode == 0:
+            return Outcome(1)
+        how = "did not end in time" if finished.returncode is None else "failed"
+        return Outcome(0, f"The check `{shorten(command, 300)}` {how}. {self._output(finished)}".strip())
+
+    def _output(self, finished: Finished) -> str:
+        streams = redact([finished.stdout.strip(), finished.stderr.strip()], self._secrets)
+        return "\n".join(text[-_OUTPUT_CHARS:] for text in streams if text)

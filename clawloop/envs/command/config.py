@@ -1,0 +1,67 @@
+"""The `env_config` of environments that run a program."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+
+from clawloop.config.fields import MAY_CHANGE, InputPath, Origin, PositiveFloat, PositiveInt, Text
+from clawloop.envs.graders import GraderConfig
+from clawloop.envs.protocol import Needs
+from clawloop.envs.sources import HeldOutFiles
+
+INSTRUCTION = "{instruction}"
+TYPICAL_CALLS = 4
+
+
+def _split(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def anchored(word: str, info: ValidationInfo) -> str:
+    """Programs start in the task's workspace, so a word that names a file of the user's is made absolute."""
+    folder = info.context.folder if isinstance(info.context, Origin) else Path.cwd()
+    path = os.path.normpath(folder / os.path.expanduser(word))  # noqa: PTH111 (Path's raises on ~nobody)
+    looks_like_path = "/" in word or "." in word.strip(".")
+    return path if looks_like_path and not word.startswith("/") and os.path.exists(path) else word  # noqa: PTH110
+
+
+Words = Annotated[list[Annotated[str, AfterValidator(anchored)]], BeforeValidator(_split)]
+
+
+class ProgramConfig(GraderConfig, HeldOutFiles):
+    """How long a program may run, and what it can reach. `grader` is for tasks that have an `answer`."""
+
+    timeout: Annotated[PositiveFloat, MAY_CHANGE] = 600.0
+    """Seconds for one episode, and again for its check."""
+    max_calls: PositiveInt = 50
+    """Model calls in one episode. The program is then ended, and graded on what it has done."""
+    max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 4
+    """Programs at a time."""
+    pass_env: Annotated[list[Text], MAY_CHANGE] = Field(default_factory=list)
+    """Names of your environment variables that the program gets. It gets no others but PATH and locale."""
+    sandbox: Annotated[Words, MAY_CHANGE] = Field(default_factory=list)
+    """A command that the program and the check are run through. {root} stands for the episode's folder."""
+
+    def needs(self) -> Needs:
+        return Needs(self.roles, calls_per_episode=min(self.max_calls, TYPICAL_CALLS) + len(self.roles))
+
+
+class CommandConfig(ProgramConfig):
+    """The program, and its tasks."""
+
+    command: Annotated[Words, Field(min_length=1)]
+    """Run without a shell. It gets the instruction on stdin or as {instruction}, and prints its answer."""
+    path: InputPath
+    """A JSONL, JSON or CSV file of tasks, or a folder of them."""
+
+    @field_validator("command")
+    @classmethod
+    def _keeps_instruction_apart(cls, words: list[str]) -> list[str]:
+        if words[0] == INSTRUCTION or any(INSTRUCTION in word and word != INSTRUCTION for word in words):
+            raise ValueError(
+                f"{INSTRUCTION} must be an argument of its own, so that a task cannot become code"
+            )
+        return words

@@ -1,0 +1,88 @@
+"""Tasks from a file: an instruction, starting files, and what must hold afterwards."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from difflib import get_close_matches
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+from clawloop.core.task import Task
+from clawloop.envs.command.config import ProgramConfig
+from clawloop.envs.graders import GRADERS
+from clawloop.envs.rows import Row, as_text
+from clawloop.envs.sources import read_tasks
+
+COLUMNS = ("instruction", "files", "answer", "expected_files", "check")
+FILE_TESTS = ("contains", "json")
+
+
+def load_tasks(path: str, config: ProgramConfig) -> Iterator[Task]:
+    """Reads nothing until the first task is asked for."""
+    yield from read_tasks(path, config, COLUMNS, partial(_task, config))
+
+
+def _task(config: ProgramConfig, row: Row) -> Task:
+    if (instruction := row.get("instruction")) is None:
+        raise row.error("needs an `instruction`: what the agent is asked to do")
+    if not isinstance(check := row.get("check"), str | None) or "\0" in as_text(check) + as_text(instruction):
+        raise row.error("`check` must be a shell command, and no text may hold a NUL")
+    files = {name: as_text(content) for name, content in _by_file(row, "files").items()}
+    if clash := next((name for name in files if any(map(files.__contains__, _folders(name)))), None):
+        raise row.error(f"`files` has {clash!r} inside what is also a file; rename one")
+    expected = {name: _expectation(row, name, e) for name, e in _by_file(row, "expected_files").items()}
+    known = {row.find(column) for column in COLUMNS}
+    others = {name: value for name, value in row.values.items() if name not in known}
+    # A misspelt check that was passed over would hand out rewards for nothing.
+    for name in others:
+        if near := get_close_matches(name.lower(), COLUMNS, cutoff=0.8):
+            raise row.error(f"unknown column {name!r}; did you mean {near[0]!r}?")
+
+    answer = row.get("answer")
+    grades_reply = answer is not None or config.rubric is not None or config.grader not in GRADERS
+    if not (grades_reply or expected or check):
+        raise row.error("has no check; give it an `answer`, `expected_files` or a `check` command")
+    try:
+        if answer is not None:
+            config.check_answer(answer)
+    except ValueError as error:
+        raise row.error(str(error)) from None
+    return Task(
+        id="",
+        input={"instruction": as_text(instruction), "files": files},
+        answer={"grades_reply": grades_reply, "reply": answer, "files": expected, "check": check},
+        metadata=others,
+    )
+
+
+def _folders(name: str) -> Iterator[str]:
+    return map(str, PurePosixPath(name).parents)
+
+
+def _by_file(row: Row, column: str) -> dict[str, Any]:
+    value = row.get(column) or {}
+    if isinstance(value, str):  # a CSV cell
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value, strict=False)
+    if not isinstance(value, dict):
+        raise row.error(f'`{column}` must map paths to contents, like {{"notes.txt": "Hello"}}')
+    paths = {name: PurePosixPath(name.replace("\\", "/")) for name in value}
+    for name, path in paths.items():
+        if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
+            raise row.error(f"`{column}` names {name!r}; use a relative path inside the workspace")
+    return {str(path): value[name] for name, path in paths.items()}
+
+
+def _expectation(row: Row, name: str, expected: Any) -> Any:
+    """None for a file that must be gone; else its text, or a mapping with one of `FILE_TESTS`."""
+    if expected is None or type(expected) in (str, int, float):
+        return None if expected is None else as_text(expected)
+    if not (isinstance(expected, dict) and len(expected) == 1 and expected.keys() <= set(FILE_TESTS)):
+        raise row.error(
+            f'`expected_files` for {name!r} must be a text, null, {{"contains": …}} or {{"json": …}}'
+        )
+    if "json" in expected:
+        return expected
+    pieces = expected["contains"]
+    return {"contains": [as_text(piece) for piece in (pieces if isinstance(pieces, list) else [pieces])]}

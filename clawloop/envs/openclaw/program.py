@@ -1,0 +1,109 @@
+"""One headless turn of OpenClaw, with state and settings of its own."""
+
+import json
+import math
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+from clawloop.core.errors import EpisodeError
+from clawloop.core.messages import Message, json_values, shorten
+from clawloop.envs.command.adapter import ProgramAdapter
+from clawloop.envs.command.workspace import Workspace
+from clawloop.envs.openclaw.config import OpenClawConfig
+from clawloop.envs.openclaw.install import OFFLINE, Install
+from clawloop.envs.processes import Finished
+from clawloop.llm.factory import Clients
+from clawloop.proxy.episode import MODEL, Endpoint
+from clawloop.proxy.history import dialogue
+
+DEFAULT_MAX_TOKENS = 4096
+_EXIT_TIMEOUT = 2
+_UNTIDY_END = "Agent exec cleanup failed"
+"""A turn that went well, but left a process running. Its report then lacks the answer."""
+
+
+class OpenClawAdapter(ProgramAdapter):
+    def __init__(self, install: Install, config: OpenClawConfig, clients: Clients) -> None:
+        self._cache = tempfile.TemporaryDirectory(prefix="clawloop-node-", ignore_cleanup_errors=True)
+        max_tokens = clients["task"].config.max_tokens or DEFAULT_MAX_TOKENS
+        super().__init__(OpenClaw(install, config, max_tokens, self._cache.name), config, clients)
+
+    def close(self) -> None:
+        self._cache.cleanup()
+
+
+class OpenClaw:
+    def __init__(self, install: Install, config: OpenClawConfig, max_tokens: int, compile_cache: str) -> None:
+        self._install = install
+        self._config = config
+        self._max_tokens = max_tokens
+        self._compile_cache = compile_cache
+
+    async def run(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished:
+        state, settings = workspace.root / "state", workspace.root / "openclaw.json"
+        state.mkdir()
+        settings.write_text(json.dumps(self._settings(endpoint)))
+        workspace.env["PATH"] = self._install.search_path  # the task's check gets this Node too
+        env = OFFLINE | {
+            "OPENCLAW_STATE_DIR": str(state),
+            "OPENCLAW_CONFIG_PATH": str(settings),
+            "NODE_COMPILE_CACHE": self._compile_cache,
+            "CLAWLOOP_KEY": endpoint.key,
+        }
+        flags = {
+            "--config": settings,
+            "--state-dir": state,
+            "--cwd": workspace.folder,
+            "--message-file": "-",
+            "--timeout": math.ceil(self._config.timeout),
+        }
+        argv = [self._install.program, "agent", "exec", "--json"]
+        argv += [str(word) for flag in flags.items() for word in flag]
+        return _with_answer(await workspace.run(argv, instruction, env), endpoint)
+
+    def transcript(self, messages: list[Message]) -> list[Message]:
+        """OpenClaw's own prompt is long, and differs between episodes only in a temporary path."""
+        return dialogue(messages)
+
+    def _settings(self, endpoint: Endpoint) -> dict[str, Any]:
+        model = {
+            "id": MODEL,
+            "name": MODEL,
+            "contextWindow": self._config.context_window,
+            "maxTokens": self._max_tokens,
+            "reasoning": True,  # or it drops reasoning from the history, which some servers refuse
+            "compat": {"supportsReasoningEffort": False},
+        }
+        provider = {
+            "baseUrl": endpoint.url,
+            "api": "openai-completions",
+            "apiKey": "${CLAWLOOP_KEY}",
+            "timeoutSeconds": math.ceil(self._config.timeout),
+            "models": [model],
+        }
+        off = {"enabled": False}
+        return {
+            "update": {"checkOnStart": False},
+            "telemetry": off,
+            "plugins": off,
+            "memory": {"search": off},
+            "models": {"mode": "replace", "catalogRefresh": off, "providers": {"clawloop": provider}},
+            "agents": {"defaults": {"model": {"primary": f"clawloop/{MODEL}"}, "skills": []}},
+            "tools": {"allow": self._config.tools, "toolSearch": False},
+        }
+
+
+def _with_answer(finished: Finished, endpoint: Endpoint) -> Finished:
+    """OpenClaw prints a JSON report, and the answer is one field of it."""
+    reports = [value for value in json_values(finished.stdout) if isinstance(value, dict) and "ok" in value]
+    if finished.returncode is None or (finished.returncode == _EXIT_TIMEOUT and reports):
+        return replace(finished, returncode=None)
+    if finished.returncode:
+        error = json.dumps(reports[-1].get("error")) if reports else finished.stdout
+        if _UNTIDY_END in error:
+            return replace(finished, returncode=0, stdout=endpoint.last_answer)
+        return replace(finished, stdout=error)
+    if not reports:
+        raise EpisodeError(f"OpenClaw printed no report: {shorten(finished.stdout, 300)!r}")
+    return replace(finished, stdout=str(reports[-1].get("final") or ""))

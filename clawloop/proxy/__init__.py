@@ -1,0 +1,1 @@
+"""The OpenAI chat protocol, from the server's side."""

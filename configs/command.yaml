@@ -1,0 +1,17 @@
+# Teach an agent of your own, without changing it. It only has to read OPENAI_BASE_URL and OPENAI_API_KEY,
+# as the OpenAI SDKs do. It runs on this machine, as you, in a temporary workspace: that is no sandbox.
+env_type: command
+env_config:
+  command: python3 command.py   # gets the instruction on stdin, and prints its answer
+  # command: [my-agent, --task, "{instruction}"]   # or as an argument
+  path: command.csv        # tasks: instruction, files, and any of answer, expected_files, check
+  grader: exact            # for `answer`; or contains, number, regex, json, judge, module:function
+  timeout: 120             # seconds for an episode
+  max_concurrency: 8
+  # pass_env: [PYTHONPATH, SEARCH_API_KEY]   # it gets no other variables of yours but PATH and locale
+
+llm_clients:
+  task: {model: gpt-4o-mini}   # answers whichever model the program asks for; reads OPENAI_API_KEY
+
+n_iterations: 3
+episodes_per_iter: 8
