@@ -90,6 +90,7 @@ async def train_into(
             if resumed:
                 emit(Notice(f"Resuming {path}: {run.episodes.count.total:,} episodes are already paid for."))
             runner = Runner(engine, run.episodes, ledger, emit)
+            runner.skipped_groups, runner.watches_rewards = state.skipped_groups, not result.dry_run
             gate = Gate(runner, splits["val"], config.gate)
             bench = Workbench(
                 config,
@@ -103,7 +104,7 @@ async def train_into(
                 splits["train"],
                 config.episodes_per_iter,
             )
-            with _storing(result, run, ledger), recording_stops(result):
+            with _storing(result, run, ledger, runner), recording_stops(result):
                 await learn(bench, splits[result.split], setup.needs.trials, config.n_iterations, result)
 
 
@@ -124,11 +125,12 @@ def recording_stops(result: Result | Evaluation) -> Iterator[None]:
 
 
 @contextmanager
-def _storing(result: Result, run: RunWriter, ledger: Ledger) -> Iterator[None]:
+def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> Iterator[None]:
     try:
         yield
     finally:
         result.episodes, result.usage = run.episodes.count, ledger.usage
+        result.skipped_groups = runner.skipped_groups
         try:
             run.write(RESULT, result)
         except RunFailed:

@@ -60,6 +60,7 @@ def summarise_run(result: Result) -> str:
         and _gain(result.gain, kept=result.final != result.baseline or result.edits.kept > 0),
         "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {result.iterations} iterations",
         "Episodes": f"{result.episodes.total:,}, of which {result.episodes.errors:,} errored",
+        "Skipped": result.skipped_groups and f"{result.skipped_groups:,} groups with no finished rollout",
         "Cost": _cost(result.usage),
         "Weights": result.run_dir and result.weights and f"{result.run_dir}/{result.weights}",
         "Result": result.run_dir and f"{result.run_dir}/result.json",

@@ -56,6 +56,7 @@ class Workbench:
         return Policy(self.config.system_prompt, self.state.playbook, self.state.weights)
 
     def save(self) -> None:
+        self.state.skipped_groups = self.runner.skipped_groups
         self.run.save(self.state)
 
     async def practise(self, group_size: int = 1, *, keep_turns: bool = False) -> list[Episode]:
@@ -73,7 +74,7 @@ class Workbench:
             for _ in range(group_size):
                 sample = step * self.episodes_per_step + len(jobs)
                 jobs.append(Job(orders[epoch][index], policy, sample, keep_turns=keep_turns))
-        return await self.runner.episodes(jobs)
+        return await self.runner.episodes(jobs, group_size if group_size > 1 else None)
 
     async def judge(self, current: Policy, candidate: Policy) -> Verdict:
         self.reserve_final_test(max(current.playbook.tokens, candidate.playbook.tokens))

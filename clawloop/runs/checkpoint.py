@@ -16,6 +16,7 @@ class Checkpoint(Stored):
     playbook: Playbook = Field(default_factory=Playbook)
     weights: str | None = None
     edits: EditCount = Field(default_factory=EditCount)
+    skipped_groups: int = 0
     learners: dict[str, Any] = Field(default_factory=dict)
     """Each learner's own memory, by its name."""
     log_sizes: dict[str, int] = Field(default_factory=dict)

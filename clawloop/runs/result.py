@@ -60,6 +60,8 @@ class Result(Stored):
     """The PEFT folder that is handed back, relative to the run directory."""
     edits: EditCount = Field(default_factory=EditCount)
     episodes: EpisodeCount = Field(default_factory=EpisodeCount)
+    skipped_groups: int = 0
+    """Groups of train rollouts in which none finished, so that nothing was learned from them."""
     usage: Usage = Usage()
 
 

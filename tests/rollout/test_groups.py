@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clawloop import Task
+from clawloop import Outcome, Task, TrainConfig, register_env, train
 from clawloop.agent.policy import Policy
 from clawloop.config.train import BudgetConfig
 from clawloop.core.episode import Episode
@@ -91,3 +91,22 @@ def test_rewards_that_differed_even_in_an_earlier_sitting_are_not_reported():
 def test_slow_episodes_are_reported_before_their_list_ends(monkeypatch):
     monkeypatch.setattr("clawloop.rollout.runner.SAME_REWARD_PATIENCE", -1)
     assert "all 4 rewards" in play([1] * 8)[1]
+
+
+def test_the_result_counts_skipped_groups_over_all_sittings():
+    class NoPractice:
+        async def run_episode(self, task, agent):
+            return Outcome(1 / (task.split != "train"))
+
+    register_env("no_practice")(lambda config, clients: (NoPractice(), list("abcdefgh")))
+    clients = {"task": {"model": "m", "dry_run_role": "task"}}
+    for count in (1, 2):
+        config = TrainConfig(
+            env_type="no_practice",
+            llm_clients=clients,
+            n_iterations=count,
+            episodes_per_iter=2,
+            output_dir="run",
+        )
+        result = train(config, resume=True, on_event=lambda event: None)
+        assert (result.status, result.skipped_groups) == ("completed", count)
