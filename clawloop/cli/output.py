@@ -11,10 +11,13 @@ import typer
 from clawloop.core.blocking import run_blocking
 from clawloop.core.episode import Usage
 from clawloop.core.events import Listener, print_event, printable
+from clawloop.core.messages import shorten
 from clawloop.runs.result import Evaluation, Gain, Result, Score
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
 _EXIT_CODES = {"failed": EXIT_FAILED, "interrupted": EXIT_INTERRUPTED}
+_MAX_CATEGORIES_SHOWN = 25
+_CATEGORY_CHARS = 40
 
 
 def print_error(message: object) -> None:
@@ -58,6 +61,7 @@ def summarise_run(result: Result) -> str:
         "Final": result.final and _score(result.final),
         "Gain": result.gain
         and _gain(result.gain, kept=result.final != result.baseline or result.edits.kept > 0),
+        **_context(result.baseline),
         "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {result.iterations} iterations",
         "Episodes": f"{result.episodes.total:,}, of which {result.episodes.errors:,} errored",
         "Skipped": result.skipped_groups and f"{result.skipped_groups:,} groups with no finished rollout",
@@ -70,12 +74,13 @@ def summarise_run(result: Result) -> str:
         rows["To go on"] = f"run it again with --resume{raise_cap}"
     elif result.run_dir and result.edits.kept and not result.weights:
         rows["To use it"] = f"clawloop export {shlex.quote(result.run_dir)} --format messages"
-    return _table(result, rows)
+    return _table(result, rows) + _categories({"baseline": result.baseline, "final": result.final})
 
 
 def summarise_evaluation(evaluation: Evaluation) -> str:
     score = _score(evaluation, f"tasks ({evaluation.split})") if evaluation.n else None
-    return _table(evaluation, {"Reward": score, "Cost": _cost(evaluation.usage)})
+    rows = {"Reward": score, **_context(evaluation), "Cost": _cost(evaluation.usage)}
+    return _table(evaluation, rows) + _categories({"reward": evaluation})
 
 
 def _table(result: Result | Evaluation, rows: dict[str, Any]) -> str:
@@ -84,12 +89,50 @@ def _table(result: Result | Evaluation, rows: dict[str, Any]) -> str:
     )
     if result.dry_run:
         title += " This was a dry run: the models were mocks, and the scores mean nothing."
-    return "\n".join(["", title, *(f"  {name:<10}{text}" for name, text in rows.items() if text)])
+    return "\n".join(["", title, *(f"  {name:<12}{text}" for name, text in rows.items() if text)])
 
 
 def _score(score: Score, tasks: str = "test tasks") -> str:
     errors = f" ({score.errors:,} errored episodes left out)" if score.errors else ""
-    return f"{score.reward:.3f} on {score.n:,} {tasks}{errors}"
+    passes = [f"pass^{k} {chance:.3f}" for k, chance in (score.pass_hat_k or {}).items()]
+    reliability = f"; {', '.join(passes)}" if len(passes) > 1 else ""
+    return f"{score.reward:.3f} on {score.n:,} {tasks}{errors}{reliability}"
+
+
+def _context(score: Score | None) -> dict[str, str | None]:
+    """What a score must be read against."""
+    if score is None:
+        return {}
+    free = None if score.do_nothing is None else f"{score.do_nothing:.3f} on the same tasks, with no attempt"
+    return {"Do nothing": free, "Benchmark": score.benchmark}
+
+
+def _categories(scores: dict[str, Score | None]) -> str:
+    """A column for each score that was measured, and a row for each of the largest categories."""
+    measured = {title: score.by_category for title, score in scores.items() if score and score.by_category}
+    first = next(iter(measured.values()), {})
+    if len(first) < 2:
+        return ""
+    columns = {
+        "tasks": {name: f"{each.n:,}" for name, each in first.items()},
+        **{
+            title: {name: f"{each.reward:.3f}" for name, each in categories.items()}
+            for title, categories in measured.items()
+        },
+        "do nothing": {name: f"{e.do_nothing:.3f}" for name, e in first.items() if e.do_nothing is not None},
+    }
+    columns = {title: cells for title, cells in columns.items() if cells}
+    shown = sorted(first, key=lambda name: -first[name].n)[:_MAX_CATEGORIES_SHOWN]
+    rows = [["Category", *columns]]
+    rows += [
+        [shorten(" ".join(name.split()), _CATEGORY_CHARS), *(c.get(name, "-") for c in columns.values())]
+        for name in shown
+    ]
+    width = max(len(row[0]) for row in rows)
+    lines = [f"  {label:<{width}}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in rows]
+    if len(first) > len(shown):
+        lines.append(f"  and {len(first) - len(shown):,} more, in the JSON result")
+    return "\n".join(["", "", *lines])
 
 
 def _gain(gain: Gain, *, kept: bool) -> str:

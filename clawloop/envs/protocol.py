@@ -21,6 +21,8 @@ class Adapter(Protocol):
     - `health_check()`: raises if no episode could succeed; runs before each group of episodes.
     - `close()`: runs once, however the run ends.
     - `max_concurrency`: lowers the run's own.
+    - `do_nothing(tasks)`: the reward of an agent that makes no attempt, for each task. It calls no model.
+    - `benchmark`: its name and version, read once tasks have been played. Both are shown beside a score.
     """
 
     def run_episode(self, task: Task, agent: Agent) -> Outcome | Awaitable[Outcome]:

@@ -1,18 +1,26 @@
 """Scoring an agent on a split, and the gain of one agent over another."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
 from clawloop.agent.policy import Policy
+from clawloop.core.concurrency import call
 from clawloop.core.episode import Episode, Usage
-from clawloop.core.stats import means_by, paired_interval
-from clawloop.core.task import Task
+from clawloop.core.errors import describe
+from clawloop.core.stats import grouped, means_by, paired_interval
+from clawloop.core.task import FULL_REWARD, Task
 from clawloop.envs.splits import clusters_of
 from clawloop.rollout.engine import Job
 from clawloop.rollout.runner import Runner
-from clawloop.runs.result import Gain, Score
+from clawloop.runs.result import CategoryScore, Gain, Score
+
+SUCCESS_TOLERANCE = 1e-6
+
+log = logging.getLogger(__name__)
 
 
 class Played(NamedTuple):
@@ -32,17 +40,27 @@ class Played(NamedTuple):
 class Measurement:
     tasks: Sequence[Task]
     played: list[Played]
+    do_nothing: Mapping[str, float] = field(default_factory=dict)
+    """By task id: of every task that has a reward, or of none."""
+    benchmark: str | None = None
 
     @property
     def rewards(self) -> dict[str, float]:
         """The mean of each task that has one."""
-        return means_by((each.task_id, each.reward) for each in self.played if each.reward is not None)
+        return means_by(self._scored())
 
     @property
     def score(self) -> Score:
         rewards = self.rewards
-        errors = sum(each.reward is None for each in self.played)
-        return Score(reward=fmean(rewards.values()) if rewards else None, n=len(rewards), errors=errors)
+        return Score(
+            reward=fmean(rewards.values()) if rewards else None,
+            n=len(rewards),
+            errors=sum(each.reward is None for each in self.played),
+            pass_hat_k=pass_hat_k(grouped(self._scored()).values()),
+            do_nothing=self._do_nothing_on(rewards),
+            by_category=self._by_category(rewards),
+            benchmark=self.benchmark,
+        )
 
     def gain_over(self, baseline: "Measurement") -> Gain | None:
         before, after = baseline.rewards, self.rewards
@@ -50,10 +68,61 @@ class Measurement:
         differences = [[after[task.id] - before[task.id] for task in group] for group in clusters_of(paired)]
         return Gain(**paired_interval(differences)._asdict()) if paired else None
 
+    def _scored(self) -> Iterable[tuple[str, float]]:
+        return ((each.task_id, each.reward) for each in self.played if each.reward is not None)
+
+    def _do_nothing_on(self, task_ids: Collection[str]) -> float | None:
+        return (
+            fmean(self.do_nothing[task_id] for task_id in task_ids) if task_ids and self.do_nothing else None
+        )
+
+    def _by_category(self, rewards: Mapping[str, float]) -> dict[str, CategoryScore] | None:
+        members: dict[str, list[str]] = {}
+        for task in self.tasks:
+            if task.category is not None and task.id in rewards:
+                members.setdefault(str(task.category), []).append(task.id)
+        return {
+            category: CategoryScore(
+                reward=fmean(rewards[task_id] for task_id in ids),
+                n=len(ids),
+                do_nothing=self._do_nothing_on(ids),
+            )
+            for category, ids in sorted(members.items())
+        } or None
+
+
+def pass_hat_k(trials_by_task: Collection[Sequence[float]]) -> dict[int, float] | None:
+    """For each k, the mean of C(successes, k) / C(trials, k) over the tasks that have k scored trials."""
+    if not all(0 <= reward <= FULL_REWARD for trials in trials_by_task for reward in trials):
+        return None
+    counts = [
+        (sum(reward >= FULL_REWARD - SUCCESS_TOLERANCE for reward in trials), len(trials))
+        for trials in trials_by_task
+    ]
+    return {
+        k: fmean(math.comb(successes, k) / math.comb(n, k) for successes, n in counts if n >= k)
+        for k in range(1, max((n for _, n in counts), default=0) + 1)
+    } or None
+
 
 async def measure(runner: Runner, policy: Policy, tasks: Sequence[Task], trials: int = 1) -> Measurement:
     jobs = [Job(task, policy, trial) for trial in range(trials) for task in tasks]
-    measurement = Measurement(tasks, await runner.play(jobs, Played.of))
-    if not measurement.rewards:
+    played = await runner.play(jobs, Played.of)
+    scored = {each.task_id for each in played if each.reward is not None}
+    if not scored:
         raise runner.failure(f"all {len(jobs)} episodes errored")
-    return measurement
+    adapter = getattr(runner.engine, "adapter", None)
+    do_nothing = await _do_nothing(adapter, [task for task in tasks if task.id in scored])
+    benchmark = getattr(adapter, "benchmark", None)
+    return Measurement(tasks, played, do_nothing, benchmark if isinstance(benchmark, str) else None)
+
+
+async def _do_nothing(adapter: object, tasks: Sequence[Task]) -> dict[str, float]:
+    if (play := getattr(adapter, "do_nothing", None)) is None:
+        return {}
+    try:
+        rewards = await call(play, tasks)
+        return {task.id: float(reward) for task, reward in zip(tasks, rewards, strict=True)}
+    except Exception as error:  # the agent's own score is paid for, and must still be handed back
+        log.warning("The do-nothing score could not be measured: %s", describe(error))
+        return {}

@@ -16,6 +16,12 @@ class Stored(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
+class CategoryScore(Stored):
+    reward: float
+    n: int
+    do_nothing: float | None = None
+
+
 class Score(Stored):
     reward: float | None = None
     """The mean over tasks."""
@@ -23,6 +29,13 @@ class Score(Stored):
     """Tasks that have a reward."""
     errors: int = 0
     """Episodes that have none."""
+    pass_hat_k: dict[int, float] | None = None
+    """pass^k by k: the chance that k tries at a task all get the full reward. For rewards from 0 to 1."""
+    do_nothing: float | None = None
+    """What an agent that makes no attempt scores on the same tasks."""
+    by_category: dict[str, CategoryScore] | None = None
+    benchmark: str | None = None
+    """The name and version of what gave the rewards."""
 
 
 class Gain(Stored):
