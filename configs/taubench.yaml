@@ -1,4 +1,27 @@
+# Customer service with tools and a simulated user, scored by tau-bench's own evaluator.
+# Needs: pip install "clawloop[taubench]", and OPENAI_API_KEY for the models below.
+# An episode is about 20 model calls. See the plan first: clawloop run taubench.yaml --dry-run
 env_type: taubench
-env_config: {}
+env_config:
+  domain: retail  # or airline, telecom, mock
+  task_split: base  # its train and test lists together; its test tasks are held out
+  num_trials: 1  # plays of each test task; 4 gives pass^1 to pass^4
+  # task_ids: [0, 1, 2]  # only these
+  # num_tasks: 40  # only the first so many
+  # max_steps: 200  # agent, user and tool turns; reaching it scores 0
+  # max_concurrency: 8  # if your rate limit needs fewer episodes at a time
+# The agent is sent the benchmark's own prompt and policy; a system_prompt would go before them.
 llm_clients:
-  task: {model: gpt-4o-mini}
+  task: {model: gpt-4o-mini, temperature: 0}
+  user: {model: gpt-4.1, temperature: 0}  # scores compare only under the same simulated user
+  judge: {model: gpt-4.1, temperature: 0}  # called only for tasks that are graded in natural language
+  reflector: {model: gpt-4.1}
+n_iterations: 3
+episodes_per_iter: 16
+splits: {val: 30, test: 40}  # val comes out of the train list; test is the benchmark's own 40
+playbook:
+  trace_tokens: 24000  # these conversations are long
+gate:
+  max_episodes: 90
+budget:
+  max_calls: 12000

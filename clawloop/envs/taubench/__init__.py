@@ -1,14 +1,38 @@
-"""Customer service with tools and a simulated user, scored by tau2."""
+"""The `taubench` environment. Its other modules import tau2, so they load only when it is built."""
 
 from clawloop.config.train import TrainConfig
-from clawloop.core.errors import ConfigError
-from clawloop.envs.protocol import Built
+from clawloop.envs.protocol import Built, Needs
 from clawloop.envs.registry import register_env
 from clawloop.envs.taubench.config import TauBenchConfig
+from clawloop.envs.taubench.package import import_tau2
 from clawloop.llm.factory import Clients
 
+# For the plan alone: a real run counts its tasks, and the calls of its baseline.
+_BASE_TASKS = {"airline": 50, "retail": 114, "telecom": 114, "mock": 9}
+_TYPICAL_CALLS = {"airline": 18, "retail": 20, "telecom": 40, "mock": 4}
 
-@register_env("taubench", config_model=TauBenchConfig, roles=["user"], requires_config=True)
+
+def _needs(settings: TauBenchConfig) -> Needs:
+    listed = _BASE_TASKS[settings.domain] if settings.task_split == "base" else None
+    limits = (listed, settings.task_ids and len(settings.task_ids), settings.num_tasks)
+    return Needs(
+        roles=["user", "judge"],
+        calls_per_episode=min(_TYPICAL_CALLS[settings.domain], settings.max_steps),
+        tasks=min((limit for limit in limits if limit), default=None),
+        trials=settings.num_trials,
+    )
+
+
+@register_env("taubench", config_model=TauBenchConfig, requires_config=True, needs=_needs)
 def build(config: TrainConfig, llm_clients: Clients) -> Built:
-    """Customer service with tools and a simulated user, scored by tau2."""
-    raise ConfigError("env_type: taubench has no adapter yet; only --dry-run works")
+    """Customer service with tools and a simulated user, scored by tau-bench."""
+    settings = TauBenchConfig.model_validate(config.env_config or {})
+    version = import_tau2(settings.domain)
+    from clawloop.envs.taubench.adapter import TauBenchAdapter
+    from clawloop.envs.taubench.domain import load_domain
+    from clawloop.envs.taubench.tasks import choose_tasks
+
+    domain = load_domain(settings.domain)
+    chosen = choose_tasks(domain, settings)
+    scenarios = {task.id: scenario for task, scenario in chosen}
+    return TauBenchAdapter(domain, scenarios, settings, llm_clients, version), [task for task, _ in chosen]

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from clawloop.config.fields import MAY_CHANGE, PositiveInt, Section, Text
+from clawloop.envs.ids import TaskIds
 
 
 class TauBenchConfig(Section):
@@ -10,13 +11,13 @@ class TauBenchConfig(Section):
     """The business whose policy, tools and database the agent works with."""
     task_split: Text = "base"
     """The benchmark's own list of tasks to use; base is its train and test together."""
-    task_ids: list[Text] | None = None
-    """Only these tasks."""
+    task_ids: TaskIds | None = None
+    """Only these tasks of the list."""
     num_tasks: PositiveInt | None = None
-    """At most this many tasks."""
+    """Only the first so many."""
     num_trials: PositiveInt = 1
-    """How often each test task is played."""
+    """How often each test task is played: the largest k of pass^k."""
     max_steps: PositiveInt = 200
-    """Agent, user and tool turns in one episode."""
+    """Agent, user and tool turns in one episode. Reaching it scores 0."""
     max_concurrency: Annotated[PositiveInt | None, MAY_CHANGE] = None
     """Episodes at a time, if fewer than the run's."""
