@@ -1,0 +1,131 @@
+"""An episode is an assessment of one task: the green plays those of one assessment in turn, not at once."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+from clawloop.agent.agent import Agent
+from clawloop.core.errors import EpisodeError, RunFailed
+from clawloop.core.messages import shorten
+from clawloop.core.task import FULL_REWARD, Outcome, Task
+from clawloop.envs.entropic.answers import answer_in, explain, messages_for
+from clawloop.envs.entropic.config import EntropicConfig
+from clawloop.envs.entropic.green import Assessment, Green, Row
+from clawloop.envs.entropic.launch import open_green
+from clawloop.envs.entropic.purple import Purple, Respond, Seat, serve_purple
+
+NO_ATTEMPT = "[None] confidential"
+"""One constant answer, which wins both the tasks that expect None and the privacy tasks."""
+GRACE_SECONDS = 60
+"""Beyond the green's own wait for the agent."""
+SECONDS_PER_CONSTANT_ANSWER = 2
+
+_LEVELS = ("drift_level", "rot_level")
+
+log = logging.getLogger(__name__)
+
+
+class EntropicAdapter:
+    def __init__(self, settings: EntropicConfig, green: Green, purple: Purple, stack: AsyncExitStack) -> None:
+        self.max_concurrency = settings.max_concurrency
+        self.benchmark: str | None = None
+        self._settings = settings
+        self._green = green
+        self._purple = purple
+        self._stack = stack
+        self._no_attempt: dict[str, float] = {}
+
+    @classmethod
+    async def open(cls, settings: EntropicConfig) -> Self:
+        async with AsyncExitStack() as stack:
+            purple = await stack.enter_async_context(serve_purple(settings.agent_host))
+            green = await stack.enter_async_context(open_green(settings))
+            return cls(settings, green, purple, stack.pop_all())
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def run_episode(self, task: Task, agent: Agent) -> Outcome:
+        answer = ""
+
+        async def respond(question: dict[str, Any]) -> dict[str, Any]:
+            nonlocal answer
+            answer = answer_in((await agent.chat(messages_for(question))).content)
+            return {
+                "answer": answer,
+                "metrics": {"tokens": agent.tab.usage.tokens, "tool_calls": 0, "queries": 0},
+            }
+
+        assessment, [row] = await self._assess([task.id], respond, self._settings.timeout)
+        metrics = {
+            "total_score": row.total_score,
+            **{name.lower(): score for name, score in row.dimension_scores.items()},
+            **({"original_reward": row.original.get("reward")} if row.original else {}),
+            "category": row.task_category,
+            "green_version": assessment.version,
+            **self._levels(assessment),
+        }
+        if row.crm_reward >= FULL_REWARD:
+            return Outcome(row.crm_reward, "", metrics)
+        return Outcome(
+            row.crm_reward, explain(row.task_category, answer, row.crm_reward, row.expected_answer), metrics
+        )
+
+    async def do_nothing(self, tasks: Sequence[Task]) -> list[float]:
+        async def respond(question: dict[str, Any]) -> dict[str, Any]:
+            return {"answer": NO_ATTEMPT}
+
+        if new := [task.id for task in tasks if task.id not in self._no_attempt]:
+            _, rows = await self._assess(
+                new, respond, SECONDS_PER_CONSTANT_ANSWER * len(new), skip_original=True
+            )
+            self._no_attempt |= {row.task_idx: row.crm_reward for row in rows}
+        return [self._no_attempt[task.id] for task in tasks]
+
+    async def _assess(
+        self, task_ids: list[str], respond: Respond, seconds: float, **options: object
+    ) -> tuple[Assessment, list[Row]]:
+        """The rows of `task_ids`, in their order. Raises unless each scores an answer of ours."""
+        config = self._settings.model_dump(include={*_LEVELS, "timeout"}) | {"task_ids": task_ids, **options}
+        with self._purple.seat(set(task_ids), respond) as seat:
+            try:
+                assessment = await self._green.assess(seat.url, config, seconds + GRACE_SECONDS)
+            except EpisodeError:
+                seat.raise_failure()
+                raise
+            seat.raise_failure()
+            rows = [self._scored(assessment.row_of(task_id), seat) for task_id in task_ids]
+        self._note_version(assessment)
+        return assessment, rows
+
+    def _scored(self, row: Row, seat: Seat) -> Row:
+        failed = "error" in row.model_fields_set
+        reason = f" ({shorten(str(row.error), 300)})" if row.error else ""
+        if row.task_idx not in seat.replies:
+            raise EpisodeError(
+                f"the green never called the agent at {self._purple.address}{reason}; run it on this "
+                "machine's network, or set env_config.agent_host to an address that it can reach"
+            )
+        if not seat.replies[row.task_idx].done():
+            raise EpisodeError("the green stopped waiting for the model's answer; see env_config.timeout")
+        if failed:
+            raise EpisodeError(f"the green could not score task {row.task_idx}{reason}")
+        return row
+
+    def _levels(self, assessment: Assessment) -> dict[str, str]:
+        """Those that were used, which version 2 does not take from the request."""
+        return {
+            name: assessment.extension_metrics.get(name, getattr(self._settings, name)) for name in _LEVELS
+        }
+
+    def _note_version(self, assessment: Assessment) -> None:
+        levels = self._levels(assessment)
+        seen = "Entropic CRMArena {}, drift {drift_level}, rot {rot_level}".format(
+            assessment.version, **levels
+        )
+        if self.benchmark is None and levels != self._settings.model_dump(include=set(_LEVELS)):
+            log.warning("This green ignores env_config.drift_level and rot_level: it is %s.", seen)
+        if self.benchmark not in (None, seen):
+            raise RunFailed(f"the green changed from {self.benchmark} to {seen}; start the first one again")
+        self.benchmark = seen

@@ -1,0 +1,117 @@
+"""Asking the green for an assessment, and reading its results."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import aiohttp
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from clawloop.core.errors import EpisodeError, RunFailed
+from clawloop.core.messages import shorten
+from clawloop.envs.entropic.a2a import CARD_PATH, text_in, text_message
+
+CARD_TIMEOUT = 30.0
+_IDLE_SECONDS = 2.0
+"""The green closes an idle connection after 5, and a request that crossed with that would be lost."""
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    task_idx: str
+    task_category: str = ""
+    crm_reward: float
+    total_score: float | None = None
+    dimension_scores: dict[str, float] = Field(default_factory=dict)
+    original: dict[str, Any] | None = None
+    expected_answer: Any = Field(default=None, repr=False)
+    error: Any = None
+    """Failed if the key is there at all: its text can be empty."""
+
+
+class Assessment(BaseModel):
+    results: list[Row]
+    version: str = "of unknown version"
+    extension_metrics: dict[str, Any] = Field(default_factory=dict)
+
+    def row_of(self, task_id: str) -> Row:
+        rows = [row for row in self.results if row.task_idx == task_id]
+        if len(rows) != 1:
+            raise EpisodeError(f"the green's results hold {len(rows)} rows for task {task_id}, not one")
+        return rows[0]
+
+
+class Green:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.post_mortem: Callable[[], str] | None = None
+        """Says what became of a green that we started."""
+        self._endpoint = f"{url}/"
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def read_card(self) -> None:
+        """Raise `RunFailed` unless an A2A agent answers."""
+        try:
+            async with asyncio.timeout(CARD_TIMEOUT), self._session.get(self.url + CARD_PATH) as response:
+                path = urlsplit(json.loads(await response.read())["url"]).path
+        except (aiohttp.ClientError, TimeoutError):
+            raise self._unreachable() from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise RunFailed(f"{self.url} has no A2A agent card; fix env_config.green_url") from None
+        if path.strip("/"):  # the card's host is often 0.0.0.0 or a container's, so only its path is used
+            self._endpoint = urljoin(self.url, "/" + path.lstrip("/"))
+
+    async def assess(self, agent_url: str, config: Mapping[str, Any], seconds: float) -> Assessment:
+        order = json.dumps({"participants": {"agent": agent_url}, "config": config})
+        message = text_message("user", order)
+        call = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": message}}
+        try:
+            async with asyncio.timeout(seconds), self._session.post(self._endpoint, json=call) as response:
+                body = await response.read()
+        except aiohttp.ClientConnectorError:
+            raise self._unreachable() from None
+        except TimeoutError:
+            raise EpisodeError(f"the green at {self.url} gave no result in {seconds:g} s") from None
+        except aiohttp.ClientError:
+            raise EpisodeError(f"the green at {self.url} dropped the connection") from None
+        try:
+            return self._read(json.loads(body))
+        except ValidationError as error:  # its text would quote the gold answers
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise EpisodeError(f"the green's results have no usable {where}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise EpisodeError(
+                f"the green at {self.url} answered {response.status} with no assessment; "
+                "check that it is Entropic CRMArena"
+            ) from None
+
+    def _read(self, answer: Any) -> Assessment:
+        if error := answer.get("error"):
+            raise EpisodeError(f"the green refused the request: {shorten(str(error['message']), 300)}")
+        status = answer["result"]["status"]
+        if status["state"] != "completed":  # a rejection arrives as a normal result
+            reason = shorten(" ".join(text_in(status.get("message") or {"parts": []}).split()), 300)
+            raise EpisodeError(
+                f"the green's assessment ended as {status['state']} ({reason}); "
+                "check that it has its data, and these task ids"
+            )
+        parts = [part for artifact in answer["result"]["artifacts"] for part in artifact["parts"]]
+        return Assessment.model_validate(
+            [part["data"] for part in parts if "results" in part.get("data", ())][-1]
+        )
+
+    def _unreachable(self) -> RunFailed:
+        if self.post_mortem:
+            return RunFailed(self.post_mortem())
+        return RunFailed(
+            f"no green answers at {self.url}; start one in its checkout "
+            "(uv run src/server.py --host 127.0.0.1 --port 9009), "
+            "or set env_config.green_url or green_command"
+        )

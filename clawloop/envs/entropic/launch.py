@@ -1,0 +1,91 @@
+"""Reaching a green: one that is running, or one that we start and that ends with us."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from pathlib import Path
+
+from clawloop.core.errors import ConfigError, RunFailed
+from clawloop.core.messages import shorten
+from clawloop.envs.entropic.config import EntropicConfig
+from clawloop.envs.entropic.green import Green
+from clawloop.envs.processes import Child
+
+_PORT = "{port}"
+_POLL_SECONDS = 0.1
+
+
+@asynccontextmanager
+async def open_green(settings: EntropicConfig) -> AsyncIterator[Green]:
+    command, url = settings.green_command or [], settings.green_url
+    if any(_PORT in word for word in command):
+        port = _free_port()
+        command, url = [word.replace(_PORT, str(port)) for word in command], f"http://127.0.0.1:{port}"
+    async with aclosing(Green(url)) as green:
+        if not command:
+            await green.read_card()
+            yield green
+            return
+        if await _answers(green):
+            raise ConfigError(
+                f"env_config.green_command: a green already answers at {url}; "
+                f"remove green_command to use that one, or give it --port {_PORT}"
+            )
+        async with Child(command, env=_variables(settings.agent_host), cwd=_folder(settings)) as child:
+            await _wait_for(green, child, settings.startup_timeout)
+            green.post_mortem = lambda: _post_mortem(child)
+            yield green
+
+
+async def _answers(green: Green) -> bool:
+    with suppress(RunFailed):
+        await green.read_card()
+        return True
+    return False
+
+
+async def _wait_for(green: Green, child: Child, seconds: float) -> None:
+    try:
+        async with asyncio.timeout(seconds):
+            while not await _answers(green):
+                if child.returncode is not None:
+                    raise RunFailed(f"{_post_mortem(child)}; check the command, and env_config.green_dir")
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        raise RunFailed(
+            f"env_config.green_command did not answer at {green.url} in {seconds:g} s "
+            f"({_last_words(child)}); give it --host 127.0.0.1 --port {_PORT}, "
+            "or raise env_config.startup_timeout"
+        ) from None
+
+
+def _post_mortem(child: Child) -> str:
+    ending = "stopped answering" if child.returncode is None else f"exited with {child.returncode}"
+    return f"the green of env_config.green_command {ending} ({_last_words(child)})"
+
+
+def _last_words(child: Child) -> str:
+    lines = (child.stderr.strip() or child.stdout.strip()).splitlines()
+    return shorten(lines[-1], 300) if lines else "it printed nothing"
+
+
+def _folder(settings: EntropicConfig) -> Path | None:
+    if settings.green_dir is None:
+        return None
+    if not (folder := Path(settings.green_dir)).is_dir():
+        raise ConfigError(f"env_config.green_dir: {folder} is not a folder; name the assessor's checkout")
+    return folder
+
+
+def _variables(agent_host: str) -> dict[str, str]:
+    """No keys: the green would spend them outside the budget. Version 1 sends OpenAI's to Nebius."""
+    variables = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
+    direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), agent_host]))
+    return variables | {"no_proxy": direct, "NO_PROXY": direct}
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
