@@ -1,0 +1,19 @@
+"""report.html: one page, with no script and no request, on one run or on several."""
+
+import logging
+from pathlib import Path
+
+from clawloop.core.errors import describe
+from clawloop.runs.directory import REPORT
+
+log = logging.getLogger(__name__)
+
+
+def try_to_report(run_dir: Path) -> None:
+    """A run's own report. Its result is paid for and stored, so no fault here may fail it."""
+    try:
+        from clawloop.report.page import write_report
+
+        write_report([run_dir], run_dir / REPORT)
+    except Exception as error:
+        log.warning("No report was written (%s); `clawloop report %s` tries again.", describe(error), run_dir)

@@ -1,0 +1,93 @@
+"""What the page on several runs says. Each is compared with the first."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from clawloop.core.digest import digest
+from clawloop.report.charts import Chart, Series
+from clawloop.report.single import Headline, gain_axis, tone_of
+from clawloop.report.survey import Survey
+from clawloop.report.transcripts import Side, changes_between
+from clawloop.runs.result import Gain
+
+MAX_CURVES = 6
+
+
+class Match(NamedTuple):
+    """A run against the first: its lead, paired by task, or why there is none."""
+
+    run: Survey
+    lead: Gain | None = None
+    n: int = 0
+    obstacle: str = ""
+
+
+def match(first: Survey, run: Survey) -> Match:
+    if first.split != run.split:
+        return Match(run, obstacle=f"It is scored on {run.split} tasks, and {first.name} on {first.split}.")
+    ours, theirs = ({digest(t.id, t.input, t.answer) for t in each.tasks} for each in (run, first))
+    if ours != theirs:
+        return Match(
+            run,
+            obstacle=f"Their {run.split} tasks differ: {len(ours & theirs):,} of its {len(ours):,} are among "
+            f"the {len(theirs):,} of {first.name}. Runs on the same data with the same splits and "
+            "splits.seed hold out the same tasks.",
+        )
+    if unscored := [each.name for each in (first, run) if not each.after]:
+        return Match(run, obstacle=f"There is no final score for {' or '.join(unscored)}.")
+    if lead := run.measurement(run.after).gain_over(first.measurement(first.after)):
+        return Match(run, lead, len(run.after.keys() & first.after.keys()))
+    return Match(run, obstacle="No task has a reward in both.")
+
+
+def headline(first: Survey, matches: list[Match]) -> Headline:
+    leads = [(each.lead, each.run) for each in matches if each.lead]
+    if not leads:
+        return Headline("unsure", "These runs cannot be compared task by task")
+    tones = [tone_of(lead) for lead, _ in leads]
+    if len(matches) > 1:
+        ahead, behind = tones.count("good"), tones.count("bad")
+        return Headline("plain", f"Of {len(matches)} runs, {ahead} beat {first.name} and {behind} lost to it")
+    name = leads[0][1].name
+    texts = {
+        "good": f"{name} is better than {first.name}",
+        "bad": f"{name} is worse than {first.name}",
+        "unsure": f"{name} is not distinguishable from {first.name}",
+    }
+    return Headline(tones[0], texts[tones[0]])
+
+
+def differing_settings(runs: list[Survey]) -> dict[str, list[object]]:
+    configs = [dict(_flat(run.config)) for run in runs]
+    rows = {key: [config.get(key) for config in configs] for config in configs for key in config}
+    return {key: row for key, row in rows.items() if key != "output_dir" and row.count(row[0]) < len(row)}
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def page_on(runs: list[Survey]) -> dict[str, Any]:
+    first, *others = runs
+    matches = [match(first, run) for run in others]
+    curves = (
+        Series(
+            run.name, f"s{n}", [(s.calls, s.train_reward) for s in run.steps if s.train_reward is not None]
+        )
+        for n, run in enumerate(runs[:MAX_CURVES])
+    )
+    sides = [Side(run.path, run.after) for run in runs]
+    is_pair = len(matches) == 1 and matches[0].lead
+    return {
+        "runs": runs,
+        "matches": matches,
+        "headline": headline(first, matches),
+        "lead_axis": gain_axis([each.lead for each in matches if each.lead]),
+        "learning": Chart.of(curves),
+        "settings": differing_settings(runs),
+        "changes": is_pair and changes_between(first.tasks, *sides),
+    }

@@ -1,0 +1,87 @@
+"""From run directories to one HTML file. The templates escape everything that they are given."""
+
+import base64
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from clawloop.core.files import write_atomically
+from clawloop.core.messages import shorten
+from clawloop.report import comparison, single, transcripts
+from clawloop.report.survey import Survey
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def write_report(run_dirs: Sequence[Path], file: Path) -> None:
+    """The report on one run, or the comparison of several with the first."""
+    runs = [Survey(path, name) for path, name in zip(run_dirs, _names(run_dirs), strict=True)]
+    if len(runs) == 1:
+        page = _templates().get_template("single.html").render(single.page_on(runs[0]))
+    else:
+        page = _templates().get_template("comparison.html").render(comparison.page_on(runs))
+    write_atomically(file, [page.encode(errors="backslashreplace")])
+
+
+def _names(run_dirs: Sequence[Path]) -> list[str]:
+    """As much of each path as tells the runs apart."""
+    paths = [path.resolve() for path in run_dirs]
+    if len({path.name for path in paths}) == len(paths):
+        return [path.name for path in paths]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(shared).as_posix() for path in paths]
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "–" if value is None else format(value, form).replace("-", "−")
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def _tick(value: float) -> str:
+    size, suffix = next(((n, s) for n, s in ((1e6, "M"), (1e3, "k")) if abs(value) >= n), (1, ""))
+    return _figure(value / size, "g") + suffix
+
+
+def _brief(value: object, limit: int) -> str:
+    return shorten(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), limit)
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "reward": lambda value: _figure(value, "z,.3f"),
+        "signed": lambda value: _figure(value, "+z,.3f"),
+        "n": lambda value: _figure(value, ","),
+        "of": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
+        "usd": lambda value: f"${value:,.{2 if value >= 1 else 4}f}" if value else "–",
+        "duration": _duration,
+        "tick": _tick,
+        "brief": _brief,
+        "lines": transcripts.lines_of,
+        "tone": single.tone_of,
+    }
+    style = (_TEMPLATES / "style.css").read_text(encoding="utf-8")
+    templates.globals |= {
+        "style": Markup(style),
+        "style_hash": base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+    }
+    return templates

@@ -1,0 +1,157 @@
+"""The tasks that one agent did better or worse on than another, with a bounded number of transcripts."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from clawloop.core.messages import Message, shorten, text_of
+from clawloop.core.task import Task
+from clawloop.report.survey import Trials
+from clawloop.runs.directory import EPISODES
+from clawloop.runs.images import with_images_inline
+
+MAX_TASKS = 20
+"""Of those that rose, and as many of those that fell."""
+MAX_MESSAGES = 40
+TRANSCRIPT_CHARS = 12_000
+IMAGE_CHARS = 4 * 2**20
+"""Of all a page's images, in base64."""
+
+_SAME = 1e-9
+
+
+class Side(NamedTuple):
+    """One agent's episodes, and the run directory that holds them."""
+
+    home: Path
+    trials: Trials
+
+
+@dataclass
+class Line:
+    role: str
+    text: str
+    calls: str
+    image: str | None = None
+
+
+@dataclass
+class Transcript:
+    reward: float
+    """The task's mean over its `trials`, of which this is one."""
+    trials: int
+    lines: list[Line]
+    left_out: int
+    """Messages cut from the middle."""
+    feedback: str
+
+
+class Change(NamedTuple):
+    task: Task
+    before: Transcript
+    after: Transcript
+
+
+class Group(NamedTuple):
+    count: int
+    shown: list[Change]
+
+
+class Changes(NamedTuple):
+    rose: Group
+    fell: Group
+    same: int
+
+
+def changes_between(tasks: list[Task], before: Side, after: Side) -> Changes:
+    """The largest changes are shown, each by the two trials that differ most."""
+    moves = [
+        (_mean(after, task) - _mean(before, task), task)
+        for task in tasks
+        if task.id in before.trials and task.id in after.trials
+    ]
+    moves.sort(key=lambda move: -abs(move[0]))
+    reader = _Reader()
+
+    def group(*, rose: bool) -> Group:
+        moved = [task for size, task in moves if (size if rose else -size) > _SAME]
+        shown = [
+            Change(task, reader.read(before, task, best=not rose), reader.read(after, task, best=rose))
+            for task in moved[:MAX_TASKS]
+        ]
+        return Group(len(moved), shown)
+
+    fell, rose = group(rose=False), group(rose=True)  # what broke has the first call on the room for images
+    return Changes(rose, fell, len(moves) - rose.count - fell.count)
+
+
+def lines_of(messages: list[Message]) -> list[Line]:
+    limit = TRANSCRIPT_CHARS // max(2, len(messages))
+    return [
+        Line(str(message.get("role")), shorten(_text(message), limit), shorten(_calls(message), limit))
+        for message in messages
+    ]
+
+
+def _mean(side: Side, task: Task) -> float:
+    return fmean(reward for reward, _ in side.trials[task.id].values())
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._room = IMAGE_CHARS
+
+    def read(self, side: Side, task: Task, *, best: bool) -> Transcript:
+        samples = side.trials[task.id].values()
+        _, offset = max(samples) if best else min(samples)
+        with (side.home / EPISODES).open("rb") as file:
+            file.seek(offset)
+            episode = json.loads(file.readline())
+        messages = episode.get("messages", [])
+        left_out = max(0, len(messages) - MAX_MESSAGES)
+        del messages[MAX_MESSAGES // 2 : MAX_MESSAGES // 2 + left_out]
+        lines = lines_of(messages)
+        self._add_last_image(lines, messages, side.home)
+        feedback = shorten(episode.get("feedback", ""), TRANSCRIPT_CHARS // 8)
+        return Transcript(_mean(side, task), len(samples), lines, left_out, feedback)
+
+    def _add_last_image(self, lines: list[Line], messages: list[Message], home: Path) -> None:
+        """An image on another host stays a marker in the text: the page makes no request."""
+        for line, message in zip(reversed(lines), reversed(messages), strict=True):
+            if _image_urls(message):
+                url = _image_urls(*with_images_inline([message], home))[-1]
+                if url.startswith("data:image/") and len(url) <= self._room:
+                    line.image = url
+                    self._room -= len(url)
+                return
+
+
+def _image_urls(message: Message) -> list[str]:
+    urls = []
+    for part in _parts(message, "content"):
+        match part:
+            case {"image_url": {"url": str(url)}}:
+                urls.append(url)
+    return urls
+
+
+def _text(message: Message) -> str:
+    try:
+        return text_of(message).replace("[image_url]", "[image]")
+    except (AttributeError, TypeError):  # an environment's own form of content
+        return str(message["content"])
+
+
+def _calls(message: Message) -> str:
+    calls = []
+    for call in _parts(message, "tool_calls"):
+        match call:
+            case {"function": {"name": name, "arguments": arguments}}:
+                calls.append(f"{name}({arguments})")
+    return "\n".join(calls)
+
+
+def _parts(message: Message, key: str) -> list[Any]:
+    return parts if isinstance(parts := message.get(key), list) else []
