@@ -39,10 +39,14 @@ def validate_config(config: TrainConfig) -> None:
 
 def load_config(path: str | PathLike[str], overrides: Sequence[str] = ()) -> TrainConfig:
     """A valid config from a YAML or JSON file, or from a run directory, with `key=value` overrides."""
+    return check_draft(draft_of(path, overrides)).config
+
+
+def draft_of(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Draft:
     file = Path(path, CONFIG) if Path(path).is_dir() else Path(path)
     if file.name == CONFIG and is_run(file.parent):  # the run may have been moved since it was written
         overrides = [f"output_dir={_quoted(str(file.parent))}", *overrides]
-    return check_draft(read_draft(file, overrides)).config
+    return read_draft(file, overrides)
 
 
 def set_up(config: TrainConfig) -> Setup:
@@ -89,6 +93,10 @@ def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]
             f"mode: {config.mode} trains weights, which an API model does not allow; "
             "set llm_clients.task.provider to local, or mode to harness_learning"
         )
+    if config.learns_weights and config.weights.group_size == 1:
+        yield "weights.group_size: an episode is compared with the rest of its group; use 2 or more"
+    if config.learns_weights and config.llm_clients["task"].temperature == 0:
+        yield "llm_clients.task.temperature: at 0 a group's episodes are all alike and teach nothing; use 1"
     for role, client in config.llm_clients.items():
         key = f"llm_clients.{role}"
         if client.provider == "local" and client.api_base:
@@ -113,10 +121,6 @@ def _training_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:
         yield f"splits: val {val} and test {test} leave nothing to train on; lower them"
     if config.learns_weights and config.episodes_per_iter % (size := config.weights.group_size):
         yield f"episodes_per_iter: must be whole groups, a multiple of weights.group_size ({size})"
-    if config.learns_weights and config.weights.group_size == 1:
-        yield "weights.group_size: an episode is compared with the rest of its group; use 2 or more"
-    if config.learns_weights and config.llm_clients["task"].temperature == 0:
-        yield "llm_clients.task.temperature: at 0 a group's episodes are all alike and teach nothing; use 1"
 
 
 def _quoted(text: str) -> str:

@@ -17,6 +17,7 @@ from clawloop.config.fields import (
 )
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.rollout import RolloutConfig
+from clawloop.config.serve import ServeConfig
 from clawloop.config.sweep import SweepConfig
 from clawloop.config.weights import WeightsConfig
 
@@ -137,6 +138,7 @@ class TrainConfig(AgentConfig):
     """Train episodes in a round."""
     splits: SplitsConfig = Field(default_factory=SplitsConfig)
     rollout: Annotated[RolloutConfig, MAY_CHANGE] = Field(default_factory=RolloutConfig)
+    serve: Annotated[ServeConfig | None, MAY_CHANGE] = None
     sweep: Annotated[SweepConfig | None, MAY_CHANGE] = None
 
     @field_validator("env_config", mode="before")

@@ -15,7 +15,15 @@ from clawloop.config.fields import reveal, reveal_within
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.errors import ClawloopError, ConfigError, EpisodeError, RunFailed
 from clawloop.core.messages import shorten
-from clawloop.llm.protocol import RateLimited, Readjusted, Reply, Request, TransientError, Unreachable
+from clawloop.llm.protocol import (
+    LENGTH_OPTIONS,
+    RateLimited,
+    Readjusted,
+    Reply,
+    Request,
+    TransientError,
+    Unreachable,
+)
 from clawloop.llm.retry import parse_retry_after
 
 CONNECT_TIMEOUT = 3.0
@@ -70,13 +78,15 @@ class ApiBackend:
         body = {"model": self._config.model, "messages": request.messages, **self._sampling}
         if request.tools:
             body["tools"] = request.tools
+        overruled = LENGTH_OPTIONS if self._config.max_tokens else ()
+        options = {key: value for key, value in request.options.items() if key not in overruled}
         try:
             async with asyncio.timeout(self._config.timeout):
                 # The typed `create` spends more time on each request than all the rest of an episode.
                 response = await self._sdk.post(
                     "/chat/completions",
                     cast_to=httpx2.Response,
-                    content=json.dumps(body | self._extra_body).encode(),
+                    content=json.dumps(options | body | self._extra_body).encode(),
                     options={"headers": self._headers},
                 )
         except openai.APIStatusError as error:

@@ -23,13 +23,15 @@ class LocalBackend:
             config.max_tokens or DEFAULT_MAX_TOKENS,
             template_settings if isinstance(template_settings, dict) else {},
         )
+        self._own_limit = config.max_tokens
         spec = ModelSpec(config.model, config.device, config.dtype)
         engines = [other.engine for other in others if isinstance(other, LocalBackend)]
         shared = next((engine for engine in engines if engine.spec == spec), None)
         self.engine = shared or Engine(spec, with_team=not engines)  # torchrun's processes hold one model
 
     async def complete(self, request: Request) -> Reply:
-        return await self.engine.generate(request, self.sampling)
+        limit = self._own_limit or request.max_tokens or DEFAULT_MAX_TOKENS
+        return await self.engine.generate(request, self.sampling._replace(max_tokens=limit))
 
     async def close(self) -> None:
         await self.engine.close()
