@@ -35,5 +35,5 @@ $(VENV)/.local: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.all: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev,local,dask,sweep,taubench,waa]" $(addprefix -r ,$(wildcard .ci/requirements/*.txt))
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev,local,dask,sweep,taubench,tensorboard,waa]" $(addprefix -r ,$(wildcard .ci/requirements/*.txt))
 	touch $@ $(VENV)/.dev $(VENV)/.local

@@ -3,6 +3,7 @@
 from clawloop.agent.agent import Agent
 from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
+from clawloop.core import events
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.protocol import Needs
 from clawloop.envs.registry import ENV_BUILDERS, register_env
@@ -23,6 +24,7 @@ __all__ = [
     "Task",
     "TrainConfig",
     "atrain",
+    "events",
     "load",
     "load_config",
     "register_env",

@@ -12,7 +12,7 @@ from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
 from clawloop.core.blocking import run_blocking
 from clawloop.core.errors import BudgetExhausted, RunFailed, RunStopped
-from clawloop.core.events import Listener, Notice, print_event
+from clawloop.core.events import Listener, Notice, Planned, print_event
 from clawloop.core.messages import count_tokens
 from clawloop.dry_run import NOTICE, as_dry_run, uses_mocks
 from clawloop.envs.registry import ENV_BUILDERS
@@ -25,12 +25,14 @@ from clawloop.learn.workbench import Workbench
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_team
+from clawloop.report import try_to_report
 from clawloop.resume import latest_run_of, new_splits, refuse_changes, resumed_splits
 from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import RESULT
 from clawloop.runs.journal import read_records
 from clawloop.runs.result import Evaluation, Result
+from clawloop.runs.tensorboard import also_to_tensorboard
 from clawloop.runs.writer import RunWriter, claim, new_run_path
 from clawloop.validation import Setup, set_up, validate_config
 
@@ -74,6 +76,8 @@ async def train_into(
             ledger.attach((record for _, record in read_records(run.calls.path)), run.calls.append)
             if resumed := run.has_rewards:
                 refuse_changes(run, setup)
+            if config.tensorboard and not dry_run:
+                emit = stack.enter_context(also_to_tensorboard(path, emit))
 
             clients = await stack.enter_async_context(open_clients(setup.clients(), ledger))
             engine = await stack.enter_async_context(
@@ -83,7 +87,8 @@ async def train_into(
             plan = _plan(setup, splits)
             if not resumed:
                 plan.check_budget()
-            emit(Notice(f"{NOTICE}\n{plan}" if result.dry_run else str(plan)))
+            text = f"{NOTICE}\n{plan}" if result.dry_run else str(plan)
+            emit(Planned(text, dict(plan.sizes), plan.expected_calls))
 
             state = run.begin(config, chain(*splits.values()))
             result.run_dir = None if dry_run else str(path)
@@ -136,6 +141,9 @@ def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> 
         except RunFailed:
             if result.status not in ("failed", "interrupted"):  # else the first cause is the one to tell
                 raise
+        else:
+            if result.run_dir:
+                try_to_report(run.path)
 
 
 def _run_path(setup: Setup, resume: bool) -> Path:

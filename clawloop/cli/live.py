@@ -5,7 +5,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from clawloop.core.events import EpisodeFinished, Event, PhaseStarted, printable
+from clawloop.core.events import EpisodeFinished, Event, PhaseStarted, Planned, printable
 
 
 class LiveDisplay:
@@ -22,6 +22,7 @@ class LiveDisplay:
         )
         self._bar = self._progress.add_task("Starting", total=None, counts="")
         self._rewards = self._total = 0.0
+        self._expected_calls = 0
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -31,7 +32,9 @@ class LiveDisplay:
         self._progress.stop()
 
     def show(self, event: Event) -> None:
-        if isinstance(event, PhaseStarted):
+        if isinstance(event, Planned):
+            self._expected_calls = event.expected_calls
+        elif isinstance(event, PhaseStarted):
             self._progress.remove_task(self._bar)
             self._bar = self._progress.add_task(printable(event.name), total=event.episodes, counts="")
             self._rewards = self._total = 0.0
@@ -39,6 +42,8 @@ class LiveDisplay:
             if event.episode.reward is not None:
                 self._rewards, self._total = self._rewards + 1, self._total + event.episode.reward
             mean = f"reward {self._total / self._rewards:.2f}, " if self._rewards else ""
-            self._progress.update(self._bar, advance=1, counts=f"{mean}{event.spent.calls:,} calls")
+            calls = event.spent.calls
+            expected = f" of about {self._expected_calls:,}" if calls < self._expected_calls else ""
+            self._progress.update(self._bar, advance=1, counts=f"{mean}{calls:,}{expected} calls")
         if line := str(event):
             self._progress.console.out(printable(line), highlight=False)

@@ -137,6 +137,8 @@ class TrainConfig(AgentConfig):
     episodes_per_iter: PositiveInt = 16
     """Train episodes in a round."""
     splits: SplitsConfig = Field(default_factory=SplitsConfig)
+    tensorboard: Annotated[bool, MAY_CHANGE] = False
+    """Also write scores, rewards and cost to tensorboard/ in the run directory."""
     rollout: Annotated[RolloutConfig, MAY_CHANGE] = Field(default_factory=RolloutConfig)
     serve: Annotated[ServeConfig | None, MAY_CHANGE] = None
     sweep: Annotated[SweepConfig | None, MAY_CHANGE] = None

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from clawloop.core.episode import Episode, Usage
+from clawloop.core.task import Split
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,40 @@ class Notice:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True)
+class Planned(Notice):
+    """Comes before any model call."""
+
+    tasks: dict[Split, int]
+    expected_calls: int
+
+
+@dataclass(frozen=True)
+class Scored(Notice):
+    """An agent was measured. There is no final score if nothing was kept."""
+
+    agent: Literal["baseline", "final"]
+    step: int
+    """The steps that this agent has learned for."""
+    split: Split
+    reward: float | None
+    n: int
+    """Tasks that have a reward."""
+    errors: int
+
+
+@dataclass(frozen=True)
+class StepFinished(Notice):
+    """A learner's step is on disk. An iteration has one step, or two in mode full."""
+
+    iteration: int
+    step: int
+    metrics: dict[str, Any]
+    """The learner's part of the step's line in metrics.jsonl: `train_reward`, `errors`, and its own."""
+    spent: Usage
+    """By the whole run so far."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +73,17 @@ class EpisodeFinished:
 
 @dataclass(frozen=True)
 class EditJudged:
+    """The gate has tried a change on val."""
+
     change: str
     kept: bool
     evidence: str
+    step: int
+    wins: int
+    losses: int
+    episodes: int
+    gain: float | None
+    """None if the change was dropped at the screen, which gives no estimate."""
 
     def __str__(self) -> str:
         return f"  {'kept' if self.kept else 'dropped'}: {self.change} ({self.evidence})"

@@ -2,10 +2,11 @@
 
 from dataclasses import asdict
 from statistics import fmean
+from typing import Literal
 
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import BudgetExhausted
-from clawloop.core.events import Notice, PhaseStarted
+from clawloop.core.events import PhaseStarted, Scored, StepFinished
 from clawloop.core.task import Task
 from clawloop.learn.measure import Measurement, measure
 from clawloop.learn.playbook.learner import PlaybookLearner
@@ -20,15 +21,16 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
     learners = learners_for(bench)
     result.iterations, result.edits = bench.state.steps // len(learners), bench.state.edits
 
-    async def take_test(name: str, policy: Policy) -> Measurement:
-        bench.emit(PhaseStarted(name, len(test) * trials))
+    async def take_test(agent: Literal["baseline", "final"], policy: Policy) -> Measurement:
+        bench.emit(PhaseStarted(agent.title(), len(test) * trials))
         measurement = await measure(bench.runner, policy, test, trials)
-        score = measurement.score
-        bench.emit(Notice(f"{name}: {score.reward:.2f} on {score.n:,} {result.split} tasks"))
+        score, step = measurement.score, bench.state.steps if agent == "final" else 0
+        line = f"{agent.title()}: {score.reward:.2f} on {score.n:,} {result.split} tasks"
+        bench.emit(Scored(line, agent, step, result.split, score.reward, score.n, score.errors))
         return measurement
 
     start = Policy(bench.config.system_prompt, bench.state.start)
-    bench.baseline = baseline = await take_test("Baseline", start)
+    bench.baseline = baseline = await take_test("baseline", start)
     result.baseline = baseline.score
     bench.runner.calls_per_episode = int(fmean(each.usage.calls for each in baseline.played))
 
@@ -48,7 +50,7 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
         result.final, result.gain = result.baseline, Gain(mean=0.0, low=0.0, high=0.0)
         return
     bench.ledger.reserve, bench.runner.calls_per_episode = Cost(), 0
-    final = await take_test("Final", policy)
+    final = await take_test("final", policy)
     result.final, result.gain = final.score, final.gain_over(baseline)
 
 
@@ -67,4 +69,5 @@ async def take_step(bench: Workbench, learner: Learner, iteration: int) -> None:
     reward = metrics.get("train_reward")
     outcome = "every episode errored" if reward is None else f"train reward {reward:.2f}"
     note = f"; {metrics['note']}" if metrics.get("note") else ""
-    bench.emit(Notice(f"Iteration {iteration}: {outcome}{note}; {bench.ledger.usage.calls:,} calls so far"))
+    line = f"Iteration {iteration}: {outcome}{note}; {bench.ledger.usage.calls:,} calls so far"
+    bench.emit(StepFinished(line, iteration, bench.state.steps, dict(metrics), bench.ledger.usage))

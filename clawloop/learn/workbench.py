@@ -90,7 +90,8 @@ class Workbench:
             policy=candidate.version,
             evidence=verdict.model_dump(),
         )
-        self.emit(EditJudged(change, verdict.kept, str(verdict)))
+        counts = verdict.model_dump(include={"wins", "losses", "episodes", "gain"})
+        self.emit(EditJudged(change, verdict.kept, str(verdict), self.state.steps + 1, **counts))
 
     def log_edit(self, edit: dict[str, Any], verdict: str, **details: Any) -> None:
         self.run.edits.append({"step": self.state.steps + 1, **edit, "verdict": verdict, **details})

@@ -31,6 +31,7 @@ PLAYBOOK = "playbook.json"
 CHECKPOINTS = "checkpoints"
 STATE = f"{CHECKPOINTS}/state.json"
 RESULT = "result.json"
+REPORT = "report.html"
 
 _MAX_JSON_BYTES = 2**28
 

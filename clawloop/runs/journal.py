@@ -33,7 +33,9 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
     offset = 0
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and line.strip():
+            if not line.endswith(b"\n"):
+                return  # were it still being written, its rest would be read as a line of its own
+            if line.strip():
                 try:
                     yield offset, json.loads(line)
                 except ValueError:

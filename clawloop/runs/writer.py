@@ -27,7 +27,7 @@ RUNS_FOLDER = Path("runs")
 
 _LOCK = ".lock"
 _JOURNALS = (names.CALLS, names.EPISODES, names.EDITS, names.METRICS)
-_OURS = (names.CONFIG, names.TASKS, names.PLAYBOOK, names.RESULT, names.CHECKPOINTS, *_JOURNALS)
+_OURS = (names.CONFIG, names.TASKS, names.PLAYBOOK, names.RESULT, names.REPORT, names.CHECKPOINTS, *_JOURNALS)
 
 
 def new_run_path(name: str) -> Path:
@@ -64,6 +64,8 @@ class RunWriter(RunDir):
         with writing(self.path):
             (self.path / names.CHECKPOINTS).mkdir(exist_ok=True)
             (self.path / names.RESULT).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self.path / names.REPORT).unlink()
         self.save(checkpoint)
         return checkpoint
 
