@@ -71,6 +71,7 @@ def report(seeds: list[int], steps: int, folder: Path, timings: list[dict[str, T
         to_goal = []
         for seed, run in zip(seeds, runs, strict=True):
             line = f"seed {seed}, {side}: " + " ".join(f"{seconds:.1f}" for seconds in run.seconds) + " s"
+            line += f", beside {run.foreign_load:.2f} busy cores"
             if side != SIDES[1]:  # which learns as the first does
                 curve = asyncio.run(held_out_curve(seed, steps, folder / str(seed) / side))
                 to_goal.append(sum(run.seconds[: len(curve) - 1]) if curve[-1] >= GOAL else math.inf)

@@ -12,14 +12,18 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import psutil
+
 import clawloop
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.envs.answers import NoAnswer
 from clawloop.envs.graders import grade_number
 from clawloop.learn.weights import samples
+from clawloop.llm.local.engine import limit_spinning
 from tests.commands import REPO, read_lines
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+limit_spinning()  # for both sides
 
 WEIGHTS = {"group_size": 8, "learning_rate": 3e-4, "rank": 16, "alpha": 32}
 
@@ -48,6 +52,8 @@ class Timing(NamedTuple):
     """What torch reserved on a GPU, or else the process's resident memory."""
     tasks: list
     """In the order that they were played."""
+    foreign_load: float
+    """Cores that other processes kept busy meanwhile. A figure to trust has nearly none."""
 
 
 def measure(side: str, job: Job, folder: Path) -> Timing:
@@ -185,10 +191,17 @@ def peak_bytes(device: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def foreign_cpu_seconds() -> float:
+    machine = psutil.cpu_times()
+    return machine.user + machine.system - time.process_time()
+
+
 SIDES = {"clawloop": run_clawloop, "clawloop, no group skipped": run_clawloop_unskipped, "TRL": run_trl}
 
 if __name__ == "__main__":
     side, folder = sys.argv[1], Path(sys.argv[2])
     job = Job(**json.loads((folder / "job.json").read_text()))
+    started, before = time.perf_counter(), foreign_cpu_seconds()
     seconds, tasks = SIDES[side](job, folder)
-    (folder / "timing.json").write_text(json.dumps(Timing(seconds, peak_bytes(job.device), tasks)))
+    load = (foreign_cpu_seconds() - before) / (time.perf_counter() - started)
+    (folder / "timing.json").write_text(json.dumps(Timing(seconds, peak_bytes(job.device), tasks, load)))

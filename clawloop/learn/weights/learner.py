@@ -9,7 +9,6 @@ from statistics import fmean
 
 from pydantic import BaseModel, Field
 
-from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
@@ -73,7 +72,7 @@ class WeightsLearner:
             bench.emit(Notice("No step trained the weights, so there is no adapter."))
             return policy
         bench.closing_episodes = 0
-        bench.reserve_final_test(policy.playbook.tokens)
+        bench.reserve_final_test(policy)
         bench.emit(PhaseStarted("Choosing the adapter"))
         base = replace(policy, weights=None)
         best = self._memory.best or policy.weights
@@ -127,7 +126,7 @@ class WeightsLearner:
 
     async def _without_adapter(self, base: Policy) -> Policy:
         """A playbook that was gated with an adapter must now stand without it."""
-        bare = replace(base, playbook=Playbook())
+        bare = replace(base, playbook=self._bench.state.start)
         if base.playbook_version in (self._memory.base_playbook, bare.playbook_version):
             return base
         if await self._passes("the playbook, on the base weights", {"op": "playbook"}, bare, base):

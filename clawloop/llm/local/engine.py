@@ -1,6 +1,7 @@
 """The one thread that touches a model. It runs jobs between steps of sampling."""
 
 import asyncio
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -18,6 +19,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 CLOSING_SECONDS = 3.0
+
+
+def limit_spinning() -> None:
+    """Have torch's idle threads sleep soon. It reads this once, when it is imported.
+
+    By default they spin for milliseconds, and sampling is ten times slower if anything else needs a core.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 class ModelSpec(NamedTuple):
@@ -87,6 +97,7 @@ class Engine:
             settle(future, self._failure)
 
     def _work(self) -> None:
+        limit_spinning()
         try:
             from clawloop.llm.local.model import LocalModel
 
