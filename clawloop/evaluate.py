@@ -1,14 +1,14 @@
 """Scoring an agent without training it, and without writing to any run directory."""
 
 from collections.abc import Iterable
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
 from clawloop.agent.policy import Policy
 from clawloop.config.train import TrainConfig
-from clawloop.core.errors import ConfigError
+from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.events import Listener, Notice, PhaseStarted
 from clawloop.core.task import Split, Task
 from clawloop.dry_run import uses_mocks
@@ -16,7 +16,7 @@ from clawloop.learn.measure import measure
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_team
-from clawloop.resume import changed_keys, new_splits, read_tasks, stored_setup
+from clawloop.resume import as_built, changed_keys, new_splits, read_tasks, stored_setup
 from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import EPISODES, RunDir
@@ -93,5 +93,8 @@ def _select(setup: Setup, run: RunDir | None, offered: Iterable[Task | str], spl
     if run:
         changed = changed_keys(stored_setup(run.path), setup, everything=True)
         if not any(key.startswith(("env_", "splits")) for key in changed):
-            return [task for task in run.tasks() if split in (task.split, "all")]
+            stored = [task for task in run.tasks() if split in (task.split, "all")]
+            with suppress(MissingFile):
+                return as_built(stored, read_tasks(offered))
+            return stored
     return read_tasks(offered) if split == "all" else new_splits(setup, offered)[split]

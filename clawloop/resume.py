@@ -83,7 +83,7 @@ def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Sp
         current = {task.id: task for part in new_splits(setup, tasks).values() for task in part}
     except MissingFile:
         return by_split(stored)
-    before, after = ({t.id: encode([t.input, t.answer]) for t in some} for some in (stored, current.values()))
+    before, after = ({t.id: _content(t) for t in some} for some in (stored, current.values()))
     if before != after:
         moved = [
             key for key in changed_keys(stored_setup(run.path), setup, everything=True) if "env_config" in key
@@ -92,5 +92,19 @@ def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Sp
             f"{', '.join(moved) or 'env_config'}: the tasks are not those in {run.path / TASKS}, so the "
             "results would be incomparable; restore the data, or start a new run"
         )
-    # The builder's own objects, which JSON may not have carried whole, in the stored splits and order.
-    return by_split([replace(current[task.id], split=task.split) for task in stored])
+    return by_split(as_built(stored, current.values()))
+
+
+def as_built(stored: list[Task], built: Iterable[Task]) -> list[Task]:
+    """The stored tasks, as the builder's own objects where it still has them: JSON loses types."""
+    own = {task.id: task for task in built}
+    return [
+        replace(twin, split=task.split)
+        if (twin := own.get(task.id)) and _content(twin) == _content(task)
+        else task
+        for task in stored
+    ]
+
+
+def _content(task: Task) -> bytes:
+    return encode([task.input, task.answer])

@@ -1,6 +1,7 @@
 """The front door: from a config to a result."""
 
 import asyncio
+import os
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from itertools import chain
@@ -91,6 +92,7 @@ async def train_into(
             emit(Planned(text, dict(plan.sizes), plan.expected_calls))
 
             state = run.begin(config, chain(*splits.values()))
+            run.remember_modules([config.env_type, *(config.env_config or {}).values()])
             result.run_dir = None if dry_run else str(path)
             if resumed:
                 emit(Notice(f"Resuming {path}: {run.episodes.count.total:,} episodes are already paid for."))
@@ -148,7 +150,7 @@ def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> 
 
 def _run_path(setup: Setup, resume: bool) -> Path:
     if setup.config.output_dir:
-        return Path(setup.config.output_dir).expanduser()
+        return Path(os.path.expanduser(setup.config.output_dir))  # noqa: PTH111 (Path's raises on ~nobody)
     return latest_run_of(setup) if resume else new_run_path(setup.config.env_type)
 
 

@@ -13,9 +13,10 @@ from clawloop.config.draft import Draft, read_draft
 from clawloop.config.llm import TEMPLATE_SETTINGS, LLMClientConfig, Role
 from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.errors import ConfigError
+from clawloop.core.imports import make_importable
 from clawloop.envs.protocol import Builder, Needs
 from clawloop.envs.registry import find_builder, spec_of
-from clawloop.runs.directory import CONFIG, is_run
+from clawloop.runs.directory import CONFIG, RunDir, is_run
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def draft_of(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Draft:
     file = Path(path, CONFIG) if Path(path).is_dir() else Path(path)
     if file.name == CONFIG and is_run(file.parent):  # the run may have been moved since it was written
         overrides = [f"output_dir={_quoted(str(file.parent))}", *overrides]
+        for folder in RunDir(file.parent).manifest.module_folders:
+            make_importable(Path(folder))
     return read_draft(file, overrides)
 
 

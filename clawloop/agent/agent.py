@@ -66,7 +66,11 @@ class Agent:
         return self._client.wait_for(self.chat(messages, tools, options=options))
 
     def _record(self, history: list[Message]) -> None:
-        # Callers rewrite old turns (ids, dropped images), so only length tells a next turn from a new start.
-        if len(history) < len(self.messages) - self._conversation_start:
+        # Callers rewrite old turns (ids, dropped images), but a next turn still holds the earlier replies.
+        if _count_replies(history) < _count_replies(self.messages[self._conversation_start :]):
             self._conversation_start = len(self.messages)
         self.messages[self._conversation_start :] = history
+
+
+def _count_replies(messages: list[Message]) -> int:
+    return sum(message.get("role") == "assistant" for message in messages)

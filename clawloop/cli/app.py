@@ -9,6 +9,7 @@ from clawloop import __version__
 from clawloop.cli import configs, probing, reporting, results, serving, sweeping, training
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
 from clawloop.core.errors import ClawloopError, ConfigError
+from clawloop.core.messages import shorten
 
 # Pretty tracebacks are off because they can show local variables, and so keys.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -48,3 +49,8 @@ def main() -> None:
     except ClawloopError as error:
         print_error(error)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, ConfigError) else EXIT_FAILED)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print_error(f"{shorten(str(error.filename), 200)}: {error.strerror}; check the path")
+        sys.exit(EXIT_BAD_INPUT)

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,17 @@ def make_importable(folder: Path) -> None:
     """Let `folder` hold users' modules. It goes last, so it cannot shadow an installed package."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def module_folders(references: Iterable[object]) -> list[str]:
+    """Where the modules of those that are `module:function` were loaded from."""
+    names = [
+        text.partition(":")[0].partition(".")[0]
+        for text in references
+        if isinstance(text, str) and ":" in text
+    ]
+    files = [Path(file) for name in names if (file := getattr(sys.modules.get(name), "__file__", None))]
+    return sorted({str(file.parents[file.stem == "__init__"]) for file in files})
 
 
 def import_function(reference: str) -> Callable[..., Any]:

@@ -88,10 +88,10 @@ def fewest_episodes(n_val: int, config: GateConfig) -> int:
 
 
 def smallest_visible_gain(n_val: int, config: GateConfig) -> float:
-    """The gain at which z is expected to be 2, for 0-or-1 rewards that differ by chance one time in four."""
+    """The gain at which z is expected to be 2, for 0-or-1 rewards that differ by chance half the time."""
     episodes = look_counts(n_val, config)[-1]
-    half = 2 / min(n_val, episodes)  # solves gain² = 4 (gain / tasks + 0.25 / episodes)
-    return min(1.0, half + math.sqrt(half**2 + 1 / episodes))
+    half = 2 / min(n_val, episodes)  # solves gain² = 4 (gain / tasks + 0.5 / episodes)
+    return min(1.0, half + math.sqrt(half**2 + 2 / episodes))
 
 
 class Gate:
@@ -120,16 +120,18 @@ class Gate:
         ]
         failed = [task for task, reward in scored if reward != FULL_REWARD]
         solved = [task for task, reward in scored if reward == FULL_REWARD][:PROBE_SIZE]
-        half = max(PROBE_SIZE, math.ceil(len(failed) / 2))
+        half = max(2 * PROBE_SIZE, math.ceil(len(failed) / 2))
+        # Where a trial goes on to other tasks, a gain too thin to show here could still be proved.
+        sees_all = self.looks[-1] == self.looks[0] or len(self.val) < 2 * len(self._panel)
         for count in sorted({PROBE_SIZE, half, max(half, len(failed))}):
             pairs = await self._pairs(current, candidate, [(task, 0) for task in failed[:count] + solved])
             wins, losses = await self._confirmed(current, pairs)
             still_failed = sum(pair.current != FULL_REWARD and pair.difference <= 0 for pair in pairs)
             if losses >= CLEAR_HARM and losses > 2 * wins:
                 return Verdict(finding="worse", episodes=len(pairs), wins=wins, losses=losses)
-            if wins >= FEWEST_WINS:
+            if wins >= FEWEST_WINS or (wins > losses and not sees_all):
                 break
-            hopeless = count >= len(failed) or (count >= half and wins == 0)
+            hopeless = count >= len(failed) or (count >= half and wins == 0 and sees_all)
             if hopeless and still_failed >= FEWEST_WINS and still_failed > 2 * wins:
                 return Verdict(finding="no gain", episodes=len(pairs), wins=wins, losses=losses)
         return None

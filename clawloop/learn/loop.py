@@ -1,7 +1,6 @@
 """The learning loop: baseline, steps, final test."""
 
 from dataclasses import asdict
-from statistics import fmean
 from typing import Literal
 
 from clawloop.agent.policy import Policy
@@ -32,7 +31,6 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
     start = Policy(bench.config.system_prompt, bench.state.start)
     bench.baseline = baseline = await take_test("baseline", start)
     result.baseline = baseline.score
-    bench.runner.calls_per_episode = int(fmean(each.usage.calls for each in baseline.played))
 
     try:
         while result.iterations < n_iterations:
@@ -49,7 +47,7 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
     if policy.version == start.version:
         result.final, result.gain = result.baseline, Gain(mean=0.0, low=0.0, high=0.0)
         return
-    bench.ledger.reserve, bench.runner.calls_per_episode = Cost(), 0
+    bench.ledger.reserve = Cost()
     final = await take_test("final", policy)
     result.final, result.gain = final.score, final.gain_over(baseline)
 
@@ -60,7 +58,7 @@ def learners_for(bench: Workbench) -> list[Learner]:
 
 
 async def take_step(bench: Workbench, learner: Learner, iteration: int) -> None:
-    bench.reserve_final_test(bench.state.playbook.tokens)
+    bench.reserve_final_test(bench.policy)
     metrics = await learner.step()
     bench.state.steps += 1
     position = {"iteration": iteration, "step": bench.state.steps, "policy": bench.policy.version}

@@ -52,6 +52,12 @@ class Plan:
         calls = self._calls(episodes) + config.n_iterations * config.learns_playbook
         return min(calls, config.budget.max_calls or calls)
 
+    @property
+    def _calls_if_all_close(self) -> int:
+        config = self.config
+        trials = config.n_iterations * (config.playbook.max_edits + 1)
+        return self.expected_calls + self._calls(trials * look_counts(self.sizes["val"], config.gate)[-1])
+
     def check_budget(self) -> None:
         tokens = math.ceil(self.least_calls * self.tokens_per_call)
         price = self.config.llm_clients["task"].price
@@ -78,6 +84,8 @@ class Plan:
             tasks += " tasks"
         cap = self.config.budget.max_calls
         limit = f"never more than {cap:,}" if cap else "budget.max_calls sets a cap"
+        if self.config.learns_playbook and not cap:
+            limit = f"if every edit is a close call, {self._calls_if_all_close:,}. {limit}"
         gain = smallest_visible_gain(self.sizes["val"], self.config.gate)
         sight = f"The gate can see gains of about {gain:.2f} or more; more val tasks would show smaller ones."
         if self.sizes["val"] < FEWEST_WINS:

@@ -77,8 +77,16 @@ class Workbench:
         return await self.runner.episodes(jobs, group_size if group_size > 1 else None)
 
     async def judge(self, current: Policy, candidate: Policy) -> Verdict:
-        self.reserve_final_test(max(current.playbook.tokens, candidate.playbook.tokens))
-        return await self.gate.judge(current, candidate)
+        """The gate's verdict. A winner whose final test the budget cannot cover ends learning instead."""
+        self.reserve_final_test(max(current, candidate, key=lambda policy: policy.playbook.tokens))
+        verdict = await self.gate.judge(current, candidate)
+        if verdict.kept:
+            cost = self.runner.typical_cost(candidate)
+            self._reserve(candidate, cost, margin=1.0)
+            self.ledger.require(calls=0)
+            self.state.episode_cost = cost
+            self.reserve_final_test(candidate)
+        return verdict
 
     def record_edit(self, change: str, edit: dict[str, Any], candidate: Policy, verdict: Verdict) -> None:
         """Log a gated change. It stands once the state is saved."""
@@ -96,22 +104,26 @@ class Workbench:
     def log_edit(self, edit: dict[str, Any], verdict: str, **details: Any) -> None:
         self.run.edits.append({"step": self.state.steps + 1, **edit, "verdict": verdict, **details})
 
-    def reserve_final_test(self, playbook_tokens: int) -> None:
-        """Set aside the baseline's cost, grown by the playbook in each prompt and by a margin."""
+    def reserve_final_test(self, policy: Policy) -> None:
+        self._reserve(policy, self.state.episode_cost, RESERVE_MARGIN)
+
+    def _reserve(self, policy: Policy, measured: Cost, margin: float) -> None:
+        """Set aside the baseline's cost grown by the playbook, or what the agent has cost since if more."""
         if self.baseline is None:
             return
         played = self.baseline.played
         usage = sum((each.usage for each in played), Usage())
-        added = usage.calls * playbook_tokens
-        price = self.clients["task"].config.price
-        usd = (usage.usd or 0.0) + (added * price.input / 1e6 if price else 0.0)
-        seconds = [each.seconds for each in played]
-        minutes = (
-            sum(seconds) / min(len(seconds), self.runner.engine.max_concurrency) + max(seconds) / 2
-        ) / 60
-        cost = (usage.calls, usage.tokens + added, usd, minutes)
-        share = RESERVE_MARGIN + self.closing_episodes / len(played)
-        self.ledger.reserve = Cost(*(amount * share for amount in cost))
+        added = usage.calls * max(0, policy.playbook.tokens - self.state.start.tokens)
+        grown = Cost.of(usage + self.clients["task"].priced(added, 0), 1 / len(played))
+        each = Cost(*map(max, grown, measured))
+        seconds = [episode.seconds for episode in played]
+        wall = sum(seconds) / min(len(seconds), self.runner.engine.max_concurrency) + max(seconds) / 2
+        each = each._replace(
+            minutes=wall / 60 / len(played) * (each.tokens / grown.tokens if grown.tokens else 1)
+        )
+        self.ledger.reserve = Cost(
+            *(amount * (len(played) * margin + self.closing_episodes) for amount in each)
+        )
 
 
 def train_metrics(episodes: list[Episode]) -> Metrics:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 from typing import Any
@@ -29,11 +30,16 @@ from clawloop.llm.retry import parse_retry_after
 CONNECT_TIMEOUT = 3.0
 
 _BAD_KEY = re.compile(r"invalid.api.key|api.key.(is.)?(not.valid|invalid)|incorrect api key", re.IGNORECASE)
-_NO_CREDIT = re.compile(r"insufficient_quota|credit balance", re.IGNORECASE)
+_NO_CREDIT = re.compile(r"insufficient_quota|credit balance is too low", re.IGNORECASE)
+_REFUSES = r"(unsupported|not support|not allowed|deprecated|unrecognized|only|\"param\")"
+_NO_TEMPERATURE = re.compile(f"{_REFUSES}.{{0,40}}temperature|temperature.{{0,40}}{_REFUSES}", re.IGNORECASE)
 _NO_MODEL = re.compile(
     r"model_not_found|(invalid|unknown|not a valid) model|\bmodel\b.{0,100}(not found|does not exist)",
     re.IGNORECASE,
 )
+
+
+log = logging.getLogger(__name__)
 
 
 def find_key(role: str, config: LLMClientConfig) -> str:
@@ -126,7 +132,7 @@ class ApiBackend:
             kind = RateLimited if status in (429, 529) else TransientError
             return kind(problem, parse_retry_after(response.headers.get("retry-after")))
         # Once the key has worked, a 403 is about this request: some gateways moderate with it.
-        if status == 401 or (status == 403 and not self._has_answered) or _BAD_KEY.search(text):
+        if status == 401 or (not self._has_answered and (status == 403 or _BAD_KEY.search(text))):
             return RunFailed(f"{problem}; check the API key ({key}.api_key)")
         if status in (404, 405) or (_NO_MODEL.search(text) and not self._has_answered):
             return RunFailed(f"{problem}; check {key}.model, and that api_base ends as it should (often /v1)")
@@ -137,8 +143,11 @@ class ApiBackend:
         ):
             self._sampling["max_completion_tokens"] = self._sampling.pop("max_tokens", body["max_tokens"])
             return Readjusted(problem)
-        if "temperature" in body and "temperature" in text:
-            self._sampling.pop("temperature", None)
+        # Once a temperature has been accepted, a refusal that has the word in it is quoting the prompt.
+        accepted = self._has_answered and "temperature" in self._sampling
+        if "temperature" in body and not accepted and _NO_TEMPERATURE.search(text):
+            if self._sampling.pop("temperature", None) is not None:
+                log.warning("%s refuses a temperature, so it samples at its own.", self._config.model)
             return Readjusted(problem)
         return EpisodeError(problem)
 

@@ -11,14 +11,18 @@ from typing import Any, TypeVar
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Usage
-from clawloop.core.errors import ClawloopError, RunFailed, RunStopped
+from clawloop.core.errors import BudgetExhausted, ClawloopError, EpisodeError, RunFailed, RunStopped
 from clawloop.core.messages import Message, Tool, count_message_tokens
 from clawloop.llm.ledger import Meter
-from clawloop.llm.protocol import Backend, Reply, Request, Unreachable
+from clawloop.llm.protocol import Backend, Reply, Request, TransientError, Unreachable
 from clawloop.llm.retry import with_retries
 from clawloop.llm.throttle import Throttle
 
 T = TypeVar("T")
+
+_HELLO = Request([{"role": "user", "content": "Say OK."}])
+_CHECK_RETRIES = 4
+_CHECK_SECONDS = 10.0
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Tab:
     seed: int = 0
     usage: Usage = field(default_factory=Usage)
     failures: dict[str, ClawloopError] = field(default_factory=dict)
+    last_failure: ClawloopError | None = None
+    """Stays, whatever succeeds after it."""
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -57,6 +63,10 @@ class LLMClient:
         self._loop = asyncio.get_running_loop()
         self._from_threads: set[Future[Any]] = set()
         self._closed = False
+        self._last_answered: Request | None = None
+        self._last_fault: TransientError | None = None
+        """Since the last answer."""
+        self._check: asyncio.Task[bool] | None = None
 
     async def chat(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
         tab = _tab.get()
@@ -70,12 +80,9 @@ class LLMClient:
     async def send(self, request: Request) -> Reply:
         tab = _tab.get() or Tab()
         try:
-            reply = await with_retries(lambda: self._attempt(request, tab), self.config.max_retries)
-        except Unreachable as error:
-            tab.failures[self.role] = failure = RunFailed(str(error))
-            raise failure from None
+            reply = await self._send(request, tab)
         except ClawloopError as error:
-            tab.failures[self.role] = error
+            tab.failures[self.role] = tab.last_failure = error
             raise
         tab.failures.pop(self.role, None)
         return reply
@@ -97,28 +104,78 @@ class LLMClient:
 
     async def close(self) -> None:
         self._closed = True
+        if self._check:
+            self._check.cancel()
         for future in self._from_threads.copy():
             future.cancel()
         await self.backend.close()
 
-    async def _attempt(self, request: Request, tab: Tab) -> Reply:
-        async with self._throttle.slot():
-            await self._meter.admit(self.role)
-            tab.usage += Usage(calls=1)
-            reply = await self.backend.complete(request)
-        cost = self.cost_of(request, reply)
-        tab.usage += cost
-        await self._meter.charge(self.role, cost)
-        return reply
-
     def cost_of(self, request: Request, reply: Reply) -> Usage:
         """Tokens and dollars. What a server does not report is estimated, so that caps still hold."""
         sent, received = reply.input_tokens, reply.output_tokens
-        if sent is None:
-            sent = count_message_tokens(request.messages)
-        if received is None:
-            received = count_message_tokens([reply.message])
+        return self.priced(
+            count_message_tokens(request.messages) if sent is None else sent,
+            count_message_tokens([reply.message]) if received is None else received,
+        )
+
+    def priced(self, sent: int, received: int) -> Usage:
         price = self.config.price
         return Usage(
             0, sent, received, (sent * price.input + received * price.output) / 1e6 if price else None
         )
+
+    async def _send(self, request: Request, tab: Tab) -> Reply:
+        try:
+            return await with_retries(lambda: self._attempt(request, tab), self.config.max_retries)
+        except Unreachable as error:
+            raise RunFailed(str(error)) from None
+        except TransientError as error:
+            if self._last_fault and not await self._is_up():
+                raise RunFailed(
+                    f"{error}; it fails other requests too, so try again once it is back"
+                ) from None
+            raise
+        except BudgetExhausted:
+            if self._last_fault and self._last_answered is None:  # retries alone have spent it
+                raise RunFailed(str(self._last_fault)) from None
+            raise
+
+    async def _is_up(self) -> bool:
+        """Is the fault one request's or the server's? Repeat what it last answered, once for everyone."""
+
+        async def ask() -> bool:
+            try:
+                async with asyncio.timeout(self.config.timeout + _CHECK_SECONDS):
+                    await with_retries(
+                        lambda: self._attempt(self._last_answered or _HELLO, Tab()), _CHECK_RETRIES
+                    )
+            except (TransientError, TimeoutError, RunFailed):
+                return False
+            except BudgetExhausted:
+                return self._last_answered is not None
+            except EpisodeError:  # a refusal is an answer
+                pass
+            return True
+
+        if self._check is None or self._check.done():
+            self._check = asyncio.create_task(ask())
+        return await asyncio.shield(self._check)
+
+    async def _attempt(self, request: Request, tab: Tab) -> Reply:
+        try:
+            async with self._throttle.slot():
+                await self._meter.admit(self.role)
+                tab.usage += Usage(calls=1)
+                reply = await self.backend.complete(request)
+        except TransientError as fault:
+            self._last_fault = fault
+            if isinstance(fault, Unreachable):
+                await self._charge(tab, Usage(calls=-1))
+            raise
+        self._last_answered, self._last_fault = request, None
+        await self._charge(tab, self.cost_of(request, reply))
+        return reply
+
+    async def _charge(self, tab: Tab, usage: Usage) -> None:
+        tab.usage += usage
+        await self._meter.charge(self.role, usage)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
 from clawloop.config.train import BudgetConfig
@@ -19,13 +20,17 @@ class Cost(NamedTuple):
     usd: float = 0.0
     minutes: float = 0.0
 
+    @classmethod
+    def of(cls, usage: Usage, times: float = 1.0) -> "Cost":
+        return cls(usage.calls * times, usage.tokens * times, (usage.usd or 0.0) * times)
+
 
 class Meter(Protocol):
     async def admit(self, role: str) -> None:
         """Count a request that is about to be sent, or raise `BudgetExhausted`."""
 
     async def charge(self, role: str, usage: Usage) -> None:
-        """Add the tokens and dollars of a reply."""
+        """Add the tokens and dollars of a reply, or take back a call that was never sent."""
 
 
 class Ledger:
@@ -50,24 +55,21 @@ class Ledger:
 
     @property
     def spent(self) -> Cost:
-        minutes = (time.monotonic() - self._started) / 60
-        return Cost(self.usage.calls, self.usage.tokens, self.usage.usd or 0.0, minutes)
+        return Cost.of(self.usage)._replace(minutes=(time.monotonic() - self._started) / 60)
 
-    def require(self, calls: float) -> None:
-        """Raise `BudgetExhausted` unless `calls` more calls fit, and no other cap is reached."""
-        for name, spent, reserved in zip(Cost._fields, self.spent, self.reserve, strict=True):
-            if (cap := getattr(self.budget, f"max_{name}")) is None:
-                continue
-            left = cap - spent - reserved
-            if left < calls if name == "calls" else left <= 0:
+    def require(self, calls: float, tokens: float = 0.0, usd: float = 0.0) -> None:
+        """Raise `BudgetExhausted` unless this much more fits under every cap, outside the reserve."""
+        amounts = zip(Cost._fields, Cost(calls, tokens, usd), self.spent, self.reserve, strict=True)
+        for name, wanted, spent, reserved in amounts:
+            if (cap := getattr(self.budget, f"max_{name}")) is not None and spent + wanted + reserved > cap:
                 raise BudgetExhausted(f"budget.max_{name} ({cap:g}) is spent")
 
     async def admit(self, role: str) -> None:
-        self.require(calls=1)
+        self.require(calls=1, tokens=1)
         self._add(role, {"calls": 1})
 
     async def charge(self, role: str, usage: Usage) -> None:
-        self._add(role, {key: getattr(usage, key) for key in ("input_tokens", "output_tokens", "usd")})
+        self._add(role, {key: value for key, value in asdict(usage).items() if value != 0})
 
     def _add(self, role: str, usage: Record) -> None:
         self._journal({"role": role, "seconds": round(time.monotonic() - self._started, 3), "usage": usage})

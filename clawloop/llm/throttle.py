@@ -10,6 +10,9 @@ from contextlib import asynccontextmanager
 from clawloop.llm import retry
 from clawloop.llm.protocol import RateLimited
 
+MAX_PAUSES = 3
+"""In a row. After that, requests use up their retries, so a server that refuses all is soon found out."""
+
 
 class Throttle:
     """Open until the first rate limit; then halved at each one, and raised by one per round of successes.
@@ -22,6 +25,7 @@ class Throttle:
         self._in_flight = 0
         self._cuts = 0
         self._paused_until = 0.0
+        self._pauses = 0
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     @asynccontextmanager
@@ -41,13 +45,19 @@ class Throttle:
             yield
         except RateLimited as refusal:
             if cuts_at_start == self._cuts:  # a burst of refusals is one signal
-                if self.limit == 1 and (refusal.retry_after or 0) <= retry.MAX_RETRY_AFTER:
+                if (
+                    self.limit == 1
+                    and self._pauses < MAX_PAUSES
+                    and (refusal.retry_after or 0) <= retry.MAX_RETRY_AFTER
+                ):
+                    self._pauses += 1
                     self._paused_until = time.monotonic() + (refusal.retry_after or retry.FIRST_DELAY)
                 self._cuts += 1
                 self.limit = max(1.0, min(self.limit, self._in_flight) / 2)
             raise
         else:
             self.limit += 1 / self.limit
+            self._pauses = 0
         finally:
             self._in_flight -= 1
             self._wake()

@@ -1,13 +1,15 @@
 """Feeding an adapter's `run_batch` with episodes that are asked for one at a time."""
 
 import asyncio
-import contextvars
 from collections.abc import Callable
 from typing import Any
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import call
+from clawloop.core.episode import Usage
+from clawloop.core.errors import RunStopped
 from clawloop.core.task import Task
+from clawloop.llm.client import Tab
 
 
 class Batcher:
@@ -20,8 +22,7 @@ class Batcher:
 
     async def run_episode(self, task: Task, agent: Agent) -> Any:
         if not self._waiting:
-            # A fresh context: the batch's calls must not all land on the first episode's tab.
-            self._running.add(batch := asyncio.create_task(self._run(), context=contextvars.Context()))
+            self._running.add(batch := asyncio.create_task(self._run()))
             batch.add_done_callback(self._running.discard)
         self._waiting.append((task, agent, outcome := asyncio.get_running_loop().create_future()))
         return await outcome
@@ -34,12 +35,25 @@ class Batcher:
     async def _run(self) -> None:
         tasks, agents, futures = map(list, zip(*self._waiting, strict=True))
         self._waiting = []
+        tab = Tab()
         try:
-            outcomes = list(await call(self._run_batch, tasks, agents))
+            with tab.open():
+                outcomes = list(await call(self._run_batch, tasks, agents))
             if len(outcomes) != len(tasks):
                 raise ValueError(f"run_batch gave {len(outcomes)} outcomes for {len(tasks)} tasks")
         except Exception as error:
             outcomes = [error] * len(tasks)
-        for future, outcome in zip(futures, outcomes, strict=True):
+        # Calls by the user or judge belong to no one episode: all share their cost, and a swallowed failure.
+        owned_up = any(isinstance(outcome, Exception) for outcome in outcomes)
+        if isinstance(tab.last_failure, RunStopped) or (tab.last_failure and not owned_up):
+            outcomes = [tab.last_failure] * len(tasks)
+        for position, (agent, future, outcome) in enumerate(zip(agents, futures, outcomes, strict=True)):
+            agent.tab.usage += _share(tab.usage, position, len(tasks))
             if not future.done():
                 (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+
+
+def _share(usage: Usage, position: int, count: int) -> Usage:
+    whole = (usage.calls, usage.input_tokens, usage.output_tokens)
+    calls, sent, received = ((amount + position) // count for amount in whole)
+    return Usage(calls, sent, received, usage.usd and usage.usd / count)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Coroutine, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
-from clawloop.core.episode import Episode
+from clawloop.agent.policy import Policy
+from clawloop.core.episode import Episode, Usage
 from clawloop.core.errors import BudgetExhausted, RunFailed
 from clawloop.core.events import EpisodeFinished, Listener, Notice
 from clawloop.core.messages import render, shorten
-from clawloop.llm.ledger import Ledger
+from clawloop.llm.ledger import Cost, Ledger
 from clawloop.rollout.engine import Engine, Job
 from clawloop.runs.episodes import EpisodeLog, episode_key
 
@@ -35,11 +36,10 @@ class Runner:
     def __init__(self, engine: Engine, log: EpisodeLog, ledger: Ledger, emit: Listener) -> None:
         self.engine = engine
         self.last_error: str | None = None
-        self.calls_per_episode = 0.0
-        """Once set, a list that the budget cannot finish is not begun."""
         self.skipped_groups = 0
         self.watches_rewards = True
         """Until it has warned, once, that every reward is the same."""
+        self._usage: dict[str, tuple[Usage, int]] = {}
         self._log = log
         self._ledger = ledger
         self._emit = emit
@@ -82,7 +82,7 @@ class Runner:
         kept: dict[int, T] = {}
         fresh = {key: job for job in jobs if (key := _key(job)) not in self._log}
         if fresh:
-            self._ledger.require(calls=len(fresh) * self.calls_per_episode)
+            self.require(len(fresh), jobs[0].policy)
             await self.engine.check()
         queue = iter(fresh.items())
         begin_later = list(fresh)[self.engine.max_concurrency :] if group_size else []
@@ -115,16 +115,30 @@ class Runner:
         self._warn_of_same_rewards()
         return [kept[key] if key in kept else keep(self._read(key)) for key in map(_key, jobs)]
 
+    def typical_cost(self, policy: Policy) -> Cost:
+        """The mean cost of its episodes; before it has any, of the newest policy that has."""
+        usage, count = self._usage.get(policy.version) or next(reversed(self._usage.values()), (Usage(), 1))
+        return Cost.of(usage, 1 / count)
+
+    def require(self, episodes: int, policy: Policy) -> None:
+        """While budget is set aside for later, begin nothing that the rest of it cannot finish."""
+        if any(self._ledger.reserve):
+            each = self.typical_cost(policy)
+            self._ledger.require(
+                episodes * int(each.calls + 0.01), episodes * each.tokens, episodes * each.usd
+            )
+
     def failure(self, what: str) -> RunFailed:
         return RunFailed(f"{what}; the last error: {self.last_error}")
 
     def _read(self, key: int) -> Episode:
-        episode = self._log[key]
+        self._note_usage(episode := self._log[key])
         self.last_error = self.last_error or episode.error
         return episode
 
     def _record(self, episode: Episode, errors_expected: bool) -> None:
         self._log.add(episode)
+        self._note_usage(episode)
         self._emit(EpisodeFinished(episode, self._ledger.usage))
         if episode.error is None:
             self._errors_in_a_row, self._last_rewarded = 0, episode
@@ -136,6 +150,10 @@ class Runner:
             self._errors_shown += 1
             self._emit(Notice(f"An episode errored and is left out of every score: {episode.error}"))
         self.last_error = episode.error
+
+    def _note_usage(self, episode: Episode) -> None:
+        usage, count = self._usage.get(episode.policy, (Usage(), 0))
+        self._usage[episode.policy] = usage + episode.usage, count + 1
 
     def _warn_of_same_rewards(self) -> None:
         episode, count = self._last_rewarded, self._log.count.total - self._log.count.errors

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from clawloop.agent.playbook import Playbook
+from clawloop.llm.ledger import Cost
 from clawloop.runs.result import EditCount, Stored
 
 
@@ -16,6 +17,8 @@ class Checkpoint(Stored):
     playbook: Playbook = Field(default_factory=Playbook)
     weights: str | None = None
     edits: EditCount = Field(default_factory=EditCount)
+    episode_cost: Cost = Cost()
+    """Of the last agent that the gate kept, as measured on val."""
     skipped_groups: int = 0
     learners: dict[str, Any] = Field(default_factory=dict)
     """Each learner's own memory, by its name."""

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
@@ -38,6 +38,8 @@ _MAX_JSON_BYTES = 2**28
 
 class Manifest(Stored):
     format: int = FORMAT
+    module_folders: list[str] = Field(default_factory=list)
+    """Where the user's own environment or grader was found, to look for it there again."""
 
 
 def is_run(path: Path) -> bool:
@@ -51,6 +53,8 @@ class RunDir:
             raise ConfigError(f"{path}: not a run directory (it has no {MANIFEST}); check the path")
         if manifest.format > FORMAT:
             raise ConfigError(f"{path}: written in format {manifest.format} by a newer clawloop; upgrade it")
+
+        self.manifest = manifest
 
     def tasks(self) -> list[Task]:
         return [Task(**record) for _, record in read_records(self.path / TASKS)]

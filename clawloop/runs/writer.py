@@ -15,6 +15,7 @@ from clawloop.config.stored import to_yaml
 from clawloop.config.train import AgentConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import write_atomically, writing
+from clawloop.core.imports import module_folders
 from clawloop.core.task import Task
 from clawloop.runs import directory as names
 from clawloop.runs.checkpoint import Checkpoint
@@ -68,6 +69,10 @@ class RunWriter(RunDir):
             (self.path / names.REPORT).unlink()
         self.save(checkpoint)
         return checkpoint
+
+    def remember_modules(self, references: Iterable[object]) -> None:
+        if folders := module_folders(references):
+            self.write(names.MANIFEST, self.manifest.model_copy(update={"module_folders": folders}))
 
     def save(self, checkpoint: Checkpoint) -> None:
         for journal in self._journals:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from clawloop import ENV_BUILDERS, __version__, register_env
 from clawloop.cli.app import main
-from tests.commands import CLAWLOOP, write_config
+from tests.commands import CLAWLOOP, clawloop, write_config
 from tests.model_server import refusal
 from tests.world import World, scripted, world_config
 
@@ -57,10 +57,24 @@ def test_run_eval_and_export(cli):
     ]
 
 
+@pytest.mark.slow
+def test_a_run_finds_the_module_beside_its_config_and_its_tasks_keep_their_types():
+    Path("sub").mkdir()
+    Path("sub/mine.py").write_text(
+        "from clawloop import Outcome, Task\n"
+        "class Env:\n    def run_episode(self, task, agent): return Outcome(task.answer == (1, 2))\n"
+        "def build(config, clients): return Env(), [Task(n, n, (1, 2)) for n in 'abcdefgh']\n"
+    )
+    config = write_config(world_config(env_type="mine:build", n_iterations=1), "sub/config.json")
+    assert clawloop("run", config).returncode == 0
+    assert json.loads(clawloop("eval", "run", "--json").stdout)["reward"] == 1
+
+
 def test_exit_codes(cli, model_server):
     config = write_config(world_config(model_server(lambda body: refusal(401, "bad key\x1b[2J"))))
     assert "n_iterations: must be" in cli("run", config, "n_iterations=0", code=2).err
     assert "no such file" in cli("validate", "missing.yaml", code=2).err
+    assert "check the path" in cli("validate", "x" * 300, code=2).err
     assert "not a run directory" in cli("export", ".", code=2).err
     assert "OPENAI_API_KEY" in cli("run", config, "llm_clients.task.api_base=null", code=2).err
     failed = cli("run", config, "--json", code=1)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from clawloop.core.events import Notice
+from clawloop.llm.protocol import Reply
 from tests.world import World, train_in, world_config
 
 
@@ -34,6 +35,19 @@ def test_the_final_test_is_paid_for_out_of_what_was_set_aside(cap, spent):
     assert getattr(result.usage, spent) <= next(iter(cap.values()))
 
 
+@pytest.mark.parametrize("cap", range(20_000, 120_000, 20_000))
+def test_an_agent_that_learns_to_cost_more_still_gets_its_final_test(cap):
+    def respond(body):
+        if body["model"] == "reflector":
+            return "Think at length."
+        taught = "Think" in body["messages"][0]["content"]
+        return Reply("right" if taught else "wrong", input_tokens=20, output_tokens=300 if taught else 5)
+
+    result = train_in(respond, budget={"max_tokens": cap}, n_iterations=50)
+    assert (result.status, result.final.n) == ("budget_exhausted", 60)
+    assert result.edits.kept == (cap > 50_000)
+
+
 def test_max_calls_counts_earlier_sittings_and_may_be_raised():
     world = World(repeatable=True)
     first = train_in(world.respond, budget={"max_calls": 500})
@@ -48,4 +62,4 @@ def test_the_plan_comes_before_any_call():
     events = []
     train_in(World().respond, events=events, n_iterations=1)
     assert isinstance(events[0], Notice)
-    assert re.search(r"(?s)60 val.*about 317 model calls.*gains of about 0\.10", events[0].text)
+    assert re.search(r"(?s)60 val.*about 317 model calls.*gains of about 0\.11", events[0].text)

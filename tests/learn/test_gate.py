@@ -44,7 +44,7 @@ def test_looks_and_bounds():
     assert look_counts(1000, GateConfig(max_episodes=200)) == [64, 128, 192]
     assert bounds(0, 3) == pytest.approx((-0.3, 2.0))
     assert bounds(2, 3) == bounds(0, 1) == (1.7, 1.7)
-    assert smallest_visible_gain(12, GateConfig()) == pytest.approx(0.362, abs=0.001)
+    assert smallest_visible_gain(12, GateConfig()) == pytest.approx(0.387, abs=0.001)
 
 
 def test_a_harmful_edit_is_dropped_after_a_few_episodes():
@@ -81,6 +81,11 @@ def test_an_edit_cannot_win_by_erroring_on_tasks():
 def test_a_task_on_which_both_error_is_left_out():
     verdict, _ = judge(lambda n: None if n < 30 else 0.0, lambda n: None if n < 30 else 1.0)
     assert (verdict.kept, verdict.episodes, verdict.gain) == (True, 30, 1)
+
+
+def test_a_large_val_shows_a_gain_too_thin_for_its_first_tasks():
+    verdict, _ = judge(solves(lambda n: n % 2), solves(lambda n: n % 2 or n % 40 == 38), tasks=400)
+    assert verdict.kept
 
 
 def test_few_noisy_tasks_are_repeated_until_a_gain_shows():

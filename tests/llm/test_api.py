@@ -53,11 +53,25 @@ def test_every_passing_fault_is_retried_and_counted(model_server):
 
 
 def test_retries_are_bounded_and_a_time_out_is_one_of_them(model_server):
-    server, ledger = model_server(lambda body: asyncio.sleep(60)), Ledger(BudgetConfig())
-    error = ask(server, ledger=ledger, timeout=0.05, max_retries=2)
+    server = model_server(lambda body: asyncio.sleep(60) if body["messages"] == HELLO else "Up")
+    error = ask(server, timeout=0.4, max_retries=1)
     assert isinstance(error, EpisodeError)
-    assert "no reply in 0.05 s" in str(error)
-    assert ledger.usage.calls == 3
+    assert "no reply in 0.4 s" in str(error)
+    assert sum(body["messages"] == HELLO for body in server.bodies) == 2
+
+
+@pytest.mark.parametrize("status", [500, 429])
+def test_a_server_that_fails_every_request_fails_the_run_after_one_shared_check(model_server, status):
+    server = model_server(lambda body: refusal(status))
+    errors = ask(server, count=8, max_retries=0)
+    assert all(isinstance(error, RunFailed) for error in errors)
+    assert len(server.bodies) < 8 * 3
+
+
+def test_a_refusal_that_quotes_the_prompt_changes_nothing(model_server):
+    server = model_server(lambda body: refusal(400, "Flagged: 'My credit balance? The temperature?'"))
+    assert type(ask(server, temperature=0)) is EpisodeError
+    assert len(server.bodies) == 1
 
 
 def test_retry_after_is_waited_out(model_server):
@@ -123,8 +137,9 @@ def test_a_lasting_refusal_is_named_and_not_retried(model_server, status, messag
 def test_a_dead_server_fails_the_run(model_server):
     server = model_server(str)
     server.stop()
-    error = ask(server)
+    error = ask(server, ledger=(ledger := Ledger(BudgetConfig())))
     assert isinstance(error, RunFailed)
+    assert ledger.usage.calls == 0
     assert f"{server.url} cannot be reached (Connection refused)" in str(error)
 
 
@@ -183,10 +198,10 @@ def test_missing_usage_is_estimated_so_that_caps_hold(model_server):
 
 
 def test_max_calls_holds_against_retries_and_requests_in_flight(model_server):
-    server = model_server(lambda body: refusal(500))
+    server = model_server(lambda body: "Hi" if len(server.bodies) == 1 else refusal(500))
     errors = ask(server, count=20, ledger=Ledger(BudgetConfig(max_calls=30)))
     assert len(server.bodies) == 30
-    assert all(isinstance(error, BudgetExhausted) for error in errors)
+    assert sum(isinstance(error, BudgetExhausted) for error in errors) == 19
 
 
 def test_what_is_meant_for_openai_goes_nowhere_else(model_server, monkeypatch):

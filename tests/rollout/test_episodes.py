@@ -123,15 +123,16 @@ def test_an_error_is_never_a_reward(fault, error):
     assert run(respond, resume=True, run_episode=run_episode)[0] == result
 
 
-def test_a_swallowed_failure_of_the_judge_is_an_error_too():
+@pytest.mark.parametrize("method", ["run_episode", "run_batch"])
+def test_a_swallowed_failure_of_the_judge_is_an_error_too(method):
     @register_env("judged", roles=["judge"])
     def build(config, clients):
         async def run_episode(task, agent):
             with suppress(Exception):
                 await clients["judge"].chat(user("?"))
-            return Outcome(0)
+            return Outcome(0) if method == "run_episode" else [Outcome(0)] * len(task)
 
-        return SimpleNamespace(run_episode=run_episode), TASKS
+        return SimpleNamespace(**{method: run_episode}), TASKS
 
     def respond(body):
         raise EpisodeError("judge is down")
@@ -199,7 +200,7 @@ def test_the_whole_conversation_is_recorded_once_without_the_prompt():
         history = user("one")
         history += [(await agent.chat(history)).message, *user("two")]
         await agent.chat(history)
-        await agent.chat(user("afresh"))
+        await agent.chat(user("a") * 4)
         return Outcome(1, metrics={"tags": {"a"}})
 
     _, episodes = run(run_episode=run_episode, settings={"system_prompt": "Hidden."})
@@ -208,7 +209,7 @@ def test_the_whole_conversation_is_recorded_once_without_the_prompt():
         "ok",
         "two",
         "ok",
-        "afresh",
+        *"aaaa",
         "ok",
     ]
     assert (episodes[0]["usage"]["calls"], episodes[0]["metrics"]) == (3, {"tags": ["a"]})

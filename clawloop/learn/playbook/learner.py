@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import BaseModel, Field
@@ -10,20 +11,27 @@ from clawloop.agent.policy import Policy
 from clawloop.core.episode import Episode
 from clawloop.core.events import PhaseStarted
 from clawloop.core.messages import SYSTEM_ROLES, count_message_tokens, shorten
+from clawloop.learn.gate import FEWEST_WINS
 from clawloop.learn.playbook.edits import Edit, Inapplicable, apply_edit
 from clawloop.learn.playbook.parsing import parse_edits
 from clawloop.learn.playbook.reflector import part_by_success, reflect
 from clawloop.learn.workbench import Metrics, Workbench, train_metrics
 
-MAX_TRIES = 2
+MAX_TRIES = 3
+CLOSE_CALL_Z = 1.0
+NEAR_MISS_SHARE = 0.05
+"""Of val. So only a val too small to prove each rule alone has near misses."""
 
 
 class Rejection(BaseModel):
-    change: str
+    edit: Edit
     reason: str
     tries: int = 1
     close_call_against: str | None = None
     """The policy that it nearly beat. Against a later one it gets another try."""
+
+    def is_due(self, current: Policy) -> bool:
+        return self.close_call_against not in (None, current.version) and self.tries < MAX_TRIES
 
 
 class Memory(BaseModel):
@@ -31,6 +39,10 @@ class Memory(BaseModel):
     """Edits of the step in progress that are still to be judged; None between steps."""
     metrics: Metrics = Field(default_factory=dict)
     rejected: dict[str, Rejection] = Field(default_factory=dict)
+    near_misses: list[tuple[Edit, int]] = Field(default_factory=list)
+    """Rules that won tasks and lost none, but too few to count, with their wins."""
+    pooled: int = 1
+    """How many near misses there were when they were last tried together."""
     entries_made: int = 0
     examples_rejected: int = 0
     next_example_step: int = 0
@@ -52,9 +64,7 @@ class PlaybookLearner:
             return await self.learn_from([])
         bench = self._bench
         # Practice is wasted unless what follows it can be paid for too.
-        bench.ledger.require(
-            (bench.episodes_per_step + bench.gate.looks[0]) * bench.runner.calls_per_episode + 1
-        )
+        bench.runner.require(bench.episodes_per_step + bench.gate.looks[0], bench.policy)
         return await self.learn_from(await bench.practise())
 
     async def learn_from(self, episodes: Sequence[Episode]) -> Metrics:
@@ -67,6 +77,9 @@ class PlaybookLearner:
             self._bench.save()
             await self._try(memory.pending[0])
             del memory.pending[0]
+        if len(memory.near_misses) > memory.pooled:
+            self._bench.save()
+            await self._try_pool()
         memory.pending = None
         return memory.metrics | {"playbook_tokens": self._bench.state.playbook.tokens}
 
@@ -77,24 +90,30 @@ class PlaybookLearner:
         bench, metrics = self._bench, self._memory.metrics
         failures, successes = part_by_success(episodes)
         if not failures:
-            metrics["note"] = "no failure to learn from"
+            metrics["note"] = "no failure to learn from" if successes else None
             return []
         if not await bench.gate.has_room(bench.policy):
             metrics["note"] = "val is already perfect, so no edit could be kept"
             return []
-        rejected = [f"{each.change}: {each.reason}" for each in self._memory.rejected.values()]
-        reply = await reflect(bench.clients["reflector"], bench.policy, episodes, rejected, self._config)
+        rejected = [f"{each.edit.describe(300)}: {each.reason}" for each in self._memory.rejected.values()]
+        reply = await reflect(
+            bench.clients["reflector"], bench.ledger, bench.policy, episodes, rejected, self._config
+        )
+        edits = []
         if reply.finish_reason in ("length", "content_filter"):
-            edits, metrics["note"] = (
-                [],
-                "the reflector's reply was cut off (see llm_clients.reflector.max_tokens)",
-            )
+            metrics["note"] = "the reflector's reply was cut off (see llm_clients.reflector.max_tokens)"
         elif not (edits := parse_edits(reply.content)):
             metrics["note"] = f"the reflector proposed nothing: {shorten(reply.content, 80)!r}"
         distinct: dict[str, Edit] = {}
         for edit in edits:
             distinct.setdefault(edit.key, edit)
-        return list(distinct.values())[: self._config.max_edits] + self._example_from(successes)
+        new_first = sorted(distinct.values(), key=lambda edit: edit.key in self._memory.rejected)
+        due = [
+            each.edit
+            for key, each in self._memory.rejected.items()
+            if key not in distinct and each.is_due(bench.policy)
+        ]
+        return new_first[: self._config.max_edits] + due + self._example_from(successes)
 
     def _example_from(self, successes: Sequence[Episode]) -> list[Edit]:
         """The shortest clean success, since every later call pays for it. Rejections make offers rarer."""
@@ -122,11 +141,13 @@ class PlaybookLearner:
         if not await bench.gate.has_room(current):
             return bench.log_edit(record, "skipped", reason="val is already perfect")
         earlier = memory.rejected.get(edit.key)
-        if earlier and (earlier.close_call_against in (None, current.version) or earlier.tries >= MAX_TRIES):
+        if earlier and not earlier.is_due(current):
             return bench.log_edit(record, "skipped", reason="it was already rejected")
         try:
             playbook = apply_edit(current.playbook, edit, self._config, memory.entries_made + 1)
         except Inapplicable as reason:
+            if earlier:
+                earlier.close_call_against = None
             return bench.log_edit(record, "skipped", reason=str(reason))
 
         bench.emit(PhaseStarted(f"Testing: {edit.describe(40)}"))
@@ -140,12 +161,42 @@ class PlaybookLearner:
             record["id"] = edit.id or playbook.entries[-1].id
         else:
             memory.rejected[edit.key] = Rejection(
-                change=edit.describe(300),
+                edit=edit,
                 reason=verdict.finding,
                 tries=earlier.tries + 1 if earlier else 1,
-                close_call_against=current.version if verdict.finding == "unproven" else None,
+                close_call_against=current.version if (verdict.z or 0) >= CLOSE_CALL_Z else None,
             )
+            is_near = not verdict.losses and FEWEST_WINS > verdict.wins >= NEAR_MISS_SHARE * len(
+                bench.gate.val
+            )
+            if is_near and edit.op == "add" and not edit.messages and not earlier:
+                memory.near_misses.append((edit, verdict.wins))
             if edit.messages:
                 memory.examples_rejected += 1
                 memory.next_example_step = bench.state.steps + 2**memory.examples_rejected
         return bench.record_edit(edit.describe(100), record, candidate, verdict)
+
+    async def _try_pool(self) -> None:
+        """Gate the near misses as one change: together they may win enough tasks."""
+        bench, memory = self._bench, self._memory
+        current, playbook, added = bench.policy, bench.policy.playbook, []
+        for edit, _ in memory.near_misses:
+            with suppress(Inapplicable):
+                playbook = apply_edit(playbook, edit, self._config, memory.entries_made + len(added) + 1)
+                added.append((edit, playbook.entries[-1].id))
+        if len(added) < 2 or sum(wins for _, wins in memory.near_misses) < FEWEST_WINS:
+            return
+        candidate = replace(current, playbook=playbook)
+        verdict = await bench.judge(current, candidate)
+        memory.pooled = len(memory.near_misses)
+        for edit, entry_id in added:
+            record = edit.model_dump(exclude_none=True) | {"pooled": len(added)}
+            if verdict.kept:
+                record["id"] = entry_id
+                memory.rejected.pop(edit.key, None)
+            bench.record_edit(f"{edit.describe(100)} in a pool of {len(added)}", record, candidate, verdict)
+        if verdict.kept:
+            bench.state.playbook = playbook
+            memory.entries_made += len(added)
+            memory.metrics["val_reward"] = verdict.val_reward
+            memory.near_misses, memory.pooled = [], 1

@@ -12,6 +12,7 @@ _OPS = {"add": "add", "revise": "revise", "update": "revise", "remove": "remove"
 _LOOKS_LIKE_EDITS = re.compile(r"""["']?\b(edits|op)["']?\s*:\s*["'\[]|^\s*(```\w*\s*)?(\{|\[\s*["{])""")
 _LIST_ITEM = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+(.+)$", re.MULTILINE)
 _LABEL = re.compile(r"^(?:new )?rule(?: \d+)?\s*:\s*", re.IGNORECASE)
+_LABELLED = re.compile(r"^\**(?:new )?rule(?: \d+)?\**:\** *(\S.*)$", re.IGNORECASE | re.MULTILINE)
 _DECLINES = re.compile(
     r"^(none\W*$|n/a|nothing to|no (further |new |more )?(edit|change|rule|improvement)s?\b|"
     r"(i'm |i am )?sorry|i (cannot|can't|have no|don't|do not))",
@@ -27,7 +28,7 @@ def parse_edits(reply: str) -> list[Edit]:
     if _LOOKS_LIKE_EDITS.search(reply):
         return _loose_edits(reply)
     text = re.sub(r"^```\w*\s*$", "", reply, flags=re.MULTILINE).strip()
-    lines = _LIST_ITEM.findall(text) or [re.sub(r"\A[^\n]*:\s*\n", "", text)]
+    lines = _LABELLED.findall(text) or _LIST_ITEM.findall(text) or [re.sub(r"\A[^\n]*:\s*\n", "", text)]
     rules = [_tidy(line) for line in lines]
     return [
         Edit(op="add", text=rule)
@@ -38,7 +39,8 @@ def parse_edits(reply: str) -> list[Edit]:
 
 def _edit_items(value: Any, reply: str) -> list[Any] | None:
     if isinstance(value, dict):
-        items = _lower_keys(value).get("edits")
+        keys = _lower_keys(value)
+        items = keys.get("edits", keys.get("rules"))
         return items if isinstance(items, list) else [items] if isinstance(items, dict) else None
     if value and all(isinstance(item, dict) and "op" in _lower_keys(item) for item in value):
         return list(value)
@@ -61,7 +63,8 @@ def _read_item(item: Any) -> Edit | None:
     if not isinstance(item, dict):
         return None
     item = _lower_keys(item)
-    op, text = _OPS.get(str(item.get("op", "add")).strip().lower()), item.get("text") or ""
+    op = _OPS.get(str(item.get("op", "add")).strip().lower())
+    text = item.get("text") or item.get("rule") or item.get("content") or ""
     if op is None or not isinstance(text, str):
         return None
     target = None if op == "add" else str(item.get("id")).strip("[] ").lower()

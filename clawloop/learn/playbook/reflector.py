@@ -7,15 +7,18 @@ from clawloop.agent.policy import Policy
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError, RunFailed
-from clawloop.core.messages import BYTES_PER_TOKEN, Message, render, shorten
+from clawloop.core.messages import BYTES_PER_TOKEN, Message, count_message_tokens, render, shorten
 from clawloop.core.task import FULL_REWARD
 from clawloop.llm.client import LLMClient
+from clawloop.llm.ledger import Ledger
 from clawloop.llm.protocol import Reply, TransientError
 
 MIN_TRACE_CHARS = 600
 MAX_SUCCESSES = 3
 MAX_REJECTED_SHOWN = 20
 SHRINK_ATTEMPTS = 3
+REPLY_TOKENS = 1000
+ESTIMATE_MARGIN = 1.5
 
 INSTRUCTIONS = """\
 You improve an AI agent by editing its playbook: rules that are added to its system prompt.
@@ -43,6 +46,7 @@ def part_by_success(episodes: Sequence[Episode]) -> tuple[list[Episode], list[Ep
 
 async def reflect(
     client: LLMClient,
+    ledger: Ledger,
     policy: Policy,
     episodes: Sequence[Episode],
     rejected: Sequence[str],
@@ -51,8 +55,14 @@ async def reflect(
     """A refused prompt may be too long for the model, so it is tried again with less of the traces."""
     room = config.trace_tokens * BYTES_PER_TOKEN
     for attempt in range(SHRINK_ATTEMPTS):
+        prompt = build_prompt(policy, episodes, rejected, config, room // 3**attempt)
+        # One reflection can cost more than the whole final test, so it must not dip into that reserve.
+        likely = client.priced(
+            count_message_tokens(prompt), min(client.config.max_tokens or REPLY_TOKENS, REPLY_TOKENS)
+        )
+        ledger.require(1, likely.tokens * ESTIMATE_MARGIN, (likely.usd or 0.0) * ESTIMATE_MARGIN)
         try:
-            return await client.chat(build_prompt(policy, episodes, rejected, config, room // 3**attempt))
+            return await client.chat(prompt)
         except EpisodeError as error:
             failure = error
             if isinstance(error, TransientError):  # it has had its retries

@@ -48,6 +48,17 @@ def test_the_good_edit_in_a_bad_batch_is_kept_and_no_edit_is_tried_twice():
     )
 
 
+def test_rules_too_narrow_for_a_small_val_are_kept_together():
+    rules = [f"Follow rule {kind}." for kind in range(6)]
+    result = train_in(
+        with_reflector(adds(*rules, "Useless advice.")), env_config={"tasks": 50}, playbook={"max_edits": 7}
+    )
+    kinds = {task["answer"] for task in read_lines("run/tasks.jsonl") if task["split"] == "val"}
+    assert {rule.text for rule in clawloop.load("run").playbook.rules} == {rules[kind] for kind in kinds}
+    assert any("pooled" in edit for edit in read_lines("run/edits.jsonl"))
+    assert result.gain.low > 0
+
+
 def test_the_reflector_sees_train_tasks_only():
     prompts = []
     train_in(with_reflector(adds("Follow rule 1."), prompts), n_iterations=4)
@@ -96,11 +107,8 @@ def test_a_reflector_that_keeps_failing_fails_the_run():
         raise TransientError("503", retry_after=3600)
 
     result = train_in(with_reflector(reflect))
-    assert (result.status, result.message, result.iterations) == (
-        "failed",
-        "the reflector keeps failing: 503",
-        0,
-    )
+    assert (result.status, result.iterations) == ("failed", 0)
+    assert "503" in result.message
 
 
 def test_long_traces_are_shortened_to_fit_and_keep_their_ends():

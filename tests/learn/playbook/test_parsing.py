@@ -25,6 +25,8 @@ JSON = '{"edits": [{"op": "add", "text": "Be brief."}]}'
         "Here is my rule:\nBe brief.",
         "Some rules:\n1. **Be brief.**\nThat is all.",
         "- Be brief.",
+        "What went wrong:\n- The replies ran long.\n\n**Rule:** Be brief.",
+        '{"rules": [{"rule": "Be brief."}]}',
     ],
 )
 def test_every_dress_gives_the_same_edit(reply):
