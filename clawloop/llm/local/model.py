@@ -58,14 +58,7 @@ class LocalModel:
     def load(cls, spec: ModelSpec, with_team: bool = False) -> "LocalModel":
         gc.collect()  # an earlier run's model may still hold the memory
         device = _choose_device(spec.device)
-        source = os.path.expanduser(spec.name)  # noqa: PTH111 (a hub id is no Path)
-        with _loading(spec.name):
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-            if not tokenizer.chat_template:
-                raise RunFailed(f"{spec.name} has no chat template; name its instruct or chat version")
-            network: Any = AutoModelForCausalLM.from_pretrained(
-                source, dtype=spec.dtype or _default_dtype(device), trust_remote_code=False
-            )
+        network, tokenizer = read_pretrained(spec.name, spec.dtype or _default_dtype(device))
         model = cls(spec, network.to(device), tokenizer, with_team)
         _return_freed_memory()
         if model.team.leads:
@@ -85,6 +78,16 @@ class LocalModel:
 
     def read_adapter(self, folder: Path) -> Lora:
         return Lora.read(folder, self.network)
+
+
+def read_pretrained(name: str, dtype: str) -> tuple[Any, Any]:
+    """The network, on the CPU, and its tokenizer."""
+    source = os.path.expanduser(name)  # noqa: PTH111 (a hub id is no Path)
+    with _loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            raise RunFailed(f"{name} has no chat template; name its instruct or chat version")
+        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False), tokenizer
 
 
 def _choose_device(name: str | None) -> torch.device:
