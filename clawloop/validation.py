@@ -67,6 +67,7 @@ def check_draft(draft: Draft) -> Setup:
         reflector: list[Role] = ["reflector"] if config.learns_playbook else []
         draft.problems += agent_conflicts(config, [*needs.roles, *reflector])
         draft.problems += _training_conflicts(config, needs)
+        draft.problems += _cluster_conflicts(config, needs)
     if draft.problems or config is None or builder is None:
         raise ConfigError(*dict.fromkeys(draft.problems))
     return Setup(config, builder, env_config, needs)
@@ -111,6 +112,18 @@ def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]
             yield f"{key}: has only one of input_price and output_price; give both"
         elif config.budget.max_usd and client.price is None and role in ("task", *roles):
             yield f"budget.max_usd: {client.model} has no known price; set {key}.input_price and output_price"
+
+
+def _cluster_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:
+    if config.rollout.engine == "local":
+        return
+    if config.learns_weights:
+        yield (
+            f"rollout.engine: mode {config.mode} cannot be spread, since its episodes sample from weights "
+            "that this process trains; use engine local, or mode harness_learning"
+        )
+    if needs.one_process:
+        yield f"rollout.engine: {config.env_type} cannot be spread ({needs.one_process}); use engine local"
 
 
 def _training_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:

@@ -1,0 +1,147 @@
+"""The engine that spreads episodes over a cluster's workers."""
+
+import asyncio
+import json
+import logging
+import site
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import cloudpickle  # type: ignore[import-untyped]
+from distributed import Client
+
+from clawloop.config.check import as_data
+from clawloop.config.draft import dotted
+from clawloop.config.fields import env_reference
+from clawloop.config.llm import ROLES
+from clawloop.config.secrets import secrets_in, without_secrets
+from clawloop.config.train import TrainConfig
+from clawloop.core.episode import Episode
+from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, describe
+from clawloop.core.task import Task
+from clawloop.envs.protocol import Builder
+from clawloop.envs.splits import collect_tasks
+from clawloop.llm.factory import Clients
+from clawloop.llm.ledger import Meter
+from clawloop.rollout.cluster.channel import ChannelClosed
+from clawloop.rollout.cluster.fleet import Fleet, Member
+from clawloop.rollout.cluster.host import Blueprint, fingerprint_of
+from clawloop.rollout.cluster.loopback import loopback_cluster
+from clawloop.rollout.engine import Job
+from clawloop.rollout.local import open_local_engine
+from clawloop.runs.directory import TASKS
+
+CONNECT_SECONDS = 10
+SHARED_TRIES = 2
+
+log = logging.getLogger(__name__)
+
+
+class ClusterEngine:
+    def __init__(self, fleet: Fleet, tasks: list[Task] | Exception, max_concurrency: int) -> None:
+        self.max_concurrency = max_concurrency
+        self._fleet = fleet
+        self._tasks = tasks
+
+    @property
+    def tasks(self) -> Iterator[Task]:
+        if isinstance(self._tasks, Exception):
+            raise self._tasks
+        yield from self._tasks
+
+    async def play(self, job: Job) -> Episode:
+        """An episode's last try has a worker to itself, so one that kills workers takes no other along."""
+        if job.policy.weights:
+            raise ConfigError("rollout.engine: workers cannot read this run's weights; use engine local")
+        for tries in range(SHARED_TRIES + 1):
+            async with self._fleet.lend(alone=tries == SHARED_TRIES) as member:
+                try:
+                    return Episode.model_validate(json.loads(await member.channel.call("play", job)))
+                except ChannelClosed:
+                    continue
+                except RunFailed as failure:
+                    raise RunFailed(f"{member.name}: {failure}") from None
+        return Episode(
+            task_id=job.task.id,
+            split=job.task.split or "test",
+            sample=job.sample,
+            attempt=job.attempt,
+            policy=job.policy.version,
+            playbook=job.policy.playbook_version,
+            error=f"{SHARED_TRIES + 1} workers died playing it, and the last played nothing else",
+        )
+
+    async def check(self) -> None:
+        """An unhealthy worker is left out, unless it is the last."""
+
+        async def check_one(member: Member) -> RunFailed | None:
+            try:
+                with suppress(ChannelClosed):
+                    await member.channel.call("check")
+            except ClawloopError as problem:
+                if self._fleet.members == [member]:
+                    return RunFailed(f"{member.name}: {problem}")
+                self._fleet.dismiss(member, problem)
+            return None
+
+        for failure in filter(None, await asyncio.gather(*map(check_one, self._fleet.members))):
+            raise failure
+
+
+@asynccontextmanager
+async def open_cluster_engine(
+    builder: Builder, config: TrainConfig, clients: Clients, meter: Meter, run_dir: Path
+) -> AsyncIterator[ClusterEngine]:
+    # Built here too, for its tasks and its limit: bad data is then found before any worker hears of it.
+    async with open_local_engine(builder, config, clients, run_dir) as local:
+        try:
+            tasks: list[Task] | Exception = collect_tasks(local.tasks)
+        except Exception as error:  # the reader's to handle: a run that has stored its tasks may go on
+            if isinstance(error, ClawloopError) and not (run_dir / TASKS).exists():
+                raise
+            tasks = error
+    fingerprint = fingerprint_of(tasks) if isinstance(tasks, list) else None
+    blueprint = _blueprint(builder, config, clients, fingerprint)
+    rollout = config.rollout
+    async with AsyncExitStack() as stack:
+        address = rollout.address or await stack.enter_async_context(loopback_cluster(rollout.workers or 1))
+        client = await stack.enter_async_context(_connect(address))
+        fleet = Fleet(client, blueprint, meter, rollout.worker_timeout)
+        stack.push_async_callback(fleet.close)
+        await fleet.start()
+        yield ClusterEngine(fleet, tasks, local.max_concurrency)
+
+
+def _blueprint(builder: Builder, config: TrainConfig, clients: Clients, fingerprint: str | None) -> Blueprint:
+    data = as_data(config) | {"sweep": None}
+    if config.rollout.address:
+        for path, secret in secrets_in(data):
+            if not env_reference(secret) and "reflector" not in path:
+                log.warning("%s: a literal key is not sent to workers; write ${oc.env:NAME}.", dotted(path))
+        data = without_secrets(data)
+    try:
+        pickled = cloudpickle.dumps(builder)
+    except Exception as error:
+        raise ConfigError(
+            f"env_type: its builder cannot be sent to workers ({describe(error)}); move it into a module"
+        ) from None
+    pythons_own = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    folders = [str(Path(entry).absolute()) for entry in sys.path if not entry.startswith(pythons_own)]
+    roles = [role for role in ROLES if role in clients and role != "reflector"]
+    return Blueprint(data, roles, pickled, folders, fingerprint)
+
+
+@asynccontextmanager
+async def _connect(address: str) -> AsyncIterator[Client]:
+    try:
+        client = await Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_SECONDS)
+    except (OSError, TypeError) as error:  # the second is Dask's word for TLS without certificates
+        raise RunFailed(
+            f"no Dask scheduler answers at {address} ({describe(error)}); start one, or fix rollout.address"
+        ) from None
+    try:
+        yield client
+    finally:
+        await client.close()

@@ -1,0 +1,210 @@
+"""The coordinator's view of a cluster: which workers are fit to play, as they come and go."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from operator import attrgetter
+from pkgutil import resolve_name
+
+from distributed import Client
+from distributed.comm.core import Comm, connect
+
+from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, RunStopped, describe
+from clawloop.llm.ledger import Meter
+from clawloop.rollout.cluster.channel import Channel, ChannelClosed, Methods
+from clawloop.rollout.cluster.host import OPERATION, Blueprint, install
+
+POLL_SECONDS = 0.5
+CLOSE_SECONDS = 30.0
+MAX_DEATHS_IN_BUILD = 3
+
+_VERSION = "clawloop:__version__"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    channel: Channel
+    load: int = 0
+    reserved: bool = False
+    """One episode has it to itself."""
+
+    def has_one_episode(self) -> bool:
+        return self.load == 1
+
+
+class Fleet:
+    def __init__(self, client: Client, blueprint: Blueprint, meter: Meter, patience: float) -> None:
+        self.members: list[Member] = []
+        self._client = client
+        self._blueprint = blueprint
+        self._meter = meter
+        self._patience = patience
+        self._attendants: dict[str, asyncio.Task[None]] = {}
+        self._joining: set[str] = set()
+        self._unfit: dict[str, str] = {}
+        self._deaths_in_build = 0
+        self._failure: RunFailed | None = None
+        self._started = self._closing = False
+        self._changed = asyncio.Event()
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def start(self) -> None:
+        """Wait for the workers that are there, or else for the first. Any that is unfit stops the run."""
+        await self._until(lambda: (self.members or self._unfit) and not self._joining)
+        if self._unfit:
+            raise ConfigError(*sorted(self._unfit.values()))
+        self._started = True
+
+    @asynccontextmanager
+    async def lend(self, *, alone: bool) -> AsyncIterator[Member]:
+        """The least busy worker; with `alone`, once it has nothing else to do."""
+        while True:
+            await self._until(self._available)
+            member = min(self._available(), key=attrgetter("load"))
+            member.load += 1
+            member.reserved = alone
+            try:
+                if alone:
+                    await self._until(member.has_one_episode)
+                if not member.channel.closed:
+                    yield member
+                    return
+            finally:
+                member.load -= 1
+                member.reserved &= not alone
+                self._changed.set()
+
+    def dismiss(self, member: Member, problem: object) -> None:
+        if self._remove(member):
+            self._leave_out(member.name, problem)
+            member.channel.say_goodbye()
+
+    async def close(self) -> None:
+        """Have each worker cancel its episodes and close its environment."""
+        self._closing = True
+        self._watcher.cancel()
+        for member in self.members:
+            member.channel.say_goodbye()
+        for address in self._joining:
+            self._attendants[address].cancel()
+        tasks = [self._watcher, *self._attendants.values()]
+        await asyncio.wait(tasks, timeout=CLOSE_SECONDS)
+        for task in tasks:
+            task.cancel()
+
+    def _available(self) -> list[Member]:
+        return [member for member in self.members if not (member.reserved or member.channel.closed)]
+
+    async def _until(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            if self._failure:
+                raise self._failure
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _watch(self) -> None:
+        """Losing the scheduler, or staying without a worker, fails whoever is waiting for one."""
+        empty_since: float | None = None
+        try:
+            while True:
+                await self._call_roll()
+                if self.members or self._joining:
+                    empty_since = None
+                elif empty_since is None:
+                    empty_since = time.monotonic()
+                    log.warning("The cluster has no worker; waiting up to %g s for one.", self._patience)
+                elif time.monotonic() - empty_since > self._patience:
+                    remedy = min(self._unfit.values(), default="start one, or raise rollout.worker_timeout")
+                    raise RunFailed(f"the cluster had no fit worker for {self._patience:g} s; {remedy}")
+                if self._deaths_in_build >= MAX_DEATHS_IN_BUILD and not self.members:
+                    raise RunFailed("workers keep dying as they build the environment; see their logs")
+                await asyncio.sleep(POLL_SECONDS)
+        except RunFailed as failure:
+            self._failure = failure
+        except Exception as error:
+            self._failure = RunFailed(f"the Dask scheduler was lost ({describe(error)}); start it again")
+        for attendant in self._attendants.values():
+            attendant.cancel()
+        self._changed.set()
+
+    async def _call_roll(self) -> None:
+        if (await self._client.nthreads()).keys() == self._attendants.keys():  # the cheaper question
+            return
+        assert self._client.scheduler
+        workers = (await self._client.scheduler.identity(n_workers=-1))["workers"]
+        for address in self._attendants.keys() - workers.keys():  # silent for too long, or gone
+            self._attendants.pop(address).cancel()
+            self._joining.discard(address)
+        for address in workers.keys() - self._attendants.keys():
+            name = workers[address]["name"]
+            label = f"worker {address}" if name == address else f"worker {name} ({address})"
+            self._joining.add(address)
+            self._attendants[address] = asyncio.create_task(self._attend(address, label))
+
+    async def _attend(self, address: str, name: str) -> None:
+        """See one worker through from its arrival to its end."""
+        comm = member = None
+        try:
+            member = Member(name, Channel(comm := await self._connect(address)))
+            methods: Methods = {"admit": self._admit, "charge": self._meter.charge}
+            serving = asyncio.create_task(member.channel.serve(methods))
+            await member.channel.call("build", self._blueprint)
+            self.members.append(member)
+            self._joining.discard(address)
+            self._deaths_in_build = 0
+            self._changed.set()
+            await asyncio.shield(serving)
+        except ChannelClosed:
+            self._deaths_in_build += 1
+        except ClawloopError as problem:
+            self._leave_out(name, problem)
+        finally:
+            self._joining.discard(address)
+            self._changed.set()
+            if member and self._remove(member) and not self._closing:
+                log.warning("Lost %s; its episodes are played again.", name)
+            if comm:
+                comm.abort()
+        if name not in self._unfit:
+            self._attendants.pop(address, None)  # if only the connection broke, it is met again
+
+    async def _connect(self, address: str) -> Comm:
+        # The version is read by a function of Python's own, which any worker can load.
+        try:
+            theirs = (await self._client.run(resolve_name, _VERSION, workers=[address]))[address]
+            if theirs != (ours := resolve_name(_VERSION)):
+                raise ConfigError(f"has clawloop {theirs}, not {ours}; install the same version there")
+            await self._client.run(install, workers=[address])
+        except ConfigError:
+            raise
+        except (OSError, KeyError):
+            raise ChannelClosed from None
+        except Exception as error:
+            raise ConfigError(f"cannot load clawloop ({describe(error)}); install it there") from None
+        try:
+            comm: Comm = await connect(address, **self._client.connection_args)
+            await comm.write({"op": OPERATION, "reply": False})
+        except OSError:
+            raise ConfigError("cannot be reached from here; run clawloop on the cluster's network") from None
+        return comm
+
+    async def _admit(self, role: str) -> None:
+        if self._closing:  # the result is written, and must count every call
+            raise RunStopped("the run has ended")
+        await self._meter.admit(role)
+
+    def _leave_out(self, name: str, problem: object) -> None:
+        self._unfit[name] = f"{name}: {problem}"
+        if self._started:
+            log.error("Error: %s. The run goes on without this worker.", self._unfit[name])
+
+    def _remove(self, member: Member) -> bool:
+        if was_there := member in self.members:
+            self.members.remove(member)
+        return was_there

@@ -1,0 +1,123 @@
+"""A worker's side of a run. It lasts as long as the connection, so a dead coordinator leaves nothing."""
+
+import asyncio
+import json
+import pickle
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from distributed import Worker
+from distributed.comm.core import Comm
+
+from clawloop.config.llm import Role
+from clawloop.config.train import TrainConfig
+from clawloop.core.concurrency import in_thread
+from clawloop.core.digest import digest
+from clawloop.core.episode import Usage
+from clawloop.core.errors import ConfigError, describe
+from clawloop.core.imports import make_importable
+from clawloop.core.task import Task
+from clawloop.envs.splits import collect_tasks
+from clawloop.llm.factory import open_clients
+from clawloop.rollout.cluster.channel import Channel, Connection
+from clawloop.rollout.engine import Job
+from clawloop.rollout.local import LocalEngine, open_local_engine
+from clawloop.runs.journal import encode
+
+OPERATION = "clawloop_run"
+
+
+class Blueprint(NamedTuple):
+    """What a worker builds its environment from."""
+
+    config: dict[str, Any]
+    roles: Sequence[Role]
+    builder: bytes
+    """Pickled apart, since it may need `folders` to load."""
+    folders: list[str]
+    """Where the coordinator finds the user's modules."""
+    fingerprint: str | None
+    """Of the coordinator's tasks, unless it has only those that the run stored."""
+
+
+def fingerprint_of(tasks: Iterable[Task]) -> str:
+    """The same for the same tasks in any order. An object that JSON cannot hold counts by its type."""
+    rows = ([task.id, task.input, task.answer] for task in tasks)
+    texts = (json.dumps(row, default=lambda value: type(value).__name__, skipkeys=True) for row in rows)
+    return digest(sorted(map(digest, texts)))
+
+
+def install(dask_worker: Worker) -> None:
+    dask_worker.handlers[OPERATION] = _host_run
+
+
+async def _host_run(comm: Comm) -> None:
+    """On an event loop of its own: if episodes blocked the worker's, Dask would take it for dead."""
+    try:
+        await in_thread(asyncio.run, _serve(_Bridge(comm, asyncio.get_running_loop())))
+    finally:
+        comm.abort()
+
+
+async def _serve(connection: Connection) -> None:
+    async with AsyncExitStack() as stack:
+        host = _Host(channel := Channel(connection), stack)
+        await channel.serve({"build": host.build, "play": host.play, "check": host.check})
+
+
+@dataclass(frozen=True)
+class _Bridge:
+    """A connection that belongs to another thread's event loop."""
+
+    comm: Comm
+    loop: asyncio.AbstractEventLoop
+
+    async def read(self) -> Any:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.comm.read(), self.loop))
+
+    async def write(self, message: Any) -> None:
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.comm.write(message), self.loop))
+
+
+class _Host:
+    """Also the `Meter` of its clients: no request is sent until the coordinator has journalled it."""
+
+    _engine: LocalEngine
+
+    def __init__(self, channel: Channel, stack: AsyncExitStack) -> None:
+        self._channel = channel
+        self._stack = stack
+
+    async def build(self, blueprint: Blueprint) -> None:
+        for folder in (Path.cwd(), *map(Path, blueprint.folders)):
+            make_importable(folder)
+        try:
+            builder = pickle.loads(blueprint.builder)
+        except Exception as error:
+            raise ConfigError(f"env_type: cannot be loaded ({describe(error)}); install it there") from None
+        config = TrainConfig.model_validate(blueprint.config)
+        enter = self._stack.enter_async_context
+        clients = await enter(open_clients(config.clients_for(blueprint.roles), self))
+        self._engine = await enter(open_local_engine(builder, config, clients, Path()))
+        expected = blueprint.fingerprint
+        if expected and fingerprint_of(collect_tasks(self._engine.tasks)) != expected:
+            raise ConfigError(
+                "env_config: its tasks are not the coordinator's; copy the same data there, or if the "
+                "builder draws them at random, seed it"
+            )
+
+    async def play(self, job: Job) -> bytes:
+        """The episode as it is stored: its metrics may hold objects that cannot be pickled."""
+        return encode((await self._engine.play(job)).model_dump())
+
+    async def check(self) -> None:
+        await self._engine.check()
+
+    async def admit(self, role: str) -> None:
+        await self._channel.call("admit", role)
+
+    async def charge(self, role: str, usage: Usage) -> None:
+        await self._channel.call("charge", role, usage)

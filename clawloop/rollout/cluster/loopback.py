@@ -1,0 +1,89 @@
+"""A cluster on this machine, which binds and connects to 127.0.0.1 only.
+
+It has a process of its own. Dask's settings, variables and logging stay out of the caller's, a script
+needs no `__main__` guard, and the cluster ends when its pipe to the caller closes, however that ends.
+"""
+
+import asyncio
+import logging
+import os
+import sys
+from asyncio.subprocess import PIPE
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from tempfile import TemporaryDirectory
+
+from clawloop.core.errors import RunFailed
+
+HOST = "127.0.0.1"
+CLOSE_SECONDS = 30.0
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@asynccontextmanager
+async def loopback_cluster(workers: int) -> AsyncIterator[str]:
+    """The address of its scheduler."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", __name__, str(workers)),
+        stdin=PIPE,
+        stdout=PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # Ctrl-C is the coordinator's to handle
+    )
+    assert process.stdin
+    assert process.stdout
+    try:
+        while not (line := await process.stdout.readline()).startswith(b"tcp://"):
+            if not line:
+                raise RunFailed("rollout.workers: the cluster did not start; Dask's own error is above")
+        yield line.decode().strip()
+    finally:
+        process.stdin.close()
+        try:
+            await asyncio.wait_for(process.wait(), CLOSE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+
+
+def _main(workers: int) -> None:
+    import dask
+    from distributed import LocalCluster
+
+    pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what an environment prints must not fill the pipe, or reach `--json`
+    share = str(max(1, (os.cpu_count() or 1) // workers))
+    settings = {
+        "distributed.scheduler.worker-ttl": "60 s",
+        "distributed.scheduler.http.routes": [],
+        "distributed.worker.http.routes": [],
+        "distributed.worker.daemon": False,  # or an environment could start no multiprocessing child
+        "distributed.worker.profile.enabled": False,
+        "distributed.admin.system-monitor.gil.enabled": False,
+        **{f"distributed.nanny.pre-spawn-environ.{v}": os.environ.get(v, share) for v in _THREAD_VARIABLES},
+    }
+    with (
+        TemporaryDirectory() as scratch,
+        dask.config.set(settings | {"temporary-directory": scratch}),
+        # Every address is named: left to Dask, some bind all interfaces or probe a public host.
+        LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            processes=True,
+            host=HOST,
+            scheduler_port=0,
+            dashboard_address=f"{HOST}:0",
+            worker_dashboard_address=f"{HOST}:0",
+            scheduler_kwargs={"dashboard": False},
+            memory_limit=0,
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        with suppress(OSError), pipe:
+            print(cluster.scheduler_address, file=pipe)
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]))

@@ -1,0 +1,243 @@
+"""Real Dask clusters on 127.0.0.1. Every process that is started here is refused any other address."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from clawloop import TrainConfig, train
+from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
+from tests.model_server import refusal
+from tests.traced_env import Held, config_for, respond, traced, wait_until
+
+LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@pytest.fixture(autouse=True)
+def sockets(tmp_path, monkeypatch):
+    """Gives the ids of the processes that have used a socket."""
+    log = tmp_path / "sockets.log"
+    log.touch()
+    monkeypatch.setenv("SOCKET_LOG", str(log))
+    monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).with_name('loopback_only')}{os.pathsep}{REPO}")
+    yield lambda: {int(pid) for pid in log.read_text().split()[::2]}
+    assert set(log.read_text().split()[1::2]) == {"127.0.0.1"}
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(*command, **options):
+        processes.append(subprocess.Popen(list(map(str, command)), text=True, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+class Cluster:
+    """Started with Dask's own commands, as a user's is."""
+
+    def __init__(self, start):
+        self._start = start
+        command = ["distributed.cli.dask_scheduler", "--port", 0, "--scheduler-file", "scheduler.json"]
+        self.scheduler = start(sys.executable, "-m", *command, *LOOPBACK, **QUIET)
+        file = Path("scheduler.json")
+        wait_until(lambda: file.exists() and file.read_text().endswith("}"))
+        self.rollout = {"engine": "dask", "address": json.loads(file.read_text())["address"]}
+
+    def add_worker(self, name, folder=".", **variables):
+        log = Path(f"{name}.log")
+        with log.open("w") as file:
+            worker = self._start(
+                *(sys.executable, "-m", "distributed.cli.dask_worker", self.rollout["address"], *LOOPBACK),
+                *("--name", name, "--nthreads", 1, "--no-nanny", "--local-directory", Path.cwd()),
+                cwd=folder,
+                env=os.environ | variables,
+                stderr=file,
+            )
+        worker.registered = lambda: "Registered to" in log.read_text()
+        return worker
+
+
+def run_in_background(start, config):
+    with Path("run.log").open("w") as log:
+        return start(*CLAWLOOP, "run", write_config(config), "--json", stdout=subprocess.PIPE, stderr=log)
+
+
+def episodes_of(run):
+    rows = [row | {"seconds": 0} for row in read_lines(f"{run}/episodes.jsonl")]
+    return sorted(rows, key=json.dumps)
+
+
+def local_result(model_server):
+    config = config_for(model_server(respond), output_dir="local", env_config={"trace": os.devnull})
+    return train(TrainConfig(**config)).model_dump(mode="json") | {"run_dir": "run"}
+
+
+def have_ended(processes):
+    return not psutil.wait_procs(processes, timeout=0.1)[1] or all(
+        not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes
+    )
+
+
+def test_a_loopback_cluster_gives_the_local_result(model_server, sockets):
+    async def slowly(body):
+        journalled.append(len(read_lines("run/calls.jsonl")) >= len(server.bodies))
+        await asyncio.sleep(0.05)
+        return respond(body)
+
+    journalled, server = [], model_server(slowly)
+    rollout = {"engine": "dask", "workers": 2}
+    config = config_for(server, rollout=rollout, max_concurrency=6, env_config={"forking_task": "t0"})
+    config["llm_clients"]["task"]["api_key"] = "sk-literal"
+    # A script as people write them: its own builder, and no `__main__` guard.
+    Path("script.py").write_text(
+        "import clawloop, tests.traced_env\n"
+        "clawloop.register_env('mine')(lambda *given: tests.traced_env.build(*given))\n"
+        f"print(clawloop.train(clawloop.TrainConfig(**{config | {'env_type': 'mine'}})).model_dump_json())"
+    )
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=300)
+
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == local_result(model_server)
+    assert json.loads(done.stdout)["gain"]["mean"] == 1
+    assert episodes_of("run") == episodes_of("local")
+    assert "distributed" not in done.stderr
+    coordinator, *workers = traced("build")
+    assert sorted(workers) == sorted(set(traced("play")))
+    assert len(workers) == 2
+    assert sorted(traced("close")) == sorted(traced("build"))
+    assert 2 < server.most_in_flight <= 6
+    assert all(journalled)
+    assert server.headers[0]["Authorization"] == "Bearer sk-literal"
+    assert sockets() > {coordinator, *workers}
+    assert not any(map(psutil.pid_exists, workers))
+
+
+def test_an_episode_that_kills_workers_takes_no_other_along(model_server):
+    rollout = {"engine": "dask", "workers": 1}
+    config = config_for(model_server(respond), rollout=rollout, env_config={"fatal_task": "t7"})
+    done = clawloop("eval", write_config(config), "--split", "all", "--json")
+    assert (json.loads(done.stdout)["n"], json.loads(done.stdout)["errors"]) == (35, 1), done.stderr
+    assert "3 workers died playing it" in done.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_the_cluster_ends_with_its_coordinator(model_server, start, stop):
+    server = model_server(Held(after=6))
+    run = run_in_background(start, config_for(server, rollout={"engine": "dask", "workers": 1}))
+    wait_until(lambda: len(server.bodies) == 12)
+    family = psutil.Process(run.pid).children(recursive=True)
+    run.send_signal(stop)
+    assert run.wait(120) == (130 if stop == signal.SIGINT else -stop)
+    wait_until(lambda: have_ended(family))
+    assert sum(row["usage"].get("calls", 0) for row in read_lines("run/calls.jsonl")) == 12
+    assert "Traceback" not in Path("run.log").read_text()
+    if stop == signal.SIGINT:
+        assert sorted(traced("close")) == sorted(traced("build"))
+
+
+def test_workers_come_and_go_on_a_joined_cluster(model_server, start, monkeypatch):
+    cluster, model = Cluster(start), Held(after=28)
+    server = model_server(model)
+    config = config_for(server, rollout=cluster.rollout)
+    config["llm_clients"]["task"]["api_key"] = "${oc.env:TASK_KEY}"
+    monkeypatch.setenv("TASK_KEY", "sk-coordinator")
+    run = run_in_background(start, config)
+    wait_until(lambda: "has no worker" in Path("run.log").read_text())
+    first = cluster.add_worker("first", TASK_KEY="sk-first")
+    wait_until(
+        lambda: server.in_flight == 1
+    )  # the reflector's call, after the baseline, the practice and val
+    monkeypatch.delenv("TASK_KEY")
+    late, _ = cluster.add_worker("late", TASK_KEY="sk-late"), cluster.add_worker("keyless")
+    wait_until(lambda: late.pid in traced("build") and "keyless" in Path("run.log").read_text())
+    server.respond = held = Held(after=0)
+    model.released.set()
+    wait_until(lambda: server.in_flight == 6)
+    first.kill()
+    wait_until(lambda: "Lost worker first" in Path("run.log").read_text())
+    held.released.set()
+
+    result, expected = json.loads(run.communicate(timeout=120)[0]), local_result(model_server)
+    assert result | {"usage": None} == expected | {"usage": None}
+    assert episodes_of("run") == episodes_of("local")
+    assert expected["usage"]["calls"] < result["usage"]["calls"] == len(server.bodies)
+    keys = {headers.get("Authorization") for headers in server.headers}
+    assert keys == {"Bearer sk-first", "Bearer sk-late", None}
+    assert "TASK_KEY is not set" in Path("run.log").read_text()
+
+
+def test_budgets_keys_and_health_on_a_joined_cluster(model_server, start):
+    cluster = Cluster(start)
+    workers = [cluster.add_worker("a"), cluster.add_worker("b"), cluster.add_worker("c", TRACED_ENV_SICK="1")]
+    wait_until(lambda: all(worker.registered() for worker in workers))
+
+    server = model_server(lambda body: refusal(500))
+    config = config_for(server, rollout=cluster.rollout, budget={"max_calls": 17})
+    config["llm_clients"]["task"]["api_key"] = "sk-literal"
+    done = clawloop("eval", write_config(config), "--json")
+    assert json.loads(done.stdout)["status"] == "budget_exhausted"
+    assert len(server.bodies) == json.loads(done.stdout)["usage"]["calls"] == 17
+    assert Counter(traced("play")) == {workers[0].pid: 6, workers[1].pid: 6}
+    assert "the sandbox is down. The run goes on without this worker" in done.stderr
+    assert "task.api_key: a literal key is not sent" in done.stderr
+    assert not any("Authorization" in headers for headers in server.headers)
+
+    server.respond = Held(after=0)
+    run = run_in_background(start, config | {"budget": {}})
+    wait_until(lambda: server.in_flight == 12)
+    run.kill()
+    wait_until(lambda: server.in_flight == 0 and sorted(traced("close")) == sorted(traced("build")))
+
+
+def test_unfit_workers_are_named(model_server, start):
+    cluster = Cluster(start)
+    for folder, count in ((".", "36"), ("other", "37"), ("bare", None), ("old", "36")):
+        Path(folder).mkdir(exist_ok=True)
+        if count:
+            Path(folder, "count.txt").write_text(count)
+    Path("old/clawloop").mkdir()
+    Path("old/clawloop/__init__.py").write_text("__version__ = '0.0.1'")
+    workers = [cluster.add_worker(name, name) for name in ("other", "bare", "old")]
+    wait_until(lambda: all(worker.registered() for worker in workers))
+
+    server = model_server(respond)
+    config = config_for(server, rollout=cluster.rollout, env_config={"count_in_file": True})
+    done = clawloop("run", write_config(config))
+    bare, old, other = done.stderr.splitlines()[-3:]
+    assert done.returncode == 2
+    assert "worker bare (tcp://127.0.0.1:" in bare
+    assert "count.txt" in bare
+    assert "worker old (" in old
+    assert "has clawloop 0.0.1, not" in old
+    assert "worker other (" in other
+    assert "its tasks are not the coordinator's" in other
+    assert not server.bodies
+    assert not Path("run").exists()
+
+
+def test_an_empty_or_absent_cluster_fails_the_run(model_server, start):
+    server = model_server(respond)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        absent = {"engine": "dask", "address": f"127.0.0.1:{silent.getsockname()[1]}"}
+        run = run_in_background(start, config_for(server, rollout=absent, output_dir="absent"))
+        empty = Cluster(start).rollout | {"worker_timeout": 0.1}
+        done = clawloop("run", write_config(config_for(server, rollout=empty), "empty.json"))
+        assert (done.returncode, run.wait(120)) == (1, 1)
+    assert "had no fit worker for 0.1 s" in done.stderr
+    assert "no Dask scheduler answers at" in Path("run.log").read_text()
