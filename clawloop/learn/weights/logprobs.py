@@ -44,7 +44,8 @@ def _shared(
         return attention(query, memory, decoder.layers[layer].window)
 
     hidden_TE = decoder(ids_T, positions_T, attend, decoder.fuse(lora), recompute)
-    logprob_N: Tensor = _ChunkedHead.apply(hidden_TE[sources_N], decoder.head, targets_N, temperature)
+    head: Any = _ChunkedHead.apply
+    logprob_N: Tensor = head(hidden_TE[sources_N], decoder.head, targets_N, temperature)
     return logprob_N[places_S]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from clawloop.core.errors import RunFailed, describe
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+# Mamba's kernels read these weights directly, so a LoRA on them would be left out.
+_FUSED_IN_MAMBA = re.compile(r"\.(mixer|mamba)\.(out|dt|x)_proj$")
 
 
 class Factors(NamedTuple):
@@ -37,7 +40,7 @@ def linear_layers(network: Any) -> dict[str, tuple[int, int]]:
         if isinstance(module, Conv1D)
         else (module.in_features, module.out_features)
         for name, module in network.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and not _FUSED_IN_MAMBA.search(name)
     }
 
 

@@ -38,7 +38,7 @@ class PlainSampler:
         if rows := self._next_batch():
             adapter = rows[0].adapter
             try:
-                with applied(adapter and self._read_adapter(adapter), self._network):
+                with applied(self._read_adapter(adapter) if adapter else None, self._network):
                     self._generate(rows)
             except RunFailed as error:
                 for row in rows:

@@ -79,9 +79,8 @@ class FastSampler:
         """False if the row must wait until the cache has room for the longest that it could become."""
         if not row.done and row.adapter not in self._adapters:
             try:
-                self._adapters[row.adapter] = self._decoder.fuse(
-                    row.adapter and self._read_adapter(row.adapter)
-                )
+                lora = self._read_adapter(row.adapter) if row.adapter else None
+                self._adapters[row.adapter] = self._decoder.fuse(lora)
             except RunFailed as error:
                 settle(row.future, error)
         if row.done:
