@@ -62,7 +62,12 @@ class Group(NamedTuple):
 class Changes(NamedTuple):
     rose: Group
     fell: Group
-    same: int
+    paired: int
+    """Tasks that have a reward on both sides."""
+
+    @property
+    def same(self) -> int:
+        return self.paired - self.rose.count - self.fell.count
 
 
 def changes_between(tasks: list[Task], before: Side, after: Side) -> Changes:
@@ -84,7 +89,7 @@ def changes_between(tasks: list[Task], before: Side, after: Side) -> Changes:
         return Group(len(moved), shown)
 
     fell, rose = group(rose=False), group(rose=True)  # what broke has the first call on the room for images
-    return Changes(rose, fell, len(moves) - rose.count - fell.count)
+    return Changes(rose, fell, len(moves))
 
 
 def lines_of(messages: list[Message]) -> list[Line]:
