@@ -1,31 +1,71 @@
-"""Commands that read a run directory."""
+"""The command that exports what a run learned."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from clawloop.runs.directory import load
-from clawloop.runs.export import EXPORTERS
+from clawloop.core.errors import ConfigError
+from clawloop.core.events import printable
+from clawloop.runs import export as exports
+from clawloop.runs.directory import RunDir
+from clawloop.runs.export import MESSAGES_FILE, Format
+
+_FORMATS = (
+    "prompt: one system prompt. messages: the JSON that training sent. skill: an Agent Skills folder. "
+    "peft: the LoRA adapter. merged: a whole model with the adapter in it."
+)
+_OUTPUT = "A new file or folder. Unset, text is printed, and a folder is named after the run."
 
 
 def export(
     run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
-    form: Annotated[
-        Literal["prompt", "messages"],
-        typer.Option("--format", help="One system prompt, or the JSON messages that training sent."),
-    ] = "prompt",
+    form: Annotated[Format, typer.Option("--format", help=_FORMATS)] = "prompt",
+    output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT)] = None,
+    description: Annotated[
+        str | None, typer.Option(help="For a skill: what it does and when an agent should load it.")
+    ] = None,
 ) -> None:
-    """Print what a run learned, for use elsewhere.
+    """Export what a run learned, for use elsewhere.
 
-    Example: clawloop export runs/tickets --format messages
+    Example: clawloop export runs/tickets --format skill -o skills/route-tickets
     """
-    policy = load(run_dir)
-    print(EXPORTERS[form](policy))
-    if form == "prompt" and policy.playbook.examples:
-        print("Note: examples were measured as chat turns; --format messages keeps them so.", file=sys.stderr)
+    run = RunDir(run_dir)
+    if description is not None and form != "skill":
+        raise ConfigError("--description: only a skill has one; add --format skill")
+    target = output.expanduser() if output else exports.default_folder(run, form)
+    printed = str(target)
+    if form == "skill":
+        exports.export_skill(run, target, description)
+    elif form == "peft":
+        exports.export_adapter(run, target)
+    elif form == "merged":
+        exports.export_merged(run, target)
+    else:
+        text = (exports.as_prompt if form == "prompt" else exports.as_messages)(run.policy())
+        if output:
+            exports.export_text(text, target)
+        else:
+            printed = text
+    print(printed.encode(errors="backslashreplace").decode())
+    for note in _notes(run, form):
+        print(printable(f"Note: {note}"), file=sys.stderr)
+
+
+def _notes(run: RunDir, form: Format) -> Iterator[str]:
+    """How the export differs from an agent whose gain was measured."""
+    policy, result = run.policy(), run.result()
+    if result is None or result.gain is None:
+        yield "this run has no final score, so no gain has been measured."
+    elif result.gain.high < 0:
+        yield f"this agent scored below its baseline on {result.split}, by more than noise."
+    if form in ("peft", "merged"):
+        if policy.apply([]):
+            yield f"the weights were measured with {MESSAGES_FILE} ahead of each conversation; send it too."
+        return
+    if form != "messages" and policy.playbook.examples:
+        yield "examples were measured as chat turns; --format messages keeps them so."
     if policy.weights:
-        print(
-            f"Note: this run's gain also needs its weights, the PEFT folder {policy.weights}", file=sys.stderr
-        )
+        yield "this run's gain also needs its weights; export them with --format peft or merged."
