@@ -46,8 +46,14 @@ def headline(first: Survey, matches: list[Match]) -> Headline:
         return Headline("unsure", "These runs cannot be compared task by task")
     tones = [tone_of(lead) for lead, _ in leads]
     if len(matches) > 1:
-        ahead, behind = tones.count("good"), tones.count("bad")
-        return Headline("plain", f"Of {len(matches)} runs, {ahead} beat {first.name} and {behind} lost to it")
+        counts = {
+            "better": tones.count("good"),
+            "worse": tones.count("bad"),
+            "not distinguishable": tones.count("unsure"),
+            "not comparable": len(matches) - len(leads),
+        }
+        tally = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+        return Headline("plain", f"Against {first.name}: {tally}")
     name = leads[0][1].name
     texts = {
         "good": f"{name} is better than {first.name}",

@@ -1,11 +1,14 @@
 """What the page on one run says."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 from clawloop.report.charts import Axis, Chart, Series
 from clawloop.report.survey import Survey
 from clawloop.report.transcripts import Side, changes_between
 from clawloop.runs.result import Gain
+
+MAX_NOTES = 8
 
 
 class Headline(NamedTuple):
@@ -41,27 +44,29 @@ def gain_axis(gains: list[Gain]) -> Axis:
 
 
 def learning_curve(run: Survey) -> Chart:
+    train = [(each.step, each.train_reward) for each in run.steps if each.train_reward is not None]
+    val = [(each.step, each.val_reward) for each in run.steps if each.val_reward is not None]
     scores = [(0, run.baseline), (run.steps[-1].step, run.final)]
+    ends = [(step, score.reward) for step, score in scores if score and score.reward is not None]
     return Chart.of(
         [
-            Series(
-                "train", "s0", [(s.step, s.train_reward) for s in run.steps if s.train_reward is not None]
-            ),
-            Series(
-                "val", "s1", [(s.step, s.val_reward) for s in run.steps if s.val_reward is not None], False
-            ),
-            Series(
-                f"baseline and final, on {run.split}",
-                "ends",
-                [(step, score.reward) for step, score in scores if score and score.reward is not None],
-                False,
-            ),
+            Series("train", "s0", train),
+            Series("val", "s1", val, joined=False),
+            Series(f"baseline and final, on {run.split}", "ends", ends, joined=False),
         ]
     )
 
 
 def cost_curve(run: Survey) -> Chart:
-    return Chart.of([Series("calls so far", "s0", [(s.step, s.calls) for s in run.steps])], whole=True)
+    total = [(run.steps[-1].step, run.usage.calls)] if run.final else []
+    so_far = Series("so far", "s0", [(each.step, each.calls) for each in run.steps])
+    return Chart.of([so_far, Series("at the end", "ends", total, joined=False)], whole=True)
+
+
+def notes_of(run: Survey) -> list[tuple[str, int]]:
+    """Why steps proposed nothing, commonest first. A note that only gives the val reward is on the curve."""
+    notes = Counter(each.note for each in run.steps if each.note and not each.note.startswith("val reward"))
+    return notes.most_common(MAX_NOTES)
 
 
 def page_on(run: Survey) -> dict[str, Any]:
@@ -75,5 +80,6 @@ def page_on(run: Survey) -> dict[str, Any]:
         "score_axis": Axis.over([1.0, *rewards]),
         "learning": run.steps and learning_curve(run),
         "cost": run.steps and cost_curve(run),
+        "notes": notes_of(run),
         "changes": gain and changes_between(run.tasks, Side(run.path, run.before), Side(run.path, run.after)),
     }

@@ -37,6 +37,7 @@ class Step(Stored):
     train_reward: float | None = None
     val_reward: float | None = None
     calls: int = 0
+    note: str | None = None
 
 
 class Edit(Stored):
