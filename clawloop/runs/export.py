@@ -50,9 +50,11 @@ def export_skill(run: RunDir, folder: Path, description: str | None) -> None:
     policy = run.policy()
     if not policy.playbook.entries:
         raise ConfigError(f"{run.path}: its playbook is empty, so there is no skill to export")
+    _refuse_taken(folder)
+    text = skill_file(policy, folder.name, description)
     with _new(folder) as draft:
         draft.mkdir()
-        _write(draft / "SKILL.md", skill_file(policy, folder.name, description))
+        _write(draft / "SKILL.md", text)
 
 
 def export_adapter(run: RunDir, folder: Path) -> None:

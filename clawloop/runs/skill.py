@@ -41,14 +41,22 @@ def skill_file(policy: Policy, name: str, description: str | None) -> str:
         {"name": name, "description": description}, sort_keys=False, allow_unicode=True, width=2**30
     )
     examples = [_fenced(example) for example in policy.playbook.examples]
-    sections = [f"# {name}", policy.system_prompt, policy.playbook.text, examples and "## Examples", *examples]
+    sections = [
+        f"# {name}",
+        policy.system_prompt,
+        policy.playbook.text,
+        examples and "## Examples",
+        *examples,
+    ]
     body = "\n\n".join(filter(None, sections))
     return f"---\n{head}---\n\n{_RUN_ON_LOAD.sub(' ', body)}\n"
 
 
 def _default_description(policy: Policy, name: str) -> str:
     role = textwrap.shorten(re.sub("[<>]", " ", policy.system_prompt), 300, placeholder="…")
-    use = f"Use it when the job is this: {role}" if role else f"Use it for {name.removesuffix('-skill')} tasks."
+    use = (
+        f"Use it when the job is this: {role}" if role else f"Use it for {name.removesuffix('-skill')} tasks."
+    )
     return f"Rules and examples learned from practice. {use}"
 
 
