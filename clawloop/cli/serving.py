@@ -1,5 +1,136 @@
-"""Commands that learn from live traffic."""
+"""Commands that learn from live traffic. Each imports what it needs, so that the others start fast."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
 
 import typer
 
+from clawloop.cli.arguments import AsJson, ConfigPath, Overrides
+from clawloop.cli.output import EXIT_INTERRUPTED
+from clawloop.core.blocking import run_blocking
+from clawloop.core.events import Notice, print_event, printable
+from clawloop.serve.config import LiveConfig, load_live_config
+from clawloop.serve.wording import describe_figures, describe_outcome, describe_status
+
 commands = typer.Typer()
+
+ServerConfig = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[CONFIG]",
+        help="The server's config, for its address and token. Unset, port 30000 and CLAWLOOP_TOKEN.",
+    ),
+]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The server's port.")]
+Address = Annotated[str | None, typer.Option("--url", help="The server's address, like http://host:30000.")]
+Timeout = Annotated[float, typer.Option(min=0.001, max=1e7, help="Seconds to wait for the answer.")]
+
+
+@commands.command()
+def serve(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Serve mock models: no key is needed, and nothing is kept.")
+    ] = False,
+) -> None:
+    """Serve a model at an OpenAI address, and learn from the traffic.
+
+    Example: clawloop serve serve.yaml serve.learn_after_episodes=32
+    """
+    loaded = load_live_config(config, overrides or [])
+    with ExitStack() as stack:
+        if dry_run:
+            loaded.output_dir = stack.enter_context(TemporaryDirectory())
+            for role, client in loaded.llm_clients.items():
+                client.dry_run_role = role
+            print_event(Notice("Dry run: every model is a mock."))
+        try:
+            run_blocking(_serve_for_ever(loaded))
+        except KeyboardInterrupt:
+            raise typer.Exit(EXIT_INTERRUPTED) from None
+
+
+async def _serve_for_ever(config: LiveConfig) -> None:
+    from clawloop.serve.server import serving
+
+    async with serving(config, print_event):
+        await asyncio.Future()
+
+
+@commands.command()
+def train_step(
+    config: ServerConfig = None, port: Port = None, url: Address = None, timeout: Timeout = 600
+) -> None:
+    """Have a running server learn from the rewarded episodes that wait.
+
+    Example: clawloop train-step serve.yaml
+    """
+
+    def describe(reply: dict[str, Any]) -> str:
+        if reply["status"] == "skipped":
+            return f"Skipped: {reply['message']}"
+        if "edits_kept" in reply:
+            print(printable(f"It {describe_outcome(reply)}."), file=sys.stderr)
+        return f"Train step #{reply['step']} complete: {describe_figures(reply)}"
+
+    _ask(config, port, url, timeout, "train_step", {}, describe)
+
+
+@commands.command()
+def status(
+    config: ServerConfig = None,
+    port: Port = None,
+    url: Address = None,
+    timeout: Timeout = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Show a running server's mode, versions, waiting samples and last step.
+
+    Example: clawloop status --port 30000
+    """
+    describe = (lambda reply: json.dumps(reply, indent=2)) if as_json else describe_status
+    _ask(config, port, url, timeout, "status", None, describe)
+
+
+@commands.command()
+def rollback(
+    config: ServerConfig = None,
+    to: Annotated[
+        int | None, typer.Option(help="A version from `clawloop status`. Unset, the one before.")
+    ] = None,
+    port: Port = None,
+    url: Address = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Have a running server go back to an earlier version of the agent.
+
+    Example: clawloop rollback serve.yaml --to 2
+    """
+    describe = "Rolled back from version {from_version} to {version}.".format_map
+    _ask(config, port, url, timeout, "rollback", {"version": to}, describe)
+
+
+def _ask(
+    config: Path | None,
+    port: int | None,
+    url: str | None,
+    seconds: float,
+    action: str,
+    body: object,
+    describe: Callable[[dict[str, Any]], str],
+) -> None:
+    from clawloop.serve.remote import find_server
+
+    server = find_server(config, port, url)
+    reply = server.call("GET" if body is None else "POST", action, body, seconds)
+    try:
+        print(printable(describe(reply)))
+    except (KeyError, TypeError):
+        raise server.not_ours("its JSON has other fields") from None

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, SecretStr
 
-from clawloop.config.fields import InputPath, PositiveFloat, PositiveInt, Section, Text
+from clawloop.config.fields import PositiveFloat, PositiveInt, Section, Text
 
 MAX_BODY_MB = 32.0
 
@@ -28,14 +28,14 @@ class ServeConfig(Section):
     """Required on every route but /health, once set. Best written as ${oc.env:CLAWLOOP_TOKEN}."""
     api_key: SecretStr | None = None
     """A second key that opens chat alone, for an agent that must not rate itself or start steps."""
-    start_from: InputPath | None = None
-    """An earlier run, whose playbook a new output_dir begins with."""
     learn_after_episodes: PositiveInt | None = None
     """Start a step once this many rewarded episodes wait."""
     learn_after_idle_minutes: PositiveFloat | None = None
     """Start a step once there has been no request for this long."""
     judge_traffic: bool = True
     """Have the judge rate turns that got no feedback, by what happened next."""
+    examples_from_traffic: bool = False
+    """Let a good conversation become a worked example, which every other conversation is then shown."""
     rubric: Text | None = None
     """What a good reply is, for the judge."""
     conversation_minutes: PositiveFloat = 30.0

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import in_thread
@@ -94,7 +94,8 @@ class ProgramAdapter:
         """The program's answer, or None if it ran out of calls: its own failure, and so still graded."""
         running = asyncio.create_task(self._program.run(instruction, workspace, endpoint))
         try:
-            await asyncio.wait([running, endpoint.halt], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [running, endpoint.halt]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             running.cancel()
             await asyncio.wait([running])

@@ -1,0 +1,1 @@
+"""Serving live traffic, and learning from it."""

@@ -1,0 +1,72 @@
+"""The config of a server: what it shares with training, and `serve:`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from clawloop.config.check import check
+from clawloop.config.draft import Draft
+from clawloop.config.llm import LLMClientConfig, Role
+from clawloop.config.serve import ServeConfig, is_loopback
+from clawloop.config.train import AgentConfig, TrainConfig
+from clawloop.core.errors import ConfigError
+from clawloop.validation import agent_conflicts, draft_of
+
+
+class LiveConfig(AgentConfig):
+    serve: ServeConfig = Field(default_factory=ServeConfig)
+
+    @property
+    def clients(self) -> dict[Role, LLMClientConfig]:
+        return self.clients_for(["judge", "reflector"] if self.learns_playbook else ["judge"])
+
+
+def load_live_config(path: Path, overrides: Sequence[str] = ()) -> LiveConfig:
+    """A valid config from a file or a served directory. Keys that only `run` reads are passed over."""
+    draft = draft_of(path, overrides)
+    unread = TrainConfig.model_fields.keys() - LiveConfig.model_fields.keys()
+    data = {key: value for key, value in draft.data.items() if key not in unread}
+    if (config := check(LiveConfig, data | {"serve": _section(draft)}, draft)) is not None:
+        draft.problems += [*agent_conflicts(config, list(config.clients)), *_conflicts(config)]
+    if draft.problems or config is None:
+        raise ConfigError(*dict.fromkeys(draft.problems))
+    return config
+
+
+def load_serve_section(path: Path) -> ServeConfig:
+    """All that a command needs to reach a server, whatever else the config may lack here."""
+    draft = draft_of(path)
+    draft.problems = [problem for problem in draft.problems if problem.startswith("serve")]
+    section = check(ServeConfig, _section(draft), draft, ("serve",))
+    if draft.problems or section is None:
+        raise ConfigError(*draft.problems)
+    return section
+
+
+def _section(draft: Draft) -> object:
+    return {} if draft.data.get("serve") is None else draft.data["serve"]
+
+
+def _conflicts(config: LiveConfig) -> Iterator[str]:
+    serve = config.serve
+    if serve.token is None and not is_loopback(serve.host):
+        yield (
+            f"serve.token: is required, since others can reach serve.host {serve.host}; "
+            "set it to ${oc.env:CLAWLOOP_TOKEN}, or listen on 127.0.0.1"
+        )
+    if serve.token is None and serve.api_key is not None:
+        yield "serve.api_key: limits nothing while the other routes are open; set serve.token too"
+    for role, client in config.clients.items():
+        if client.provider == "local" or client.dry_run_role:
+            continue
+        address = urlsplit(client.endpoint.address)
+        if address.port == serve.port and (
+            address.hostname == serve.host or is_loopback(address.hostname or "")
+        ):
+            source = "api_base" if client.api_base else "OPENAI_BASE_URL, which is for your agent alone"
+            yield (
+                f"llm_clients.{role if role in config.llm_clients else 'task'}: {address.geturl()} is this "
+                f"server's own address; change serve.port, or {source}"
+            )

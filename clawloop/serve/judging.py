@@ -1,0 +1,131 @@
+"""The judge's two jobs: rating a served reply by what followed, and a replayed one against the record."""
+
+from collections.abc import Sequence
+
+from clawloop.agent.agent import Agent
+from clawloop.agent.policy import Policy
+from clawloop.core.digest import digest
+from clawloop.core.episode import Episode
+from clawloop.core.errors import EpisodeError
+from clawloop.core.messages import SYSTEM_ROLES, Message, render, shorten, text_of
+from clawloop.core.task import Outcome, Split, Task
+from clawloop.llm.client import LLMClient
+from clawloop.llm.judge import judge
+from clawloop.llm.protocol import TransientError
+from clawloop.proxy.history import as_said
+from clawloop.proxy.wire import without_developer_role
+from clawloop.rollout.engine import Job
+from clawloop.rollout.local import LocalEngine
+from clawloop.serve.samples import LiveSample, StoredTurn
+
+RECENT_MESSAGES = 8
+MESSAGE_CHARS = 6_000
+
+_HINDSIGHT = """Grade only the assistant's last reply, by what happened after it: the messages that follow \
+it are the user's reaction, or the results of its tool calls. Thanks, or work that goes on from it, is high. \
+A correction, a complaint, the same request again, or a call that failed by its own fault is low. If what \
+follows says nothing about the reply, give null as the score."""
+_REPLAY = """Grade only the assistant's last reply, by how well it would serve this user. If it calls tools, \
+grade the choice of call: none was run. The reference is no answer, but an account of an earlier reply to \
+the same request and of how that was received. Use it to learn what this user wants. A reply that repeats a \
+fault named there is low, and one that mends it or keeps what was liked is high."""
+
+
+class LiveJudge:
+    """Also the adapter that replays a recorded turn: one call to the model, and no tool is run."""
+
+    def __init__(self, client: LLMClient, rubric: str | None) -> None:
+        self.non_verdicts = 0
+        """Replays to which the judge answered, but with no score."""
+        self._client = client
+        self._wishes = f"\n\nWhat the operator wants of a reply: {rubric}" if rubric else ""
+
+    async def in_hindsight(self, turn: StoredTurn) -> Outcome | None:
+        """None if there is no signal, or the judge will never read this turn. An outage raises."""
+        conversation = [*_excerpt(turn.messages), *map(_brief, [turn.reply, *turn.next[-RECENT_MESSAGES:]])]
+        try:
+            return await judge(self._client, _HINDSIGHT + self._wishes, conversation)
+        except TransientError:
+            raise
+        except EpisodeError:
+            return None
+
+    async def run_episode(self, task: Task, agent: Agent) -> Outcome:
+        turn: StoredTurn = task.input
+        reply = await agent.chat(without_developer_role(turn.messages), turn.tools, options=turn.options)
+        conversation = [*_excerpt(turn.messages), reply.message]
+        try:
+            return await judge(self._client, _REPLAY + self._wishes, conversation, _account_of(turn))
+        except EpisodeError:
+            self.non_verdicts += not agent.tab.failures
+            raise
+
+
+class ReplayEngine(LocalEngine):
+    async def play(self, job: Job) -> Episode:
+        """The history is stored once, with the traffic, and not again for every replay."""
+        episode = await super().play(job)
+        return episode.model_copy(update={"messages": episode.messages[-1:]})
+
+
+def as_task(sample: LiveSample, split: Split, conditions: str) -> Task:
+    """Replays are cached by task id, so it names all that their rewards depend on."""
+    return Task(
+        f"{sample.worst.id}/{digest(conditions, _account_of(sample.worst))}", sample.worst, split=split
+    )
+
+
+def as_episode(sample: LiveSample, policy: Policy) -> Episode:
+    """A sample as the reflector reads it, stamped with the version that served it."""
+    turn = sample.last
+    remarks = [
+        text if len(sample.remarks) == 1 else f"[{reward:g} for {shorten(render(reply), 100)}] {text}"
+        for reply, reward, text in sample.remarks
+    ]
+    if turn.next:
+        remarks.append(f"What followed: {_following(turn)}")
+    return Episode(
+        task_id=turn.id,
+        split="train",
+        policy=policy.version,
+        playbook=policy.playbook_version,
+        weights=policy.weights,
+        reward=sample.reward,
+        feedback="\n".join(filter(None, remarks)),
+        finish_reason=turn.finish_reason,
+        messages=[*map(_without_attachments, as_said(turn.messages)), turn.reply],
+    )
+
+
+def _without_attachments(message: Message) -> Message:
+    if not isinstance(message.get("content"), list):
+        return message
+    return message | {"content": [{"type": "text", "text": text_of(message)}]}
+
+
+def _account_of(turn: StoredTurn) -> str:
+    lines = {
+        "The earlier reply": shorten(render(turn.reply), MESSAGE_CHARS),
+        "Its rating, from 0 to 1": f"{turn.reward:g}",
+        "What was said of it": shorten(turn.feedback, MESSAGE_CHARS),
+        "What followed": _following(turn),
+    }
+    return "\n".join(f"{label}: {text}" for label, text in lines.items() if text)
+
+
+def _following(turn: StoredTurn) -> str:
+    return shorten("\n".join(map(render, turn.next)), MESSAGE_CHARS)
+
+
+def _excerpt(messages: Sequence[Message]) -> list[Message]:
+    """The agent's instructions, the user's first and latest requests, and the last few messages."""
+    said = as_said(messages)
+    asks = [n for n, message in enumerate(said) if message["role"] == "user"]
+    recent = range(len(said))[-RECENT_MESSAGES:]
+    kept = {*recent, *asks[:1], *asks[-1:], *([0] if said and said[0]["role"] in SYSTEM_ROLES else [])}
+    return [_brief(said[n]) for n in sorted(kept)]
+
+
+def _brief(message: Message) -> Message:
+    role, _, text = render(message).partition(": ")
+    return {"role": role, "content": shorten(text, MESSAGE_CHARS)}

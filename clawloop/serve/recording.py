@@ -1,0 +1,149 @@
+"""Recording requests without ever failing one."""
+
+import asyncio
+import logging
+import re
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from aiohttp import web
+
+from clawloop.core.digest import digest
+from clawloop.core.errors import describe
+from clawloop.core.messages import Message
+from clawloop.proxy.server import key_of
+from clawloop.proxy.wire import ApiError, Json, new_completion_id
+from clawloop.serve import turns
+from clawloop.serve.store import Store
+from clawloop.serve.turns import LiveTurn
+from clawloop.serve.versions import Versions
+
+SESSION_HEADERS = ("X-Session-Id", "session_id", "X-Session-Affinity")
+SECRET_HEADERS = frozenset(
+    {"authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie", "set-cookie"}
+)
+STORE_PATIENCE = 2.0
+"""Seconds that the end of a reply waits for its record."""
+MAX_UNSTORED = 2_000
+
+_USABLE_ID = re.compile(r"[!-~]{1,200}")
+_WARNING_SECONDS = 60
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, store: Store, versions: Versions, secrets: Sequence[str], patience: float) -> None:
+        self.failures = 0
+        self._store = store
+        self._versions = versions
+        self._secrets = secrets
+        self._patience = patience
+        self._unstored: dict[str, asyncio.Event] = {}
+        self._warned = -float("inf")
+
+    @contextmanager
+    def recording(self, request: web.Request, body: Json) -> Iterator["Recording"]:
+        """However the request ends, a cancellation included, its turn is stored."""
+        turn = self._turn_for(request, body)
+        recording = Recording(self, turn)
+        try:
+            yield recording
+        except ApiError as error:
+            recording.fail(str(error))
+            raise
+        finally:
+            recording.fail("aborted")
+
+    def secrets_of(self, request: web.Request) -> list[str]:
+        sent = [value for name, value in request.headers.items() if name.lower() in SECRET_HEADERS]
+        return [*self._secrets, key_of(request), *sent]
+
+    def reserve(self, offered: object) -> str:
+        """The server's own id, unless it has been used before: feedback must name one turn."""
+        id = offered if isinstance(offered, str) and _USABLE_ID.fullmatch(offered) else None
+        with suppress(sqlite3.Error):
+            if id and turns.is_taken(self._store.reader, id):
+                id = None
+        if id is None or id in self._unstored:
+            id = new_completion_id()
+        self._unstored[id] = asyncio.Event()
+        return id
+
+    def store(self, turn: LiveTurn) -> None:
+        def release(writing: asyncio.Future[None]) -> None:
+            self._unstored.pop(turn.id).set()
+            if error := writing.exception():
+                self._note_failure(describe(error))
+
+        if len(self._unstored) > MAX_UNSTORED:
+            self._unstored.pop(turn.id).set()
+            self._note_failure("the disk is not keeping up")
+        else:
+            asyncio.wrap_future(self._store.submit(turns.record, turn, self._patience)).add_done_callback(
+                release
+            )
+
+    async def settled(self, id: str) -> None:
+        if unstored := self._unstored.get(id):
+            await unstored.wait()
+
+    def _turn_for(self, request: web.Request, body: Json) -> LiveTurn:
+        session = next(filter(None, map(request.headers.get, SESSION_HEADERS)), None)
+        ends_session = request.headers.get("X-Session-Done", "").lower() in ("1", "true", "yes", "on")
+        turn = LiveTurn(body, session and digest(session), ends_session, self.secrets_of(request))
+        turn.version = self._versions.current.number
+        with suppress(sqlite3.Error):
+            if (held := turns.version_held(self._store.reader, turn, self._patience)) is not None:
+                turn.version = held
+        return turn
+
+    def _note_failure(self, reason: str) -> None:
+        self.failures += 1
+        if time.monotonic() - self._warned > _WARNING_SECONDS:
+            self._warned = time.monotonic()
+            log.warning("Requests are served, but not recorded: %s", reason)
+
+
+class Recording:
+    """What becomes of one turn. The first of `finish` and `fail` counts. With no recorder, none is kept."""
+
+    def __init__(self, recorder: Recorder | None, turn: LiveTurn) -> None:
+        self.turn = turn
+        self._recorder = recorder
+
+    def name(self, offered: object = None) -> str:
+        """The completion's id, given the one that the model's server chose."""
+        if not self.turn.id:
+            unrecorded = str(offered or new_completion_id())
+            self.turn.id = self._recorder.reserve(offered) if self._recorder else unrecorded
+        return self.turn.id
+
+    def finish(self, message: Message, finish_reason: str | None, usage: Json | None) -> None:
+        if self._is_open:
+            self.turn.reply = message | {"role": "assistant"}
+            self.turn.finish_reason, self.turn.usage = finish_reason, usage
+            self._store()
+
+    def fail(self, error: str) -> None:
+        if self._is_open:
+            self.turn.error = error
+            self._store()
+
+    async def stored(self) -> None:
+        """Awaited before a reply's last bytes, so that a reply which was received survives `kill -9`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STORE_PATIENCE):
+                if self._recorder:
+                    await self._recorder.settled(self.turn.id)
+
+    @property
+    def _is_open(self) -> bool:
+        return self.turn.reply is None and self.turn.error is None
+
+    def _store(self) -> None:
+        if self._recorder:
+            self.name()
+            self._recorder.store(self.turn)

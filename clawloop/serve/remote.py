@@ -1,0 +1,122 @@
+"""Reaching a running server from the command line."""
+
+import http.client
+import json
+import os
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr
+
+from clawloop.config.fields import reveal
+from clawloop.config.serve import ServeConfig
+from clawloop.core.errors import ClawloopError, ConfigError
+from clawloop.core.messages import shorten
+from clawloop.serve.config import load_serve_section
+
+TOKEN_VARIABLE = "CLAWLOOP_TOKEN"
+
+
+def address_of(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@dataclass(frozen=True)
+class Remote:
+    """It follows no redirect and uses no HTTP proxy, so the token goes only where it was meant to."""
+
+    address: str
+    token: str = field(repr=False)
+
+    def call(self, method: str, action: str, body: object, seconds: float) -> dict[str, Any]:
+        parts = urlsplit(self.address)
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        headers = {"Content-Type": "application/json"}
+        if self.token:
+            headers["Authorization"] = f"Bearer {self.token}"
+        try:
+            with closing(kind(parts.netloc, timeout=seconds)) as connection:
+                data = None if body is None else json.dumps(body).encode()
+                connection.request(method, f"{parts.path}/v1/admin/{action}", data, headers)
+                response = connection.getresponse()
+                return self._read(response.status, response.read(2**24))
+        except TimeoutError:
+            raise ClawloopError(
+                f"timed out: no answer from {self.address} in {seconds:g} s. A step that has begun goes on, "
+                "and `clawloop status` shows how it ends; to wait longer, raise --timeout"
+            ) from None
+        except (ConnectionResetError, http.client.HTTPException):
+            raise ClawloopError(
+                f"{self.address} broke off its answer; see the server's log, and try again"
+            ) from None
+        except OSError as error:
+            raise ClawloopError(
+                f"cannot connect to a server at {self.address} ({error.strerror or error}); "
+                "start one with `clawloop serve CONFIG`, or give its --port or --url"
+            ) from None
+
+    def not_ours(self, detail: str) -> ClawloopError:
+        return ClawloopError(
+            f"{self.address} is not answering as clawloop serve does ({detail}); check --port or --url"
+        )
+
+    def _read(self, status: int, data: bytes) -> dict[str, Any]:
+        try:
+            reply = json.loads(data)
+        except (ValueError, RecursionError):
+            reply = None
+        if status in (401, 403):
+            remedy = f"pass its CONFIG, or export {TOKEN_VARIABLE} with the value of serve.token"
+            raise ClawloopError(f"{self.address} refused the request ({status}: {_reason(reply)}); {remedy}")
+        if not isinstance(reply, dict) or status in (404, 405):
+            raise self.not_ours(f"status {status}")
+        if status != 200 or reply.get("status") == "error":
+            raise ClawloopError(
+                f"{_reason(reply)}\nThe server's log and `clawloop status` say more; then try again."
+            )
+        return reply
+
+
+def find_server(config: Path | None, port: int | None, url: str | None) -> Remote:
+    if port is not None and url is not None:
+        raise ConfigError("--port and --url are both given; keep one")
+    section = load_serve_section(config) if config else ServeConfig()
+    address = address_of(section.host, port or section.port) if url is None else _checked(url)
+    return Remote(address, _token(section))
+
+
+def _checked(url: str) -> str:
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        parts = urlsplit(url)
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and parts.port != 0
+            and "@" not in parts.netloc
+        ):
+            return url
+    except ValueError:
+        pass
+    raise ConfigError("--url: must be an address like http://127.0.0.1:30000, with no password in it")
+
+
+def _token(section: ServeConfig) -> str:
+    given = reveal(SecretStr(os.environ.get(TOKEN_VARIABLE, "")), TOKEN_VARIABLE)
+    try:
+        return (reveal(section.token, "serve.token") if section.token else "") or given
+    except ConfigError:
+        if given:
+            return given
+        raise
+
+
+def _reason(reply: Any) -> str:
+    """The message of our error, of an OpenAI error, or of a gateway's."""
+    while isinstance(reply, dict):
+        reply = reply.get("message") or reply.get("error") or reply.get("detail")
+    return shorten(str(reply or "no reason given"), 2000)

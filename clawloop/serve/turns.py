@@ -1,0 +1,165 @@
+"""Recording turns, joining them into conversations, and rating them."""
+
+import json
+import sqlite3
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from clawloop.core.digest import digest
+from clawloop.core.messages import Message, render
+from clawloop.proxy.history import dialogue, fingerprints
+from clawloop.proxy.redaction import redact
+from clawloop.proxy.wire import ApiError, Json, options_of
+from clawloop.serve.store import Database
+
+DISTINCT_REPLY_CHARS = 60
+_ROW_BYTES = 500
+_TURNS = """SELECT n, conversation, version, asked, next, seen, done
+    FROM turns JOIN conversations ON conversation = conversations.id"""
+
+
+@dataclass
+class LiveTurn:
+    """One request as its client sent it, and what came of it."""
+
+    body: Json
+    session: str | None = None
+    ends_session: bool = False
+    secrets: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
+    version: int = 0
+    id: str = ""
+    reply: Message | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    usage: Json | None = None
+
+    @cached_property
+    def said(self) -> list[Message]:
+        return dialogue(self.body["messages"])
+
+    @cached_property
+    def prefixes(self) -> list[str]:
+        return fingerprints(self.said)
+
+    @cached_property
+    def known(self) -> int:
+        """How much of the dialogue is history: up to the last reply in it."""
+        return next((n for n in range(len(self.said), 0, -1) if self.said[n - 1]["role"] == "assistant"), 0)
+
+
+def version_held(db: Database, turn: LiveTurn, patience: float) -> int | None:
+    """The version that this turn's conversation began with, if it has begun and not ended."""
+    previous = _previous(db, turn, patience)
+    return previous["version"] if previous and _goes_on(previous, turn, patience) else None
+
+
+def is_taken(db: Database, completion_id: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM turns WHERE id = ?", [completion_id]).fetchall())
+
+
+def record(db: Database, turn: LiveTurn, patience: float) -> None:
+    previous = _previous(db, turn, patience)
+    if previous:
+        conversation = previous["conversation"]
+    else:
+        new = db.execute(
+            "INSERT INTO conversations (session, seen) VALUES (?, ?)", [turn.session, turn.started]
+        )
+        conversation = new.lastrowid
+    added = _ROW_BYTES
+
+    def keep(pieces: list[Any]) -> str:
+        nonlocal added
+        digests = list(map(digest, pieces))
+        for name, piece in zip(digests, pieces, strict=True):
+            if name not in stored:
+                stored.add(name)
+                added += len(text := json.dumps(redact(piece, turn.secrets)))
+                db.execute("INSERT INTO pieces VALUES (?, ?, ?)", [conversation, name, text])
+        return " ".join(digests)
+
+    stored = {
+        row[0] for row in db.execute("SELECT digest FROM pieces WHERE conversation = ?", [conversation])
+    }
+    asked, reply = turn.prefixes[-1], turn.reply
+    request = keep(
+        [{"options": options_of(turn.body), "tools": turn.body.get("tools")}, *turn.body["messages"]]
+    )
+    row = {
+        "id": turn.id,
+        "conversation": conversation,
+        "version": turn.version,
+        "request": request,
+        "reply": reply and keep([reply]),
+        "error": redact(turn.error, turn.secrets),
+        "finish_reason": redact(turn.finish_reason),
+        "usage": turn.usage and json.dumps(turn.usage),
+        "asked": asked,
+        "answered": reply and fingerprints([reply], asked)[-1],
+        "reply_alone": reply and _alone(reply),
+    }
+    db.execute(
+        f"INSERT INTO turns ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", list(row.values())
+    )
+    # The same question again is a retry, and no reaction.
+    if previous and previous["next"] is None and previous["asked"] != asked and turn.said[turn.known :]:
+        db.execute(
+            "UPDATE turns SET next = ? WHERE n = ? AND reply IS NOT NULL",
+            [keep(turn.said[turn.known :]), previous["n"]],
+        )
+    db.execute(
+        "UPDATE conversations SET seen = ?, done = ?, bytes = bytes + ? WHERE id = ?",
+        [time.time(), turn.ends_session, added + len(request), conversation],
+    )
+
+
+def give_feedback(db: Database, completion_id: str, reward: float, text: str) -> None:
+    """The latest feedback on a turn stands, over the judge's too. Sending the same again changes nothing."""
+    turn = db.execute("SELECT * FROM turns WHERE id = ?", [completion_id]).fetchone()
+    if turn is None:
+        raise ApiError(
+            404, "unknown_id", "no stored completion has this id; it may be too old, or a side turn"
+        )
+    if turn["error"]:
+        raise ApiError(
+            409, "no_reply", f"that completion did not finish ({turn['error']}), so it has no reward"
+        )
+    if (turn["reward"], turn["feedback"], turn["rated_by"]) != (reward, text, "feedback"):
+        db.execute("DELETE FROM samples WHERE n = ?", [turn["sample"]])
+        db.execute(
+            "UPDATE turns SET reward = ?, feedback = ?, rated_by = 'feedback', judged = 1 WHERE n = ?",
+            [reward, text, turn["n"]],
+        )
+
+
+def _previous(db: Database, turn: LiveTurn, patience: float) -> sqlite3.Row | None:
+    """The turn that this one follows: by its history, else by its session, else by the last reply alone."""
+
+    def find(condition: str, *values: object, limit: int = 1) -> list[sqlite3.Row]:
+        return db.execute(f"{_TURNS} WHERE {condition} LIMIT {limit}", values).fetchall()
+
+    if turn.known:
+        # Of conversations that began alike, one that has not gone on yet.
+        order = "ORDER BY next IS NULL DESC, n DESC"
+        if found := find(f"answered = ? AND +session IS ? {order}", turn.prefixes[turn.known], turn.session):
+            return found[0]
+    if turn.session:
+        latest = "(SELECT max(id) FROM conversations WHERE session = ?)"
+        found = find(f"conversation = {latest} ORDER BY reply IS NULL, n DESC", turn.session)
+        return found[0] if found and _goes_on(found[0], turn, patience) else None
+    # Agents also cut and rewrite old turns.
+    if turn.known and (reply := _alone(turn.said[turn.known - 1])):
+        found = find("reply_alone = ? AND session IS NULL", reply, limit=2)
+        return found[0] if len(found) == 1 else None
+    return None
+
+
+def _goes_on(previous: sqlite3.Row, turn: LiveTurn, patience: float) -> bool:
+    return not previous["done"] and turn.started - previous["seen"] < patience
+
+
+def _alone(reply: Message) -> str | None:
+    return fingerprints([reply])[-1] if len(render(reply)) >= DISTINCT_REPLY_CHARS else None

@@ -1,0 +1,18 @@
+# clawloop serve serve.yaml, and give your agent the base URL http://127.0.0.1:30000/v1
+llm_clients:
+  task: {model: gpt-4o-mini, timeout: 600}   # where requests go; name the model that your agent asks for
+  judge: {model: gpt-4o}                     # rates turns, and tests each change
+  reflector: {model: gpt-4o}                 # proposes rules
+output_dir: runs/live                        # a restart goes on from here
+budget: {max_calls: 20000}                   # caps learning; your agent's own requests are never refused
+# playbook: {start_from: runs/tickets}       # begin with what an earlier run learned
+
+serve:
+  port: 30000
+  # Unless one of these is set, a step starts only with `clawloop train-step`.
+  # learn_after_episodes: 32
+  # learn_after_idle_minutes: 30
+  # rubric: Replies are short, and name the next step.
+  # host: 0.0.0.0                            # requires a token
+  # token: ${oc.env:CLAWLOOP_TOKEN}          # opens every route
+  # api_key: ${oc.env:AGENT_KEY}             # opens chat alone: give the agent this one
