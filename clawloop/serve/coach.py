@@ -12,8 +12,6 @@ from clawloop.core.digest import digest
 from clawloop.core.errors import ClawloopError, describe
 from clawloop.core.events import Listener, Notice
 from clawloop.learn.gate import FEWEST_WINS, PROBE_SIZE, Gate
-from clawloop.learn.playbook.edits import Edit
-from clawloop.learn.playbook.learner import MAX_TRIES, Rejection
 from clawloop.learn.playbook.reflector import part_by_success
 from clawloop.learn.weights.trainer import make_trainer
 from clawloop.learn.workbench import Metrics, Workbench
@@ -29,11 +27,11 @@ from clawloop.serve import samples
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.home import Home
 from clawloop.serve.judging import LiveJudge, ReplayEngine, as_episode, as_task
-from clawloop.serve.lesson import ROLLED_BACK, learn_playbook, learn_weights, memories
+from clawloop.serve.lesson import learn_playbook, learn_weights, memories, unlearn
 from clawloop.serve.samples import LiveSample
 from clawloop.serve.schedule import Activity, step_when_due
 from clawloop.serve.store import stored_bytes
-from clawloop.serve.versions import Version, now
+from clawloop.serve.versions import now
 from clawloop.serve.wording import describe_outcome
 
 SUCCESS = 0.5
@@ -105,8 +103,7 @@ class Coach:
                 "message": f"there is no version {number}; `clawloop status` lists them",
             }
         async with self._interrupting():
-            self._bar_relearning(versions.current, target)
-            state.playbook, state.weights = target.playbook, target.weights
+            unlearn(state, target.playbook, target.weights)
             try:
                 self.home.save()
                 versions.restore(target)
@@ -263,23 +260,6 @@ class Coach:
             train_tasks=practice,
             episodes_per_step=len(practice) * config.weights.group_size,
         )
-
-    def _bar_relearning(self, bad: Version, target: Version) -> None:
-        """The evidence that won these changes is still there, and would win them again."""
-        live, memory = memories(self.home.state)
-        live.head = memory.pending = None
-        old = {entry.id: entry for entry in target.playbook.entries}
-        new = {entry.id: entry for entry in bad.playbook.entries}
-        edits = [Edit(op="remove", id=id) for id in old.keys() - new.keys()]
-        for rule in bad.playbook.rules:
-            if rule.id not in old:
-                edits.append(Edit(op="add", text=rule.text))
-            elif rule != old[rule.id]:
-                edits.append(Edit(op="revise", id=rule.id, text=rule.text))
-        for edit in edits:
-            memory.rejected[edit.key] = Rejection(
-                change=edit.describe(300), reason=ROLLED_BACK, tries=MAX_TRIES
-            )
 
 
 @asynccontextmanager

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
+from clawloop.agent.playbook import Example, Playbook
 from clawloop.core.episode import Episode
+from clawloop.learn.playbook.edits import Edit
 from clawloop.learn.playbook.learner import Memory as PlaybookMemory
-from clawloop.learn.playbook.learner import PlaybookLearner
+from clawloop.learn.playbook.learner import PlaybookLearner, Rejection
 from clawloop.learn.weights.samples import samples_of
 from clawloop.learn.weights.trainer import Trainer
 from clawloop.learn.workbench import Metrics, Workbench
@@ -39,7 +41,7 @@ async def learn_playbook(bench: Workbench, episodes: Sequence[Episode]) -> Metri
     val = [task.id for task in bench.gate.val]
     if len(set(val) - set(live.rejected_on)) >= len(val) / 2:
         memory.rejected = {key: each for key, each in memory.rejected.items() if each.reason == ROLLED_BACK}
-        live.rejected_on = val
+        memory.near_misses, memory.pooled, live.rejected_on = [], 1, val
     learner = PlaybookLearner(bench)
     if memory.pending:  # from a step that was cut off
         await learner.learn_from([])
@@ -75,3 +77,21 @@ async def learn_weights(bench: Workbench, trainer: Trainer) -> Metrics:
     if verdict.finding in ("better", "worse"):
         live.head = None
     return step.metrics | {"weights": name}
+
+
+def unlearn(state: Checkpoint, playbook: Playbook, weights: str | None) -> None:
+    """Go back to these, and bar the edits made since: the evidence that won them would win them again."""
+    live, memory = memories(state)
+    old = {entry.id: entry for entry in playbook.entries}
+    edits = [Edit(op="remove", id=id) for id in old.keys() - {entry.id for entry in state.playbook.entries}]
+    for entry in state.playbook.entries:
+        if isinstance(entry, Example):
+            if entry.id not in old:
+                edits.append(Edit(op="add", task_id=entry.task_id, messages=entry.messages))
+        elif entry.id not in old:
+            edits.append(Edit(op="add", text=entry.text))
+        elif entry != old[entry.id]:
+            edits.append(Edit(op="revise", id=entry.id, text=entry.text))
+    memory.rejected |= {edit.key: Rejection(edit=edit, reason=ROLLED_BACK) for edit in edits}
+    memory.pending, memory.near_misses, memory.pooled = None, [], 1
+    state.playbook, state.weights, live.head = playbook, weights, None
