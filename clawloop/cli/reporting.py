@@ -17,7 +17,7 @@ _COMPARISON = Path("comparison.html")
 def report(
     run_dirs: Annotated[
         list[Path],
-        typer.Argument(metavar="RUN_DIR...", help="One run, or several to compare with the first."),
+        typer.Argument(metavar="RUN_DIR", help="One run, or several to compare with the first."),
     ],
     output: Annotated[
         Path | None,
