@@ -12,6 +12,8 @@ from clawloop.runs.result import Gain
 
 MAX_CURVES = 6
 
+_SHAPES_REWARDS = ("env_", "llm_clients.judge.model", "llm_clients.user.model")
+
 
 class Match(NamedTuple):
     """A run against the first: its lead, paired by task, or why there is none."""
@@ -87,6 +89,7 @@ def page_on(runs: list[Survey]) -> dict[str, Any]:
         for n, run in enumerate(runs[:MAX_CURVES])
     )
     sides = [Side(run.path, run.after) for run in runs]
+    settings = differing_settings(runs)
     is_pair = len(matches) == 1 and matches[0].lead
     return {
         "runs": runs,
@@ -94,6 +97,7 @@ def page_on(runs: list[Survey]) -> dict[str, Any]:
         "headline": headline(first, matches),
         "lead_axis": gain_axis([each.lead for each in matches if each.lead]),
         "learning": Chart.of(curves),
-        "settings": differing_settings(runs),
+        "settings": settings,
+        "other_rewards": [key for key in settings if key.startswith(_SHAPES_REWARDS)],
         "changes": is_pair and changes_between(first.tasks, *sides),
     }

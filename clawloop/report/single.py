@@ -72,6 +72,7 @@ def notes_of(run: Survey) -> list[tuple[str, int]]:
 def page_on(run: Survey) -> dict[str, Any]:
     gain = run.result.gain if run.result and run.changed else None
     rewards = [score.reward for score in (run.baseline, run.final) if score and score.reward is not None]
+    sides = Side(run.path, run.before), Side(run.path, run.after)
     return {
         "run": run,
         "headline": headline(run),
@@ -81,5 +82,5 @@ def page_on(run: Survey) -> dict[str, Any]:
         "learning": run.steps and learning_curve(run),
         "cost": run.steps and cost_curve(run),
         "notes": notes_of(run),
-        "changes": gain and changes_between(run.tasks, Side(run.path, run.before), Side(run.path, run.after)),
+        "changes": gain and run.after and changes_between(run.tasks, *sides),
     }

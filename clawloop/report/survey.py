@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from clawloop.agent.playbook import Entry
 from clawloop.agent.policy import Policy
 from clawloop.config.document import read_document
 from clawloop.core.episode import Usage
@@ -98,6 +99,7 @@ class Survey:
         # The result is read first: a run that ends meanwhile is then shown as unfinished, never as torn.
         self.result: Result | None = run.result()
         self.policy: Policy = run.policy()
+        self.inherited = run.checkpoint().start.entries
         self.config: dict[str, Any] = read_document(path / names.CONFIG, [])
         self.steps = [step for _, step in self._read(names.METRICS, Step)]
         self._read_edits()
@@ -136,15 +138,17 @@ class Survey:
         ]
         return Measurement(self.tasks, played)
 
-    def evidence_for(self, name: str) -> Edit | None:
-        """The last kept edit of an entry or an adapter."""
-        return self._last_kept.get(name)
+    def evidence_for(self, learned: Entry | str) -> Edit | None:
+        """The last kept edit that made an adapter, or gave an entry its very wording."""
+        if isinstance(learned, str):
+            return self._last_kept.get((learned, ""))
+        return self._last_kept.get((learned.id, learned.text if learned.kind == "rule" else ""))
 
     @property
     def kept_earlier(self) -> list[Edit]:
-        """Kept edits that stand behind nothing in force: removals, and wordings since replaced."""
-        in_force = {entry.id for entry in self.policy.playbook.entries} | {self.policy.weights}
-        shown = {id(edit) for name, edit in self._last_kept.items() if name in in_force}
+        """Kept edits that stand behind nothing in force: removals, and what was since replaced."""
+        in_force: list[Entry | str] = [*self.policy.playbook.entries, self.policy.weights or ""]
+        shown = {id(self.evidence_for(learned)) for learned in in_force}
         return [edit for edit in self.kept if id(edit) not in shown]
 
     def _read_edits(self) -> None:
@@ -155,7 +159,7 @@ class Survey:
             (self.kept if edit.verdict == "kept" else self.rejected).append(edit)
             self.n_rejected += edit.verdict != "kept"
             self.n_judged += edit.evidence is not None
-        self._last_kept = {name: edit for edit in self.kept if (name := edit.id or edit.weights)}
+        self._last_kept = {(e.id or e.weights, e.text): e for e in self.kept if e.op != "remove"}
 
     def _read_calls(self) -> None:
         by_role: dict[str, Usage] = defaultdict(Usage)

@@ -93,9 +93,20 @@ def test_a_replaced_wording_gives_up_its_evidence():
     small_run()
     revision = {"op": "revise", "step": 2, "text": "New words."}
     rewrite("run/edits.jsonl", lambda edits: [*edits, edits[-1] | revision])
+    assert "kept at step 1" in page_on("run")["learned"]  # as after a rollback
+    Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "New words."))
     in_force, earlier = page_on("run")["learned"].split("Other kept edits")
     assert "revised at step 2" in in_force
     assert f"1 add r1 {RULE} better" in earlier
+
+
+def test_a_playbook_changed_afterwards_gets_no_credit():
+    small_run()
+    Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "Mine."))
+    page = page_on("run")
+    assert "was changed after the run" in page["verdict"]
+    assert "Mine. No edit of this run made it" in page["learned"]
+    assert "tasks" not in page
 
 
 def test_an_adapter_is_shown_with_its_evidence():
@@ -221,7 +232,7 @@ def test_runs_on_the_same_tasks_are_compared_in_pairs():
 def test_runs_that_cannot_be_paired_say_why():
     small_run("first", rules=[])
     small_run("fewer", tests=10)
-    small_run("better")
+    small_run("better", env_config={"grader": "kind"})
     for copy in ("going", "reworded"):
         shutil.copytree("better", copy)
     Path("going/result.json").unlink()
@@ -231,7 +242,13 @@ def test_runs_that_cannot_be_paired_say_why():
     assert "Their test tasks differ: 10 of its 10 are among the 12 of first" in page["verdict"]
     assert "95% interval" not in page["verdict"]
     text = page_on("first", "better", "going", "reworded")["verdict"]
-    for part in ("1 better", "2 not comparable", "no final score for going", "0 of its 12"):
+    for part in (
+        "1 better",
+        "2 not comparable",
+        "no final score for going",
+        "0 of its 12",
+        "env_config.grader, so",
+    ):
         assert part in text
 
 
