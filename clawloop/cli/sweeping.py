@@ -1,5 +1,85 @@
 """Commands that search over configs."""
 
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
 import typer
 
+from clawloop.cli.arguments import AsJson, ConfigPath, DryRun, Overrides
+from clawloop.cli.output import EXIT_FAILED, EXIT_INTERRUPTED, print_error, progress
+from clawloop.core.blocking import run_blocking
+from clawloop.core.events import printable
+
 commands = typer.Typer()
+
+_STORAGE = "postgresql://user@host/database, or sqlite:///file on one machine."
+
+
+@commands.command()
+def sweep(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    storage: Annotated[
+        str | None, typer.Option(metavar="URL", help=f"{_STORAGE} Unset, SQLite in output_dir.")
+    ] = None,
+    study: Annotated[str | None, typer.Option(metavar="NAME", help="Unset, the config file's name.")] = None,
+    workers: Annotated[
+        int, typer.Option(min=0, max=256, help="Trials at a time in this process. 0 leaves all to others.")
+    ] = 1,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the study.")] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="With --resume, run its failed trials again.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Search the config's `sweep` section: rank trials on val, and test the winner.
+
+    Example: clawloop sweep config.yaml sweep.max_trials=20 --workers 4
+    """
+    from clawloop.cli.leaderboard import summarise_sweep
+    from clawloop.sweep.definition import read_definition
+    from clawloop.sweep.records import SweepResult
+    from clawloop.sweep.search import Sitting, dry_run_into, sweep_into
+
+    with redirect_stdout(sys.stderr):  # loading imports the user's modules
+        definition = read_definition(config, overrides or [], study)
+    result, sitting = SweepResult(), Sitting(storage, workers, resume, retry_failed)
+    try:
+        with progress() as emit:
+            run_blocking(
+                dry_run_into(result, definition, emit)
+                if dry_run
+                else sweep_into(result, definition, sitting, emit)
+            )
+    except KeyboardInterrupt:
+        result.status = "interrupted"
+    if result.status == "failed":
+        print_error(result.message)
+    print(printable(summarise_sweep(result)), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    raise typer.Exit({"failed": EXIT_FAILED, "interrupted": EXIT_INTERRUPTED}.get(result.status, 0))
+
+
+@commands.command()
+def worker(
+    storage: Annotated[str, typer.Option(metavar="URL", help=_STORAGE)],
+    study: Annotated[str, typer.Option(metavar="NAME", help="As `clawloop sweep` printed it.")],
+) -> None:
+    """Run a sweep's trials until it is done, or until a file named stop appears here.
+
+    Example: clawloop worker --storage postgresql://me@db/sweeps --study tickets
+    """
+    from clawloop.sweep.search import require_optuna
+
+    require_optuna()
+    from clawloop.sweep.worker import work_on
+
+    try:
+        with progress() as emit:
+            ending = run_blocking(work_on(storage, study, emit))
+    except KeyboardInterrupt:
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    print(f"The study {study} is done." if ending == "done" else "Stopped: a file named stop is here.")

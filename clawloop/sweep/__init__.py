@@ -1,0 +1,1 @@
+"""Searching over configs, with trials that workers on any machine pull from an Optuna study."""

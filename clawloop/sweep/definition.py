@@ -1,0 +1,238 @@
+"""A sweep as a study holds it: all that a worker needs to make any trial's config, but for the keys."""
+
+import copy
+import json
+import secrets
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import JsonValue
+
+from clawloop.config.check import as_data, check
+from clawloop.config.draft import (
+    Draft,
+    KeyPath,
+    apply_override,
+    dotted,
+    escape,
+    map_strings,
+    read_unresolved,
+    resolve_draft,
+)
+from clawloop.config.fields import SECRET_KEYS, Origin, env_reference
+from clawloop.config.secrets import secrets_in, without_secrets
+from clawloop.config.stored import differences
+from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
+from clawloop.core.errors import ConfigError
+from clawloop.core.imports import make_importable
+from clawloop.resume import changed_keys
+from clawloop.runs.result import Stored
+from clawloop.runs.writer import RUNS_FOLDER
+from clawloop.sweep.records import FORMAT, Params
+from clawloop.validation import Setup, check_draft
+
+MAX_PROBLEMS = 20
+
+
+class Run(NamedTuple):
+    environment: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.environment}-seed{self.seed}"
+
+
+class Definition(Stored):
+    format: int = FORMAT
+    id: str
+    """Tells this study's folders from those of an earlier one with its name."""
+    name: str
+    home: str
+    """Where the runs go, on machines that have this folder."""
+    folder: str
+    """Where the config's relative paths start, on machines that have this folder."""
+    overridden: list[str]
+    documents: dict[str, dict[str, Any]]
+    """Each environment's config, with `${…}` unresolved: no variable's value is stored."""
+    settings: SweepConfig
+    seed: int
+
+    @property
+    def runs(self) -> list[Run]:
+        """Seed by seed, so that a trial is pruned on every environment as early as can be."""
+        return [Run(name, seed) for seed in self.settings.seeds for name in self.documents]
+
+    @property
+    def first_runs(self) -> list[Run]:
+        """Each environment once."""
+        return [Run(name, self.settings.seeds[0]) for name in self.documents]
+
+    @property
+    def literal_keys(self) -> list[str]:
+        """Those that only the process that read the config has."""
+        found = [*map(secrets_in, self.documents.values()), secrets_in(as_data(self.settings.space))]
+        return sorted({dotted(path) for some in found for path, key in some if not env_reference(key)})
+
+    def stored(self) -> dict[str, Any]:
+        data: dict[str, Any] = without_secrets(self.model_dump(mode="json"))
+        return data
+
+    def setup(self, params: Params, run: Run) -> Setup:
+        folder = Path(self.folder) if Path(self.folder).is_dir() else Path.cwd()
+        make_importable(folder)
+        document = copy.deepcopy(self.documents[run.environment]) | {"seed": run.seed}
+        draft = Draft(document, Origin(folder, frozenset(self.overridden)))
+        for key in sorted(params, key=lambda key: key.count(".")):
+            _set(draft, key, map_strings(self._with_secrets(key, params[key]), _as_text, (key,)))
+        setup = check_draft(resolve_draft(draft))
+        if setup.config.splits.seed is None:  # or one seed's val would hold another's test tasks
+            setup.config.splits.seed = self.seed
+        return setup
+
+    def grid_point(self, number: int) -> Params:
+        """The last key changes fastest."""
+        point: Params = {}
+        for key, dimension in reversed(self.settings.space.items()):
+            number, index = divmod(number, int(size_of(dimension)))
+            point[key] = without_secrets(dimension[index])
+        return dict(reversed(point.items()))
+
+    def probes(self) -> list[Params]:
+        """Points that between them hold every choice and both ends of every range."""
+        values = {
+            key: without_secrets(dimension.ends if isinstance(dimension, Range) else dimension)
+            for key, dimension in self.settings.space.items()
+        }
+        first = {key: options[0] for key, options in values.items()}
+        return [first, *(first | {key: value} for key, options in values.items() for value in options[1:])]
+
+    def refuse_changes(self, earlier: Self) -> None:
+        keys = list(differences(earlier.settings, self.settings, ("sweep",)))
+        if list(earlier.settings.space) != list(self.settings.space):
+            keys.append("sweep.space")
+        if list(earlier.documents) != list(self.documents):
+            keys.append("sweep.environments")
+        for run in [] if keys else self.first_runs:
+            old, new = (each.setup(self.probes()[0], run) for each in (earlier, self))
+            keys += changed_keys(old, new)
+            # A single run may be given more of these, but then trials could not be compared.
+            keys += [
+                k for k in ("n_iterations", "budget") if getattr(old.config, k) != getattr(new.config, k)
+            ]
+        if keys:
+            remedy = "restore it, or start another study with --study and output_dir"
+            raise ConfigError(
+                *(f"{key}: the study's trials ran with another value; {remedy}" for key in keys)
+            )
+
+    def _with_secrets(self, key: str, value: JsonValue) -> JsonValue:
+        choices = self.settings.space[key]
+        if isinstance(choices, Range) or not isinstance(value, dict | list):
+            return value
+        return next(choice for choice in choices if label_of(choice) == label_of(value))
+
+
+def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None = None) -> Definition:
+    """Raises one `ConfigError` for all the problems that the space's keys and values would cause."""
+    raw = read_unresolved(file, overrides)
+    config, origin = check_draft(resolve_draft(copy.deepcopy(raw))).config, raw.origin
+    if config.sweep is None or origin is None:
+        raise ConfigError(f"sweep: {file} has none; add one, like sweep: {{space: {{n_iterations: [2, 4]}}}}")
+    if not NAME.fullmatch(name := name or _as_name(file.stem)):
+        raise ConfigError(f"--study: {name!r} cannot name a folder; use up to 64 letters, digits, - and _")
+    base = {key: value for key, value in raw.data.items() if key not in ("sweep", "output_dir")}
+    changes = (
+        raw.data["sweep"]["environments"] if config.sweep.environments else {_as_name(config.env_type): {}}
+    )
+    definition = Definition(
+        id=secrets.token_hex(3),
+        name=name,
+        home=str(Path(config.output_dir or RUNS_FOLDER / f"sweep-{name}").expanduser().absolute()),
+        folder=str(origin.folder),
+        overridden=sorted(text for text in origin.overridden if text in _strings_in(raw.data)),
+        documents={label: _changed(base, change) for label, change in changes.items()},
+        settings=config.sweep.model_copy(
+            update={
+                "environments": {label: {} for label in changes},
+                "seeds": config.sweep.seeds or [config.seed],
+            }
+        ),
+        seed=config.seed,
+    )
+    _refuse_bad_points(definition, definition.probes())
+    _admit_fractions(definition)
+    if definition.settings.sampler == "grid":
+        _refuse_bad_points(definition, map(definition.grid_point, range(definition.settings.trials)))
+    return definition
+
+
+def describe_params(params: Params) -> str:
+    return " ".join(
+        f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={label_of(value)}"
+        for key, value in params.items()
+    )
+
+
+def _refuse_bad_points(definition: Definition, points: Iterable[Params]) -> None:
+    problems: dict[str, str] = {}
+    for params in points:
+        for run in definition.first_runs:
+            try:
+                definition.setup(params, run)
+            except ConfigError as error:
+                where = f" in {run.environment}" if len(definition.documents) > 1 else ""
+                for problem in error.problems:
+                    problems.setdefault(problem, f"sweep{where}, at {describe_params(params)}: {problem}")
+        if len(problems) >= MAX_PROBLEMS:
+            break
+    if problems:
+        raise ConfigError(*problems.values())
+
+
+def _admit_fractions(definition: Definition) -> None:
+    """To the person who wrote it, a temperature from 0 to 1 is not a choice of two."""
+    settings = definition.settings
+    config = as_data(definition.setup(definition.probes()[0], definition.runs[0]).config)
+    for key, dimension in settings.space.items():
+        if isinstance(dimension, Range) and dimension.is_whole:
+            value = reduce(
+                lambda node, k: node.get(k) if isinstance(node, dict) else None, key.split("."), config
+            )
+            if isinstance(value, float):
+                settings.space[key] = dimension.model_copy(update={"low": float(dimension.low)})
+    draft = Draft({})
+    check(SweepConfig, as_data(settings), draft, ("sweep",))
+    if draft.problems:
+        raise ConfigError(*draft.problems)
+
+
+def _changed(document: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    draft = Draft(copy.deepcopy(document))
+    if changes.get("env_type", document["env_type"]) != document["env_type"]:
+        draft.data.pop("env_config", None)
+    for key, value in changes.items():
+        _set(draft, key, value)
+    if draft.problems:
+        raise ConfigError(*draft.problems)
+    return draft.data
+
+
+def _set(draft: Draft, key: str, value: JsonValue) -> None:
+    apply_override(draft, f"{key}={json.dumps(value, ensure_ascii=False)}")
+
+
+def _as_text(path: KeyPath, text: str) -> str:
+    """The space is resolved already, but for its keys."""
+    return text if path[-1] in SECRET_KEYS else escape(text)
+
+
+def _strings_in(data: dict[str, Any]) -> set[str]:
+    strings: set[str] = set()
+    map_strings(data, lambda path, text: None if path[-1] in SECRET_KEYS else strings.add(text))
+    return strings
+
+
+def _as_name(text: str) -> str:
+    return "".join(char if char.isalnum() or char == "_" else "-" for char in text).strip("-")[:64] or "sweep"

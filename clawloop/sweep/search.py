@@ -1,0 +1,126 @@
+"""A whole sweep: its study made or resumed, worked on to the end, and the winner written out."""
+
+import asyncio
+import shlex
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from clawloop.config.stored import to_yaml
+from clawloop.core.concurrency import in_thread
+from clawloop.core.errors import require_extra
+from clawloop.core.events import Listener, Notice
+from clawloop.core.files import write_atomically, writing
+from clawloop.core.imports import module_folders
+from clawloop.sweep.definition import Definition, describe_params
+from clawloop.sweep.records import Standing, SweepResult, Trial, ranked, winner_of
+from clawloop.sweep.training import check_machine, score_run
+
+STUDY = "study.db"
+RESULT = "sweep.json"
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """How this process takes part."""
+
+    storage: str | None = None
+    workers: int = 1
+    resume: bool = False
+    retry_failed: bool = False
+
+
+def require_optuna() -> None:
+    require_extra("sweep", "a sweep", "optuna", "psycopg")
+
+
+async def sweep_into(result: SweepResult, definition: Definition, sitting: Sitting, emit: Listener) -> None:
+    """Fills in `result` with the trials so far, also if it is cancelled."""
+    require_optuna()
+    from clawloop.sweep.database import Database, DatabaseAway
+    from clawloop.sweep.study import Study
+    from clawloop.sweep.worker import Worker
+
+    with closing(Database(sitting.storage or Path(definition.home, STUDY), create=True)) as database:
+        if sitting.workers:
+            await check_machine(definition)
+        _make_home(definition)
+        study = Study(database, definition.name)
+        await in_thread(study.create, definition, sitting.resume, sitting.retry_failed)
+        join = shlex.join(["clawloop", "worker", "--storage", str(database), "--study", definition.name])
+        emit(Notice(f"{_plan(definition)}\nTo add a worker: {join}"))
+        for key in definition.literal_keys:
+            emit(Notice(f"{key}: a literal key is not stored; for other workers, write ${{oc.env:NAME}}."))
+        try:
+            if await Worker(study, emit).take_part(sitting.workers) == "stopped":
+                result.status, result.message = "stopped", "a file named stop is in the working directory"
+            standing = await in_thread(study.standing)
+        except asyncio.CancelledError:
+            result.status = "interrupted"
+            with suppress(DatabaseAway):
+                _conclude(result, await in_thread(study.standing))
+                _write(result, definition)
+            raise
+        _conclude(result, standing)
+        _write(result, definition)
+
+
+async def dry_run_into(result: SweepResult, definition: Definition, emit: Listener) -> None:
+    """Two points of the space and the better one's test, on mocks. Stores nothing."""
+    result.dry_run = True
+    emit(Notice(f"{_plan(definition)}\nA dry run tries two points with one seed, and stores nothing."))
+
+    async def run(trial: Trial, listener: Listener = lambda event: None) -> Trial:
+        emit(Notice(f"{trial.name}: {describe_params(trial.params)}"))
+        for each in definition.first_runs:
+            trial.runs.append(await score_run(definition, trial, each, listener, dry_run=True))
+        return trial
+
+    first, *others = definition.probes()
+    trials = [await run(Trial(number=0, params=first, state="completed"), emit)]
+    trials += [await run(Trial(number=1, params=last, state="completed")) for last in others[-1:]]
+    test = await run(ranked(trials)[0].model_copy(update={"split": "test", "runs": []}))
+    _conclude(result, Standing(trials, test, done=True))
+
+
+def _plan(definition: Definition) -> str:
+    settings, runs = definition.settings, len(definition.runs)
+    is_cut = settings.sampler == "grid" and settings.trials < settings.size
+    how = f"the first of a grid of {settings.size:,}" if is_cut else settings.sampler
+    return (
+        f"Sweep: {settings.trials:,} trials ({how}) of {runs} run{'s' * (runs > 1)} each, ranked on val; "
+        "then the winner's test. The budget is for each run."
+    )
+
+
+def _make_home(definition: Definition) -> None:
+    with writing(home := Path(definition.home)):
+        home.mkdir(parents=True, exist_ok=True)
+
+
+def _conclude(result: SweepResult, standing: Standing) -> None:
+    trials, test, _ = standing
+    result.trials = ranked(trials)
+    result.winner = test if test and test.state == "completed" else None
+    if result.status == "completed" and not result.winner:
+        result.status = "failed"
+        last_error = next((trial.error for trial in reversed(trials) if trial.error), None)
+        result.message = (
+            f"the winner's test failed: {test.error}"
+            if test
+            else f"every trial failed; the last error: {last_error}"
+        )
+
+
+def _write(result: SweepResult, definition: Definition) -> None:
+    home = Path(definition.home)
+    if best := winner_of(result.trials):
+        for n, run in enumerate(definition.first_runs):
+            config = definition.setup(best.params, run).config
+            file = home / (f"best-{run.environment}.yaml" if n else "best.yaml")
+            write_atomically(file, [text := to_yaml(config).encode()])
+            if definition.folder in module_folders([config.env_type, *(config.env_config or {}).values()]):
+                # Only a config beside the user's modules finds them from any working directory.
+                write_atomically(file := Path(definition.folder, f"{definition.name}.{file.name}"), [text])
+            result.best_configs.append(str(file))
+    write_atomically(home / RESULT, [result.model_dump_json(indent=2).encode(), b"\n"])

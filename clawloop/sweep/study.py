@@ -1,0 +1,254 @@
+"""The queue of trials that a study is. Every method is one transaction, and may raise `DatabaseAway`.
+
+Leases are our own. Optuna's heartbeat dies with its first failed write, and after an outage it takes
+every running trial for dead. Here a lease lapses only when another worker has watched it stand still
+with the database up, so neither an outage nor a wrong clock costs a trial.
+"""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import optuna
+from optuna.exceptions import UpdateFinishedTrialError
+from optuna.storages import RDBStorage
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial
+
+from clawloop.core.errors import ConfigError, RunFailed, RunStopped, did_you_mean
+from clawloop.sweep.database import Database, DatabaseAway
+from clawloop.sweep.definition import Definition
+from clawloop.sweep.records import FORMAT, Standing, Trial, winner_of
+from clawloop.sweep.sampling import STATES, as_optuna, is_hopeless, next_point
+
+MISSED_BEATS = 4
+
+_RECORD = "clawloop"
+_BEAT = "clawloop_heartbeat"
+
+
+class LeaseLost(RunStopped):
+    """The trial was taken for lost, and is another worker's now."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    id: int
+    trial: Trial
+
+
+class Study:
+    definition: Definition
+    """Known after `create` or `join`."""
+
+    def __init__(self, database: Database, name: str) -> None:
+        self.database = database
+        self._names = {"val": name, "test": f"{name}/test"}
+        self._readers: dict[str, optuna.Study] = {}
+        self._watched: dict[object, tuple[object, float]] = {}
+        self._turn = threading.Lock()
+
+    def create(self, definition: Definition, resume: bool, retry_failed: bool) -> None:
+        """Or with `resume`, take over the one that is there."""
+        with self._transaction() as storage:
+            if self._exists(storage):
+                if not resume:
+                    raise ConfigError(
+                        f"{self.database} already holds the study {definition.name}; add --resume to go "
+                        "on, or name another with --study"
+                    )
+                definition.refuse_changes(earlier := self._read_definition(storage))
+                definition.id = earlier.id
+            elif any(Path(definition.home).glob("trial-*")):
+                raise ConfigError(f"output_dir: {definition.home} has another study's trials; name another")
+            else:
+                for name in self._names.values():
+                    storage.create_new_study([StudyDirection.MAXIMIZE], name)
+            self.definition = definition
+            storage.set_study_user_attr(self._id(storage, "val"), _RECORD, definition.stored())
+            for split in ("val", "test") if retry_failed else ("test",):
+                for trial in self._latest(storage, split):
+                    if trial.state == "failed":
+                        self._add(storage, trial.model_copy(update={"state": "queued", "lapses": 0}))
+
+    def join(self) -> None:
+        with self._transaction() as storage:
+            if not self._exists(storage):
+                names = [each.study_name for each in storage.get_all_studies() if _RECORD in each.user_attrs]
+                remedy = did_you_mean(self._names["val"], names) if names else "run `clawloop sweep` first"
+                raise ConfigError(f"--study: {self.database} has no study {self._names['val']!r}; {remedy}")
+            self.definition = self._read_definition(storage)
+
+    def standing(self) -> Standing:
+        with self._transaction() as storage:
+            return self._standing(storage)
+
+    def claim(self, home: Path) -> Lease | Literal["wait", "done"]:
+        with self._transaction() as storage:
+            trials, test, done = self._standing(storage)
+            if done:
+                return "done"
+            if (trial := test or self._next_trial(trials)) is None or trial.state != "queued":
+                return "wait"
+            # The worker that has the winner's runs gets the first go: any other must train them again.
+            has_runs = any(Path(folder).is_dir() for folder in trial.folders)
+            if test and not has_runs and not self._has_lapsed("winner", (test.number, test.attempt)):
+                return "wait"
+            attempt = trial.attempt + 1
+            name = f"{'winner' if test else 'trial'}-{trial.number}" + (f".{attempt}" if attempt > 1 else "")
+            claimed = {"state": "running", "attempt": attempt, "folders": [*trial.folders, str(home / name)]}
+            worker = {"worker": f"{socket.gethostname()}:{os.getpid()}", "error": None, "traceback": None}
+            trial = trial.model_copy(update=claimed | worker, deep=True)
+            return Lease(self._add(storage, trial), trial)
+
+    def beat(self, lease: Lease) -> None:
+        with self._resetting_watch(), self.database.transaction(exclusive=False) as storage, _leased():
+            storage.set_trial_user_attr(lease.id, _BEAT, secrets.token_hex(4))
+
+    def save(self, lease: Lease) -> None:
+        """Store the trial as it now is. Saving it twice, as after a lost reply, counts once."""
+        with self._transaction() as storage, _leased():
+            if storage.get_trial(lease.id).user_attrs[_RECORD] != lease.trial.model_dump(mode="json"):
+                self._write(storage, lease.id, lease.trial)
+
+    def is_hopeless(self, trial: Trial) -> bool:
+        with self._transaction() as storage:
+            return is_hopeless(self.definition, trial, self._latest(storage, "val"))
+
+    def _standing(self, storage: RDBStorage) -> Standing:
+        settings, stored = self.definition.settings, self._read_definition(storage).settings
+        for name in ("max_trials", "prune", "max_retries"):  # a resumed sweep may have changed them
+            setattr(settings, name, getattr(stored, name))
+        self._reap(storage)
+        trials = self._latest(storage, "val")
+        if len(trials) < settings.trials or any(map(_is_open, trials)):
+            return Standing(trials, None, done=False)
+        if (best := winner_of(trials)) is None:
+            return Standing(trials, None, done=True)
+        untested = Trial(
+            number=best.number, params=best.params, split="test", state="queued", folders=best.folders
+        )
+        test = next((each for each in self._latest(storage, "test") if each.number == best.number), untested)
+        return Standing(trials, test, done=not _is_open(test))
+
+    def _next_trial(self, trials: list[Trial]) -> Trial | None:
+        queued = next((trial for trial in trials if trial.state == "queued"), None)
+        if queued or len(trials) >= self.definition.settings.trials:
+            return queued
+        return Trial(number=len(trials), params=next_point(self.definition, trials), state="queued")
+
+    def _reap(self, storage: RDBStorage) -> None:
+        for split in self._names:
+            for stored in self._attempts(storage, split):
+                if stored.state.is_finished():
+                    continue
+                if self._has_lapsed((split, stored.number), stored.user_attrs.get(_BEAT)):
+                    trial = Trial.model_validate(stored.user_attrs[_RECORD])
+                    trial.lapses += 1
+                    trial.state = (
+                        "failed" if trial.lapses > self.definition.settings.max_retries else "queued"
+                    )
+                    trial.error = (
+                        f"the heartbeat of its worker {trial.worker} lapsed, in attempt {trial.attempt}"
+                    )
+                    row = storage.get_trial_id_from_study_id_trial_number(
+                        self._id(storage, split), stored.number
+                    )
+                    self._write(storage, row, trial)
+
+    def _has_lapsed(self, key: object, value: object) -> bool:
+        """Whether this worker has seen `key` hold `value` for as long as a lease lasts."""
+        now = time.monotonic()
+        seen, since = self._watched.setdefault(key, (value, now))
+        if seen != value:
+            self._watched[key] = (value, since := now)
+        return now - since > MISSED_BEATS * self.definition.settings.heartbeat_seconds
+
+    def _add(self, storage: RDBStorage, trial: Trial) -> int:
+        template = as_optuna(self.definition, trial)
+        template.user_attrs = {_RECORD: trial.model_dump(mode="json")}
+        return storage.create_new_trial(self._id(storage, trial.split), template)
+
+    def _write(self, storage: RDBStorage, row: int, trial: Trial) -> None:
+        mirror = as_optuna(self.definition, trial)
+        storage.set_trial_user_attr(row, _RECORD, trial.model_dump(mode="json"))
+        if (step := mirror.last_step) is not None:
+            storage.set_trial_intermediate_value(row, step, mirror.intermediate_values[step])
+        if trial.state != "running":
+            storage.set_trial_state_values(row, STATES[trial.state], mirror.values)
+
+    def _latest(self, storage: RDBStorage, split: str) -> list[Trial]:
+        records = (stored.user_attrs[_RECORD] for stored in self._attempts(storage, split))
+        return list(map(Trial.model_validate, {record["number"]: record for record in records}.values()))
+
+    def _attempts(self, storage: RDBStorage, split: str) -> list[FrozenTrial]:
+        if split not in self._readers:  # each keeps the finished trials, and reads only the rest
+            chance = optuna.samplers.RandomSampler(0)
+            self._readers[split] = optuna.load_study(
+                study_name=self._names[split], storage=storage, sampler=chance
+            )
+        return [
+            each for each in self._readers[split].get_trials(deepcopy=False) if _RECORD in each.user_attrs
+        ]
+
+    def _read_definition(self, storage: RDBStorage) -> Definition:
+        stored = storage.get_study_user_attrs(self._id(storage, "val")).get(_RECORD)
+        if not isinstance(stored, dict):
+            raise ConfigError(f"--study: {self._names['val']} was not made by clawloop; name another")
+        if stored["format"] > FORMAT:
+            raise ConfigError(
+                f"--study: written in format {stored['format']} by a newer clawloop; upgrade it"
+            )
+        return Definition.model_validate(stored)
+
+    def _exists(self, storage: RDBStorage) -> bool:
+        return any(each.study_name == self._names["val"] for each in storage.get_all_studies())
+
+    def _id(self, storage: RDBStorage, split: str) -> int:
+        try:
+            return storage.get_study_id_from_name(self._names[split])
+        except KeyError:
+            raise RunFailed(f"the study {self._names[split]} was deleted from {self.database}") from None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[RDBStorage]:
+        with self._turn:
+            try:
+                asked = time.monotonic()
+                with self._resetting_watch(), self.database.transaction() as storage:
+                    if (
+                        self._watched
+                        and time.monotonic() - asked > 2 * self.definition.settings.heartbeat_seconds
+                    ):
+                        self._watched.clear()  # the database stood still, and the heartbeats with it
+                    yield storage
+            except BaseException:
+                self._readers.clear()  # they may hold what was rolled back
+                raise
+
+    @contextmanager
+    def _resetting_watch(self) -> Iterator[None]:
+        try:
+            yield
+        except DatabaseAway:
+            self._watched.clear()
+            raise
+
+
+def _is_open(trial: Trial) -> bool:
+    return trial.state in ("running", "queued")
+
+
+@contextmanager
+def _leased() -> Iterator[None]:
+    try:
+        yield
+    except UpdateFinishedTrialError:
+        raise LeaseLost("its heartbeat lapsed, so it is no longer this worker's") from None

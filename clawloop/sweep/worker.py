@@ -1,0 +1,241 @@
+"""Pulling trials from a study until it is done."""
+
+import asyncio
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from clawloop.config.fields import reveal
+from clawloop.config.llm import ENDPOINTS
+from clawloop.config.secrets import secrets_in
+from clawloop.core.concurrency import in_thread
+from clawloop.core.errors import ClawloopError, ConfigError, describe
+from clawloop.core.events import Listener, Notice
+from clawloop.core.messages import shorten
+from clawloop.llm.retry import FIRST_DELAY
+from clawloop.runs.writer import RUNS_FOLDER
+from clawloop.sweep.database import Database, DatabaseAway
+from clawloop.sweep.definition import Definition, describe_params
+from clawloop.sweep.records import Trial
+from clawloop.sweep.study import Lease, LeaseLost, Study
+from clawloop.sweep.training import check_machine, score_run
+
+T = TypeVar("T")
+Ending = Literal["done", "stopped"]
+
+STOP_FILE = Path("stop")
+MAX_PAUSE = 5.0
+HAND_BACK_SECONDS = 10.0
+
+_MAX_TRACEBACK_CHARS = 20_000
+_SHORTEST_KEY = 6  # below it are the placeholders that local servers take, like "none"
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, study: Study, emit: Listener) -> None:
+        self._study = study
+        self._emit = emit
+        self._has_waited = False
+
+    async def join(self) -> Ending:
+        """Work on a study that another process made."""
+        try:
+            await self._patiently(self._study.join, may_stop=True)
+        except _Stopped:
+            return "stopped"
+        await check_machine(self._study.definition)
+        return await self._work()
+
+    async def take_part(self, trials_at_a_time: int) -> Ending:
+        """Work on a study that this process made; with 0, only follow it."""
+        loops = [self._work() for _ in range(trials_at_a_time)] or [self._watch()]
+        tasks = set(map(asyncio.create_task, loops))
+        try:
+            while tasks:
+                ended, tasks = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                if "done" in [task.result() for task in ended]:
+                    return "done"
+            return "stopped"
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _work(self) -> Ending:
+        """Cancelling it hands the trial back."""
+        home, idle = _home(self._study.definition), 0
+        with suppress(_Stopped):
+            while (lease := await self._patiently(self._study.claim, home, may_stop=True)) != "done":
+                if lease == "wait" and not self._has_waited:
+                    self._has_waited = True
+                    self._emit(
+                        Notice("No trial is free; waiting for those that are running to end or lapse.")
+                    )
+                # A worker that fails every trial must not outrun the healthy ones.
+                idle = 0 if isinstance(lease, Lease) and await self._attempt(lease) else idle + 1
+                await self._pause(idle)
+            return "done"
+        return "stopped"
+
+    async def _watch(self) -> Ending:
+        """Run no trial, but say when one ends."""
+        seen: set[tuple[int, int]] = set()
+        with suppress(_Stopped):
+            while not (standing := await self._patiently(self._study.standing, may_stop=True)).done:
+                for trial in standing.trials:
+                    if trial.state != "running" and (trial.number, trial.attempt) not in seen:
+                        seen.add((trial.number, trial.attempt))
+                        self._emit(Notice(_ending(trial)))
+                await self._pause(rounds=10)
+            return "done"
+        return "stopped"
+
+    async def _attempt(self, lease: Lease) -> bool:
+        trial = lease.trial
+        again = f", attempt {trial.attempt}" if trial.attempt > 1 else ""
+        self._emit(Notice(f"{trial.name}{again}: {describe_params(trial.params)}"))
+        running = asyncio.create_task(self._run(lease))
+        try:
+            with self._beating(lease, running):
+                await running
+                await self._patiently(self._study.save, lease)
+        except (LeaseLost, asyncio.CancelledError):
+            if _is_cancelled():
+                await self._hand_back(lease)
+                raise
+            self._emit(
+                Notice(f"{trial.name} is dropped: it was taken for lost while this worker was silent.")
+            )
+            return False
+        self._emit(Notice(_ending(trial)))
+        return trial.state != "failed"
+
+    async def _run(self, lease: Lease) -> None:
+        """Reports each run as it ends, so that a retry need not repeat it."""
+        study, trial = self._study, lease.trial
+        for run in study.definition.runs[len(trial.runs) :]:
+            may_prune = study.definition.settings.prune and trial.runs and trial.split == "val"
+            if may_prune and await self._patiently(study.is_hopeless, trial):
+                trial.state = "pruned"
+                return
+            try:
+                trial.runs.append(await score_run(study.definition, trial, run, self._emit))
+            except Exception as error:
+                texts = (describe(error), "".join(traceback.format_exception(error)))
+                trial.error, trial.traceback = (_storable(text, study.definition) for text in texts)
+                trial.state = "failed"
+                return
+            await self._patiently(study.save, lease)
+        trial.state = "completed"
+
+    async def _hand_back(self, lease: Lease) -> None:
+        trial = lease.trial
+        if trial.state == "running":
+            trial.state = "queued"
+        try:
+            await asyncio.wait_for(self._patiently(self._study.save, lease), HAND_BACK_SECONDS)
+            self._emit(Notice(_ending(trial)))
+        except (TimeoutError, ClawloopError):
+            self._emit(Notice(f"{trial.name} could not be handed back; its heartbeat will lapse."))
+
+    @contextmanager
+    def _beating(self, lease: Lease, running: asyncio.Task[None]) -> Iterator[None]:
+        """In a thread, so that an environment that blocks the event loop is not taken for dead."""
+        over, loop = threading.Event(), asyncio.get_running_loop()
+
+        def beat() -> None:
+            while not over.wait(self._study.definition.settings.heartbeat_seconds):
+                try:
+                    self._study.beat(lease)
+                except LeaseLost:
+                    with suppress(RuntimeError):  # the loop may have closed
+                        loop.call_soon_threadsafe(running.cancel)
+                    return
+                except ClawloopError:
+                    continue
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+    async def _patiently(self, transaction: Callable[..., T], *args: Any, may_stop: bool = False) -> T:
+        """Repeat it for as long as the database is away."""
+        failures = 0
+        while not (may_stop and _should_stop()):
+            try:
+                value = await self._commit(transaction, *args)
+            except DatabaseAway as away:
+                if not failures:
+                    self._emit(Notice(f"Waiting: {away}."))
+                await self._pause(failures := failures + 1)
+            else:
+                if failures:
+                    self._emit(Notice("The database is back."))
+                return value
+        raise _Stopped
+
+    async def _commit(self, transaction: Callable[..., T], *args: Any) -> T:
+        """A thread cannot be cancelled, so a trial that it claims after Ctrl-C must be handed back too."""
+        thread = asyncio.ensure_future(in_thread(transaction, *args))
+        try:
+            return await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            with suppress(TimeoutError, ClawloopError):
+                if isinstance(lease := await asyncio.wait_for(thread, HAND_BACK_SECONDS), Lease):
+                    await self._hand_back(lease)
+            raise
+
+    async def _pause(self, rounds: int) -> None:
+        if rounds:
+            definition = getattr(self._study, "definition", None)
+            longest = min(MAX_PAUSE, definition.settings.heartbeat_seconds) if definition else MAX_PAUSE
+            await asyncio.sleep(min(longest, FIRST_DELAY * 2 ** min(rounds - 1, 16)))
+
+
+async def work_on(storage: str, name: str, emit: Listener) -> Ending:
+    with closing(Database(storage)) as database:
+        return await Worker(Study(database, name), emit).join()
+
+
+def _home(definition: Definition) -> Path:
+    if os.access(definition.home, os.W_OK):
+        return Path(definition.home)
+    return (RUNS_FOLDER / f"sweep-{definition.name}-{definition.id}").absolute()
+
+
+def _should_stop() -> bool:
+    return STOP_FILE.is_file()
+
+
+def _is_cancelled() -> bool:
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
+def _ending(trial: Trial) -> str:
+    if trial.state == "queued":
+        return f"{trial.name} is back in the queue" + (f": {trial.error}." if trial.error else ".")
+    if trial.state == "failed":
+        return f"{trial.name} failed: {trial.error}"
+    return f"{trial.name} {trial.state}: {trial.split} {trial.score.mean:.3f}"
+
+
+def _storable(text: str, definition: Definition) -> str:
+    """An error's text without any key that this worker knows of."""
+    keys = [os.environ.get(endpoint.key_variable or "", "") for endpoint in ENDPOINTS.values()]
+    for _, secret in secrets_in(definition.model_dump()):
+        with suppress(ConfigError):
+            keys.append(reveal(secret, "key"))
+    for key in sorted(keys, key=len, reverse=True):
+        if len(key) >= _SHORTEST_KEY:
+            text = text.replace(key, "[key]")
+    return shorten(text.encode(errors="replace").decode(), _MAX_TRACEBACK_CHARS)
