@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
@@ -12,6 +13,7 @@ from clawloop.core.blocking import run_blocking
 from clawloop.core.episode import Usage
 from clawloop.core.events import Listener, print_event, printable
 from clawloop.core.messages import shorten
+from clawloop.runs.directory import REPORT
 from clawloop.runs.result import Evaluation, Gain, Result, Score
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
@@ -68,6 +70,7 @@ def summarise_run(result: Result) -> str:
         "Cost": _cost(result.usage),
         "Weights": result.run_dir and result.weights and f"{result.run_dir}/{result.weights}",
         "Result": result.run_dir and f"{result.run_dir}/result.json",
+        "Report": result.run_dir and (report := Path(result.run_dir, REPORT)).is_file() and report,
     }
     if result.run_dir and result.status != "completed":
         raise_cap = " and a higher budget" if result.status == "budget_exhausted" else ""
