@@ -12,7 +12,8 @@ from clawloop.cli.arguments import ConfigPath, Overrides
 from clawloop.core.errors import ConfigError
 from clawloop.envs.registry import env_names, find_builder
 from clawloop.presets import json_schema, write_starter
-from clawloop.validation import load_config
+from clawloop.serve.config import load_live_config
+from clawloop.validation import draft_of, load_config
 
 
 def validate(config: ConfigPath, overrides: Overrides = None) -> None:
@@ -20,7 +21,11 @@ def validate(config: ConfigPath, overrides: Overrides = None) -> None:
 
     Example: clawloop validate config.yaml mode=full
     """
-    load_config(config, overrides or [])
+    keys = draft_of(config, overrides or []).data
+    if "serve" in keys:
+        load_live_config(config, overrides or [])
+    if "env_type" in keys or "serve" not in keys:
+        load_config(config, overrides or [])
     print(f"{config} is valid.")
 
 

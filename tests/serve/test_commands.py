@@ -86,6 +86,13 @@ def test_no_answer_is_explained(cli, upstream):
     assert cli("status", "--url", "ftp://x")[0] == cli("status", "--url", upstream.url, "--port", 1)[0] == 2
 
 
+def test_validate_takes_a_serve_config(cli):
+    assert cli("validate", REPO / "examples/serve.yaml")[0] == 0
+    assert (
+        "serve.token: is required" in cli("validate", REPO / "examples/serve.yaml", "serve.host=0.0.0.0")[2]
+    )
+
+
 @contextmanager
 def process(*args):
     with subprocess.Popen([*CLAWLOOP, "serve", *args], stderr=subprocess.PIPE, text=True) as child:
