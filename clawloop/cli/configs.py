@@ -26,6 +26,10 @@ def validate(config: ConfigPath, overrides: Overrides = None) -> None:
         load_live_config(config, overrides or [])
     if "env_type" in keys or "serve" not in keys:
         load_config(config, overrides or [])
+    if keys.get("sweep") and config.is_file():
+        from clawloop.sweep.definition import read_definition
+
+        read_definition(config, overrides or [])
     print(f"{config} is valid.")
 
 
