@@ -55,6 +55,11 @@ def traced(event):
     return [int(line.split()[1]) for line in lines if line.split()[0] == event]
 
 
+def heed_ctrl_c():
+    """For a child process: a test run that was started in the background passes on an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -146,12 +147,13 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
     changes = (
         raw.data["sweep"]["environments"] if config.sweep.environments else {_as_name(config.env_type): {}}
     )
+    home = config.output_dir or RUNS_FOLDER / f"sweep-{name}"
     definition = Definition(
         id=secrets.token_hex(3),
         name=name,
-        home=str(Path(config.output_dir or RUNS_FOLDER / f"sweep-{name}").expanduser().absolute()),
+        home=str(Path(os.path.expanduser(home)).absolute()),  # noqa: PTH111 (Path's raises on ~nobody)
         folder=str(origin.folder),
-        overridden=sorted(text for text in origin.overridden if text in _strings_in(raw.data)),
+        overridden=sorted(origin.overridden & _strings_in(raw.data)),
         documents={label: _changed(base, change) for label, change in changes.items()},
         settings=config.sweep.model_copy(
             update={
@@ -229,6 +231,7 @@ def _as_text(path: KeyPath, text: str) -> str:
 
 
 def _strings_in(data: dict[str, Any]) -> set[str]:
+    """Those that are no secret."""
     strings: set[str] = set()
     map_strings(data, lambda path, text: None if path[-1] in SECRET_KEYS else strings.add(text))
     return strings

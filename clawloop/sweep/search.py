@@ -12,6 +12,7 @@ from clawloop.core.errors import require_extra
 from clawloop.core.events import Listener, Notice
 from clawloop.core.files import write_atomically, writing
 from clawloop.core.imports import module_folders
+from clawloop.dry_run import uses_mocks
 from clawloop.sweep.definition import Definition, describe_params
 from clawloop.sweep.records import Standing, SweepResult, Trial, ranked, winner_of
 from clawloop.sweep.training import check_machine, score_run
@@ -41,6 +42,7 @@ async def sweep_into(result: SweepResult, definition: Definition, sitting: Sitti
     from clawloop.sweep.study import Study
     from clawloop.sweep.worker import Worker
 
+    result.dry_run = uses_mocks(definition.setup(definition.probes()[0], definition.runs[0]))
     with closing(Database(sitting.storage or Path(definition.home, STUDY), create=True)) as database:
         if sitting.workers:
             await check_machine(definition)
@@ -89,7 +91,7 @@ def _plan(definition: Definition) -> str:
     how = f"the first of a grid of {settings.size:,}" if is_cut else settings.sampler
     return (
         f"Sweep: {settings.trials:,} trials ({how}) of {runs} run{'s' * (runs > 1)} each, ranked on val; "
-        "then the winner's test. The budget is for each run."
+        "then the winner's test. The budget is for each run, and doubled for the winner's."
     )
 
 

@@ -8,7 +8,7 @@ from clawloop.config.train import BudgetConfig, TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import digest
 from clawloop.core.errors import RunFailed
-from clawloop.core.events import Event, Listener, Notice
+from clawloop.core.events import Event, Listener, Notice, Planned
 from clawloop.envs.registry import spec_of
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
@@ -51,6 +51,8 @@ async def score_run(
     config = definition.setup(trial.params, run).config
 
     def relay(event: Event) -> None:
+        if isinstance(event, Planned) and (trial.number or trial.split == "test"):
+            return  # the first trial's plans stand for all
         if isinstance(event, Notice):
             emit(Notice("\n".join(f"  [{trial.number}: {run}] {line}" for line in event.text.splitlines())))
         elif not str(event):  # what moves the progress bar
@@ -72,7 +74,7 @@ async def score_run(
         return _score(run, await train(config, "val"))
     if result is None or (result.split == "val" and result.status not in _FINISHED):
         result = await train(config, "val")
-    # The agent that was ranked learns no more, and its test has a budget like the one it trained on.
+    # The agent that was ranked learns no more, and as that may have spent the budget, it is doubled.
     caps = {name: cap and 2 * cap for name, cap in config.budget}
     update = {"n_iterations": max(1, result.iterations), "budget": BudgetConfig(**caps)}
     return _score(run, await train(config.model_copy(update=update), "test"))

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -16,7 +15,7 @@ import pytest
 from clawloop import TrainConfig, train
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
 from tests.model_server import refusal
-from tests.traced_env import Held, config_for, respond, traced, wait_until
+from tests.traced_env import Held, config_for, heed_ctrl_c, respond, traced, wait_until
 
 LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -38,7 +37,9 @@ def start():
     processes = []
 
     def start(*command, **options):
-        processes.append(subprocess.Popen(list(map(str, command)), text=True, **options))
+        processes.append(
+            subprocess.Popen(list(map(str, command)), text=True, preexec_fn=heed_ctrl_c, **options)
+        )
         return processes[-1]
 
     yield start
@@ -230,14 +231,11 @@ def test_unfit_workers_are_named(model_server, start):
     assert not Path("run").exists()
 
 
-def test_an_empty_or_absent_cluster_fails_the_run(model_server, start):
-    server = model_server(respond)
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        absent = {"engine": "dask", "address": f"127.0.0.1:{silent.getsockname()[1]}"}
-        run = run_in_background(start, config_for(server, rollout=absent, output_dir="absent"))
-        empty = Cluster(start).rollout | {"worker_timeout": 0.1}
-        done = clawloop("run", write_config(config_for(server, rollout=empty), "empty.json"))
-        assert (done.returncode, run.wait(120)) == (1, 1)
-    assert "had no fit worker for 0.1 s" in done.stderr
-    assert "no Dask scheduler answers at" in Path("run.log").read_text()
+def test_an_empty_or_absent_cluster_fails_the_run(model_server, start, monkeypatch):
+    cluster = Cluster(start)
+    config = config_for(model_server(respond), rollout=cluster.rollout | {"worker_timeout": 0.1})
+    assert "had no fit worker for 0.1 s" in train(TrainConfig(**config)).message
+    cluster.scheduler.kill()
+    cluster.scheduler.wait()
+    monkeypatch.setattr("clawloop.rollout.cluster.engine.CONNECT_SECONDS", 0.2)
+    assert "no Dask scheduler answers at" in train(TrainConfig(**config)).message

@@ -16,7 +16,7 @@ import pytest
 from clawloop import load_config
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
 from tests.model_server import refusal
-from tests.traced_env import Held, config_for, respond, wait_until
+from tests.traced_env import Held, config_for, heed_ctrl_c, respond, wait_until
 
 TEMPERATURE = "llm_clients.task.temperature"
 WORKER = ["worker", "--storage", "sqlite:///run/study.db", "--study", "config"]
@@ -35,7 +35,9 @@ def start():
     def start(*args, cwd="."):
         Path(cwd).mkdir(exist_ok=True)
         with (log := Path(f"{len(processes)}.log")).open("w") as file:
-            process = subprocess.Popen([*CLAWLOOP, *args], stdout=subprocess.PIPE, stderr=file, cwd=cwd)
+            process = subprocess.Popen(
+                [*CLAWLOOP, *args], stdout=subprocess.PIPE, stderr=file, cwd=cwd, preexec_fn=heed_ctrl_c
+            )
         process.log = log.read_text
         processes.append(process)
         return process
@@ -78,11 +80,24 @@ def test_a_sweep_ranks_on_val_and_tests_only_the_winner(model_server):
     assert not any(b"sk-literal" in file.read_bytes() for file in Path("run").rglob("*") if file.is_file())
 
     assert load_config("run/best.yaml").llm_clients["task"].temperature == 0
-    assert json.loads(clawloop("run", "run/best.yaml", "--json").stdout)["final"]["reward"] == 1
     calls = len(server.bodies)
     assert "add --resume" in clawloop("sweep", file).stderr
     assert json.loads(clawloop("sweep", file, "--resume", "--json").stdout) == result
     assert len(server.bodies) == calls
+
+
+def test_the_best_config_finds_a_module_beside_the_sweeps():
+    Path("project").mkdir()
+    Path("project/mine.py").write_text("from tests.traced_env import build")
+    config = {
+        "env_type": "mine:build",
+        "env_config": {"trace": "trace"},
+        "llm_clients": {"task": {"model": "m", "dry_run_role": "task"}},
+        "sweep": {"space": {"n_iterations": [2]}},
+    }
+    done = clawloop("sweep", write_config(config, "project/search.json"))
+    assert "the models were mocks" in done.stdout
+    assert json.loads(clawloop("run", done.stdout.split()[-1], "--json").stdout)["iterations"] == 2
 
 
 def test_a_trial_that_raises_is_recorded_and_can_be_retried(model_server, monkeypatch):
@@ -125,9 +140,9 @@ def test_ctrl_c_hands_the_trial_back_and_stop_finishes_it(model_server, start):
     assert "Trial 0 completed" in worker.log()
     assert "Trial 1" not in worker.log()
 
-    Path("stop").unlink()
-    result = json.loads(clawloop("sweep", file, "--resume", "--json").stdout)
-    assert [(t["attempt"], t["state"]) for t in result["trials"]] == [(2, "completed"), (1, "completed")]
+    result = json.loads(clawloop("sweep", file, "--resume", "--workers", "0", "--json").stdout)
+    assert (result["status"], result["winner"]) == ("stopped", None)
+    assert [(t["attempt"], t["state"]) for t in result["trials"]] == [(2, "completed")]
 
 
 def test_a_paused_worker_gives_way_and_the_winner_can_be_trained_again(model_server, start):

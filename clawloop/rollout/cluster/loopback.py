@@ -41,7 +41,8 @@ async def loopback_cluster(workers: int) -> AsyncIterator[str]:
     finally:
         process.stdin.close()
         try:
-            await asyncio.wait_for(process.wait(), CLOSE_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), CLOSE_SECONDS)
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
