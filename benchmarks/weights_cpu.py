@@ -2,7 +2,8 @@
 
 pip install trl; python -m benchmarks.weights_cpu [--seeds 0 1 2] [--steps 8] [--folder DIR]
 
-With --folder, seeds that it already holds are not run again, so the work can be done in pieces.
+The first seed is also timed with no group skipped. What --folder already holds is not run again, so
+the work can be done in pieces.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
-from benchmarks.weights_sides import Job, Timing, measure, reward_of
+from benchmarks.weights_sides import OURS, TRL, UNSKIPPED, Job, Timing, measure, reward_of
 from clawloop import LLMClientConfig
 from clawloop.envs.math.generator import generate
 from clawloop.llm.local.backend import LocalBackend
@@ -25,7 +26,6 @@ MAX_TOKENS = 20
 TASKS_PER_STEP = 4
 HELD_OUT = 64
 GOAL = 0.6
-SIDES = ("clawloop", "clawloop, no group skipped", "TRL")
 
 
 def tasks_of(seed: int, steps: int) -> tuple[list, list]:
@@ -35,11 +35,10 @@ def tasks_of(seed: int, steps: int) -> tuple[list, list]:
     return tasks[HELD_OUT:], tasks[:HELD_OUT]
 
 
-def time_sides(seed: int, steps: int, folder: Path) -> dict[str, Timing]:
+def time_sides(seed: int, steps: int, folder: Path, unskipped: bool) -> dict[str, Timing]:
     job = Job(MODEL, "cpu", "float32", tasks_of(seed, steps)[0], steps, MAX_TOKENS, seed)
-    timings = {side: measure(side, job, folder / side) for side in SIDES[:2]}
-    same_order = replace(job, tasks=timings["clawloop"].tasks)
-    return timings | {"TRL": measure("TRL", same_order, folder / "TRL")}
+    timings = {side: measure(side, job, folder / side) for side in [OURS, UNSKIPPED][: 1 + unskipped]}
+    return timings | {TRL: measure(TRL, replace(job, tasks=timings[OURS].tasks), folder / TRL)}
 
 
 async def held_out_curve(seed: int, steps: int, folder: Path) -> list[float]:
@@ -64,23 +63,27 @@ async def held_out_curve(seed: int, steps: int, folder: Path) -> list[float]:
     return curve
 
 
-def report(seeds: list[int], steps: int, folder: Path, timings: list[dict[str, Timing]]) -> None:
+def report(steps: int, folder: Path, timings: dict[int, dict[str, Timing]]) -> None:
     rows = {}
-    for side in SIDES:
-        runs = [timing[side] for timing in timings]
+    for side in (OURS, UNSKIPPED, TRL):
+        runs = {seed: sides[side] for seed, sides in timings.items() if side in sides}
         to_goal = []
-        for seed, run in zip(seeds, runs, strict=True):
-            line = f"seed {seed}, {side}: " + " ".join(f"{seconds:.1f}" for seconds in run.seconds) + " s"
-            line += f", beside {run.foreign_load:.2f} busy cores"
-            if side != SIDES[1]:  # which learns as the first does
+        for seed, run in runs.items():
+            line = f"seed {seed}, {side}: " + " ".join(f"{seconds:.1f}" for seconds in run.seconds)
+            line += f" s, {run.peak_bytes / 1e9:.2f} GB, beside {run.foreign_load:.2f} busy cores"
+            if side != UNSKIPPED:
                 curve = asyncio.run(held_out_curve(seed, steps, folder / str(seed) / side))
                 to_goal.append(sum(run.seconds[: len(curve) - 1]) if curve[-1] >= GOAL else math.inf)
                 line += "; held out " + " ".join(f"{reward:.2f}" for reward in curve)
-            print(line)
-        step, peak = median(fmean(run.seconds) for run in runs), median(run.peak_bytes for run in runs)
-        rows[side] = step, peak / 1e9, median(to_goal or [math.nan])
-    print(f"\nMedians of {len(seeds)} seeds, {steps} steps each:")
-    peer = rows["TRL"]
+            print(line, flush=True)
+        step = median(fmean(run.seconds) for run in runs.values())
+        rows[side] = (
+            step,
+            median(run.peak_bytes for run in runs.values()) / 1e9,
+            median(to_goal or [math.nan]),
+        )
+    print(f"\nMedians over the seeds, {steps} steps each:")
+    peer = rows[TRL]
     for side, (step, peak, seconds) in rows.items():
         line = f"{side:27} {step:5.1f} s a step ({peer[0] / step:.1f}x)  {peak:.2f} GB ({peak / peer[1]:.2f})"
         print(line if math.isnan(seconds) else f"{line}  {seconds:.0f} s to {GOAL} ({seconds / peer[2]:.2f})")
@@ -95,9 +98,12 @@ def main() -> None:
     options = parser.parse_args()
     with TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).absolute()
-        timings = [time_sides(seed, options.steps, folder / str(seed)) for seed in options.seeds]
+        timings = {
+            seed: time_sides(seed, options.steps, folder / str(seed), unskipped=seed == options.seeds[0])
+            for seed in options.seeds
+        }
         if not options.time_only:
-            report(options.seeds, options.steps, folder, timings)
+            report(options.steps, folder, timings)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from benchmarks.weights_sides import Job, measure
+from benchmarks.weights_sides import TRL, UNSKIPPED, Job, measure
 from tests.tiny_models import ARCHITECTURES, build_tokenizer
 
 QWEN = {
@@ -55,8 +55,8 @@ def main() -> None:
         parser.error("this needs a CUDA GPU")
     with TemporaryDirectory() as scratch:
         job = build_job(Path(scratch, "model"), options.steps + 1, options.tiny)
-        ours = measure("clawloop, no group skipped", job, Path(scratch, "ours"))
-        theirs = measure("TRL", replace(job, tasks=ours.tasks), Path(scratch, "theirs"))
+        ours = measure(UNSKIPPED, job, Path(scratch, "ours"))
+        theirs = measure(TRL, replace(job, tasks=ours.tasks), Path(scratch, "theirs"))
     print("A toy on the CPU: the figures mean nothing." if options.tiny else torch.cuda.get_device_name())
     for name, timing in (("clawloop", ours), ("TRL", theirs)):
         step = median(timing.seconds[1:])

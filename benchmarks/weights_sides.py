@@ -25,6 +25,7 @@ from tests.commands import REPO, read_lines
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 limit_spinning()  # for both sides
 
+OURS, UNSKIPPED, TRL = "clawloop", "clawloop, no group skipped", "TRL"
 WEIGHTS = {"group_size": 8, "learning_rate": 3e-4, "rank": 16, "alpha": 32}
 
 
@@ -196,7 +197,7 @@ def foreign_cpu_seconds() -> float:
     return machine.user + machine.system - time.process_time()
 
 
-SIDES = {"clawloop": run_clawloop, "clawloop, no group skipped": run_clawloop_unskipped, "TRL": run_trl}
+SIDES = {OURS: run_clawloop, UNSKIPPED: run_clawloop_unskipped, TRL: run_trl}
 
 if __name__ == "__main__":
     side, folder = sys.argv[1], Path(sys.argv[2])
