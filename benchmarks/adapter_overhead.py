@@ -96,7 +96,7 @@ def taubench(name: str) -> None:
             patch.object(load_domain(name), "registered_name", name),
             patch.object(TauBenchAdapter, "do_nothing", None),
         ):
-            few = {"task_ids": list(script)[:16], "num_trials": 2}
+            few = {"task_ids": list(script)[:8], "num_trials": 4}
             print("  with tau2's own databases:", overhead("taubench", settings | few, clients))
 
 

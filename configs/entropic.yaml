@@ -15,7 +15,5 @@ llm_clients:
   task: {model: gpt-4o-mini, temperature: 0}
 n_iterations: 5
 episodes_per_iter: 32
-playbook:
-  max_examples: 0  # an example would copy a task and its answer, which are not for commercial use
 budget:
   max_calls: 5000

@@ -47,6 +47,8 @@ class Needs:
     """How often each task is played for a score."""
     images: bool = False
     """The agent is shown images, which a local model cannot read."""
+    examples: bool = True
+    """A solved train task may enter the playbook as a worked example, answer and all."""
     one_process: str | None = None
     """Why its episodes cannot be spread over a cluster, if they cannot."""
 

@@ -114,7 +114,7 @@ def test_what_the_green_did_not_score_is_an_error(model_server, green):
         "2134": "asked for task 0",
         "9999": "rejected (No tasks found",
     }
-    server = model_server(lambda body: refusal(500) if task_in(body) == "3" else right_answer(body))
+    server = model_server(lambda body: refusal(400) if task_in(body) == "3" else right_answer(body))
     evaluation, episodes = evaluate(config_for(server, green_url=green, task_ids=[*errors, "2135"]))
     for task_id, error in errors.items():
         assert episodes[task_id].reward is None
@@ -181,7 +181,7 @@ def test_a_whole_run_starts_its_green_learns_and_stops_it(model_server):
         task_categories=["lead_routing", "case_routing"],
         num_tasks=60,
     )
-    config |= {"n_iterations": 1, "playbook": {"max_examples": 0}, "output_dir": "run"}
+    config |= {"n_iterations": 1, "output_dir": "run"}
     finished = clawloop("run", write_config(config), "--json", env=os.environ | {"OPENAI_API_KEY": "ours"})
     assert finished.returncode == 0, finished.stderr
 

@@ -182,7 +182,7 @@ def test_the_agents_own_failures_score_0(one_episode, reply, ending, feedback):
     ],
 )
 def test_a_failed_user_is_an_error(one_episode, reply, error):
-    episode = one_episode(user=lambda _: refusal(500) if reply is None else reply)
+    episode = one_episode(user=lambda _: refusal(400) if reply is None else reply)
     assert episode.reward is None
     assert error in episode.error
 

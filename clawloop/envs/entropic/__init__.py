@@ -16,7 +16,9 @@ def _tasks(settings: EntropicConfig) -> list[Task]:
 
 def _needs(settings: EntropicConfig) -> Needs:
     return Needs(
-        tasks=len(_tasks(settings)), one_process="its assessor calls an agent that this process serves"
+        tasks=len(_tasks(settings)),
+        examples=False,
+        one_process="its assessor calls an agent that this process serves",
     )
 
 

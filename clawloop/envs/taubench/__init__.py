@@ -20,6 +20,7 @@ def _needs(settings: TauBenchConfig) -> Needs:
         calls_per_episode=min(_TYPICAL_CALLS[settings.domain], settings.max_steps),
         tasks=min((limit for limit in limits if limit), default=None),
         trials=settings.num_trials,
+        examples=False,
     )
 
 

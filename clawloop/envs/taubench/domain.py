@@ -7,8 +7,8 @@ work on `Table`s, and two databases are compared by what has changed in them.
 import pickle
 import re
 import threading
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 from tau2.agent import llm_agent
@@ -23,66 +23,72 @@ _SMALL_POWER = re.compile(r"\*\* *-?\d{1,3}(?!\d)")
 _loading = threading.Lock()
 
 
+class _Quick:
+    """Mixed into the class of each of tau2's toolkits."""
+
+    db: Any
+    described: ClassVar[dict[str, Any]]
+    """Describing tools takes longer than all the rest of an episode, so it is done once."""
+    kinds: ClassVar[dict[str, str]]
+
+    @classmethod
+    def get_tools(cls, include: list[str] | None = None) -> dict[str, Any]:
+        return {name: tool for name, tool in cls.described.items() if include is None or name in include}
+
+    def use_tool(self, tool_name: str, **arguments: Any) -> Any:
+        stock: Any = super()
+        if tool_name == "calculate":
+            _refuse_huge_powers(str(arguments.get("expression")))
+        with only_reading(self.kinds.get(tool_name) == "read"):
+            return stock.use_tool(tool_name, **arguments)
+
+    def get_db_hash(self) -> str:
+        changes = {field: value.changes() for field, value in self.db if isinstance(value, Table)}
+        return digest(changes, self.db.model_dump(exclude=set(changes)))
+
+
 class Domain:
     def __init__(self, name: str) -> None:
         self.name = name
         self.registered_name = f"clawloop-{name}"
         """The evaluator makes its own environments, and finds `environment` under this name."""
         template = registry.get_env_constructor(name)()
+        self._classes = {side: _quick_class(toolkit) for side, toolkit in _toolkits(template).items()}
+        self._schemas = {
+            side: {name: tool.openai_schema for name, tool in quick.described.items()}
+            for side, quick in self._classes.items()
+        }
+        self.agent_tools: list[Tool] = list(self._schemas["assistant"].values())
         self.agent_prompt: str = llm_agent.SYSTEM_PROMPT.format(
             agent_instruction=llm_agent.AGENT_INSTRUCTION, domain_policy=template.get_policy()
         )
-        # Describing tools takes longer than all the rest of an episode, so it is done once.
-        self._tools = {side: toolkit.get_tools() for side, toolkit in _toolkits(template).items()}
-        self._schemas = {
-            side: {name: tool.openai_schema for name, tool in tools.items()}
-            for side, tools in self._tools.items()
-        }
-        self.agent_tools: list[Tool] = list(self._schemas["assistant"].values())
-        self._kinds = {
-            (side, name): toolkit.tool_type(name).value
-            for side, toolkit in _toolkits(template).items()
-            for name in toolkit.tools
-        }
-        database = template.tools.db
-        self._tables = {field: value for field, value in database if _is_table(value)}
+        self._tables = {field: value for field, value in template.tools.db if _is_table(value)}
         for field in self._tables:
-            setattr(database, field, {})
+            setattr(template.tools.db, field, {})
         self._template = pickle.dumps(template)
         registry.register_domain(self.environment, self.registered_name)
 
-    def writes(self, call: Any) -> bool:
-        """Whether a tool call, or an action that a task expects, is one that changes something."""
-        return self._kinds.get((call.requestor, call.name)) == "write"
+    def environment(self, solo_mode: bool = False) -> Any:
+        environment = pickle.loads(self._template)
+        for field, original in self._tables.items():
+            setattr(environment.tools.db, field, Table(original))
+        for side, toolkit in _toolkits(environment).items():
+            toolkit.__class__ = self._classes[side]
+        return environment
 
     def user_brief(self, scenario: Any) -> tuple[str, list[Tool]]:
         """The simulated user's system prompt and tools. In tau2 1.x, a task may allow it only some."""
-        offered, allowed = self._tools.get("user", {}), getattr(scenario, "user_tools", None)
-        names = [name for name in offered if allowed is None or name in allowed]
+        allowed = getattr(scenario, "user_tools", None)
+        tools = self._classes["user"].get_tools(allowed) if "user" in self._classes else {}
         simulator = UserSimulator(
-            llm="unused", instructions=str(scenario.user_scenario), tools=[offered[n] for n in names] or None
+            llm="unused", instructions=str(scenario.user_scenario), tools=list(tools.values()) or None
         )
-        return simulator.system_prompt, [self._schemas["user"][name] for name in names]
+        return simulator.system_prompt, [self._schemas["user"][name] for name in tools]
 
-    def environment(self, solo_mode: bool = False) -> Any:
-        environment = pickle.loads(self._template)
-        for side, toolkit in _toolkits(environment).items():
-            toolkit.get_tools = self._tools[side].copy
-        toolkit = environment.tools
-        for field, original in self._tables.items():
-            setattr(toolkit.db, field, Table(original))
-        toolkit.use_tool = partial(self._use_tool, toolkit)
-        toolkit.get_db_hash = partial(_hash_changes, toolkit)
-        return environment
-
-    def _use_tool(self, toolkit: Any, /, tool_name: str, **arguments: Any) -> Any:
-        use = partial(type(toolkit).use_tool, toolkit, tool_name, **arguments)
-        if tool_name == "calculate":
-            _refuse_huge_powers(str(arguments.get("expression")))
-        if self._kinds.get(("assistant", tool_name)) != "read":
-            return use()
-        with only_reading():
-            return use()
+    def writes(self, call: Any) -> bool:
+        """Whether a tool call, or an action that a task expects, is one that changes something."""
+        quick = self._classes.get(call.requestor)
+        return quick is not None and quick.kinds.get(call.name) == "write"
 
 
 def load_domain(name: str) -> Domain:
@@ -99,13 +105,14 @@ def _toolkits(environment: Any) -> dict[str, Any]:
     return {side: toolkit for side, toolkit in both.items() if toolkit is not None}
 
 
+def _quick_class(toolkit: Any) -> type[_Quick]:
+    kinds = {name: toolkit.tool_type(name).value for name in toolkit.tools}
+    stock = type(toolkit)
+    return type(stock.__name__, (_Quick, stock), {"described": toolkit.get_tools(), "kinds": kinds})
+
+
 def _is_table(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(record, BaseModel) for record in value.values())
-
-
-def _hash_changes(toolkit: Any) -> str:
-    changes = {field: value.changes() for field, value in toolkit.db if isinstance(value, Table)}
-    return digest(changes, toolkit.db.model_dump(exclude=set(changes)))
 
 
 def _refuse_huge_powers(expression: str) -> None:

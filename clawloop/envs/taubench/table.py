@@ -5,6 +5,8 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain, compress
+from operator import is_not
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,9 +15,9 @@ _only_reading = ContextVar("only_reading", default=False)
 
 
 @contextmanager
-def only_reading() -> Iterator[None]:
+def only_reading(promised: bool = True) -> Iterator[None]:
     """Promise to change no record, so that a search need not copy every one that it looks at."""
-    token = _only_reading.set(True)
+    token = _only_reading.set(promised)
     try:
         yield
     finally:
@@ -54,14 +56,12 @@ class Table(dict[str, Any]):
         self._own_all()
         return super().items()
 
-    def changes(self) -> dict[str, str | None]:
-        """Each record that is not as it was, or None for one removed. Equal tables have equal changes."""
-        original = self._original
-        changes: dict[str, str | None] = dict.fromkeys(original.keys() - self.keys())
-        for key, record in super().items():
-            if record is not (before := original.get(key)) and (text := _text(record)) != _text(before):
-                changes[key] = text
-        return changes
+    def changes(self) -> dict[str, str]:
+        """Each record that was added, altered or removed. Equal tables have equal changes."""
+        find, find_original = super().get, self._original.get
+        touched = compress(self, map(is_not, super().values(), map(find_original, self)))
+        texts = {key: _text(find(key)) for key in chain(touched, self._original.keys() - self.keys())}
+        return {key: text for key, text in texts.items() if text != _text(find_original(key))}
 
     def _own_all(self) -> None:
         if not _only_reading.get():
