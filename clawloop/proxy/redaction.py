@@ -1,43 +1,58 @@
 """Taking keys and tokens out of traffic before it is stored or shown to another model."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MARK = "[redacted]"
 SHORTEST_SECRET = 6
 """A shorter key is a placeholder like "none", and replacing it would damage ordinary text."""
 
-_NAME = (
-    r"(?:api[_ -]?key|access[_-]?key|private[_-]?key|secret(?:[_-]?key)?|token|password|passwd|passphrase)"
+_SECRET_FIELD = re.compile(
+    r"((api|access|private|secret)[_-]?key|secret|token|passw(or)?d|passphrase|authorization|cookie)$",
+    re.IGNORECASE,
 )
-_SECRET_NAME = re.compile(rf"(?:{_NAME}|authorization|cookie)$", re.IGNORECASE)
-_ATTACHMENT = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*")
-_BY_SHAPE = re.compile(
-    r"""
-      -----BEGIN\ [A-Z ]{0,30}PRIVATE\ KEY[A-Z ]{0,10}----- (?:[\w+/=\s:,]|\\[nr]|-(?!-))*+
-      (?:-----END[A-Z ]{0,50}-----)?
-    | (?:(?<![A-Za-z0-9_-])|(?<=\\[nrt]))(?:
-          (?:sk|rk|xai|pplx|nvapi|tvly|glpat|pypi|xox[a-z]|xapp)-[\w-]{16,}
-        | (?:[sr]k_(?:live|test)|gh[pousr]|github_pat|whsec)_\w{16,}
-        | (?:hf|gsk|npm|r8)_[A-Za-z0-9]{20,}
-        | (?:AKIA|ASIA)[A-Z0-9]{16}
-        | (?:AIza|ya29\.)[\w-]{30,}
-        | eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*
-    )""",
-    re.VERBOSE | re.ASCII,
-)
-# Each keeps its first group, and stops short of quotes, so that JSON inside a string stays valid.
-_BY_PLACE = re.compile(
-    rf"""
-      (\bbearer\ +)(?=[\w.~+/=-]{{0,200}}[\d_=-]|[\w.~+/=-]{{20}})[\w.~+/=-]{{8,}}
-    | (authorization[\\"']{{0,2}}:\ ?[\\"']{{0,2}}(?:basic|token|bearer)\ )[\w.~+/=-]+
-    | (://[^\s:/@"']{{0,100}}:)[^\s/@"'\\]{{1,200}}(?=@)
-    | ({_NAME}[\\"']{{0,2}}\ {{0,3}}[:=]\ {{0,3}}\\?["'])[^"'\\\n]{{4,}}
-    | ({_NAME}(?:=|(?:\ {{0,3}}[:=]\ {{0,3}}|\ is\ )(?=[^\s"'\\]{{0,200}}\d)))[^\s"'\\,;&()]{{6,}}+(?!\()
-    """,
-    re.VERBOSE | re.IGNORECASE | re.ASCII,
-)
+_ATTACHMENT = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*+", re.ASCII)
+
+# Each pattern follows a literal: finding those is ten times as fast as one pattern with many branches.
+_SHAPES = {
+    "sk- rk- xai- pplx- nvapi- tvly- glpat- pypi- xoxb- xoxp- xapp-": r"[\w-]{16,}",
+    "sk_ rk_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ whsec_": r"(?=[a-zA-Z_]{0,99}\d)\w{16,}",
+    "hf_ gsk_ npm_ r8_": r"[A-Za-z0-9]{20,}",
+    "AKIA ASIA": r"[A-Z0-9]{16}",
+    "AIza ya29.": r"[\w-]{30,}",
+    "eyJ": r"[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",
+    "-----BEGIN": r" [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?:[\w+/=\s:,]|\\[nr]|-(?!-))*+"
+    r"(?:-----END[A-Z ]{0,50}-----)?",
+}
+# The secret is the group. It stops short of quotes, so that JSON inside a string stays valid.
+_QUOTED = r"""[\\"']{0,2} {0,3}[:=] {0,3}\\?["']([^"'\\\n]{4,})"""
+_BARE = r"""(?:=|(?: {0,3}[:=] {0,3}| is )(?=[^\s"'\\]{0,200}\d))(?![\w.]{0,99}\()([^\s"'\\,;&()]{6,})"""
+_PLACES = {
+    "secret token password passwd passphrase": f"(?:{_QUOTED}|{_BARE})",
+    "key": r"(?:(?<=apikey)|(?<=api.key)|(?<=(?:access|secret)key)|(?<=(?:access|secret).key)"
+    f"|(?<=private.key))(?:{_QUOTED}|{_BARE})",
+    "bearer": r" {1,3}(?=[\w.~+/=-]{0,19}[\d_=-]|[\w.~+/=-]{20})([\w.~+/=-]{8,})",
+    "authorization": r"""[\\"']{0,2}: ?[\\"']{0,2}(?:basic|token|bearer) ([\w.~+/=-]+)""",
+    "://": r"""[^\s:/@"']{0,100}:([^\s/@"'\\]{1,200})@""",
+}
+
+
+def _starts_a_word(literal: str) -> str:
+    escaped = re.escape(literal)
+    return rf"{escaped}(?:(?<![\w-]{escaped})|(?<=\\[nrt]{escaped}))"
+
+
+_BY_SHAPE = [
+    (literal, re.compile(_starts_a_word(literal) + rest, re.ASCII))
+    for literals, rest in _SHAPES.items()
+    for literal in literals.split()
+]
+_BY_PLACE = [
+    (literal, re.compile(literal + rest, re.ASCII))
+    for literals, rest in _PLACES.items()
+    for literal in literals.split()
+]
 
 
 def redact(value: Any, known: Iterable[str] = ()) -> Any:
@@ -51,23 +66,33 @@ def redact(value: Any, known: Iterable[str] = ()) -> Any:
             return [clean(each) for each in item]
         if not isinstance(item, str) or _ATTACHMENT.fullmatch(item):
             return item
-        return MARK if item and _SECRET_NAME.search(name) else _redact_text(item, secrets)
+        return MARK if item and _SECRET_FIELD.search(name) else _redact_text(item, secrets)
 
     return clean(value)
 
 
+def secrets_among(variables: Mapping[str, str]) -> list[str]:
+    """The values of those environment variables whose names say that they are secret."""
+    endings = ("KEY", "TOKEN", "SECRET", "PASSWORD")
+    return [value for name, value in variables.items() if name.upper().endswith(endings)]
+
+
 def _redact_text(text: str, secrets: list[str]) -> str:
+    if not text.isascii():
+        text = text.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
     for secret in secrets:
         text = text.replace(secret, MARK)
-    text = _BY_SHAPE.sub(MARK, text)
-    text = _BY_PLACE.sub(lambda found: found[found.lastindex or 0] + MARK, text)
-    return text if text.isascii() else text.encode(errors="replace").decode()  # no half surrogates
+    pieces, position = [], 0
+    for start, end in sorted(_spans(text)):
+        if start >= position:
+            pieces += [text[position:start], MARK]
+        position = max(position, end)
+    return "".join([*pieces, text[position:]])
 
 
-def secrets_among(named: Mapping[str, str]) -> list[str]:
-    """The values of those headers or variables whose names say that they are secret."""
-    return [value.removeprefix("Bearer ") for name, value in named.items() if is_secret_name(name)]
-
-
-def is_secret_name(name: str) -> bool:
-    return name.lower().endswith(("key", "token", "secret", "password", "authorization", "cookie"))
+def _spans(text: str) -> Iterator[tuple[int, int]]:
+    lowered = text.encode("ascii", "replace").lower().decode()  # unlike `lower`, it moves no character
+    for rules, searched in ((_BY_SHAPE, text), (_BY_PLACE, lowered)):
+        for literal, pattern in rules:
+            if literal in searched:
+                yield from (found.span(found.lastindex or 0) for found in pattern.finditer(searched))

@@ -163,10 +163,13 @@ class Coach:
 
         rewards = await home.store.run(samples.draw)
         number, before = state.steps + 1, state.edits.model_copy()
-        try:
-            metrics, studied = await self._learn(judge)
-        finally:
-            home.publish(f"step {number}")  # what passed the gate stands, also if the step was cut off
+        with home.episode_log() as episode_log:
+            try:
+                metrics, studied = await self._learn(judge, episode_log)
+            finally:
+                home.publish(f"step {number}")  # what passed the gate stands, also if the step was cut off
+            for sample in await home.store.run(samples.waiting):
+                episode_log.add(as_episode(sample, home.versions))
         await home.store.run(samples.close_step, number, studied)
         state.steps = number
         reply = {
@@ -203,7 +206,7 @@ class Coach:
         await gather(work() for _ in range(self._config.max_concurrency))
         return failures[0] if failures else None
 
-    async def _learn(self, judge: LiveJudge) -> tuple[Metrics, bool]:
+    async def _learn(self, judge: LiveJudge, episode_log: EpisodeLog) -> tuple[Metrics, bool]:
         """The step's metrics, and whether the train samples were studied. If not, a later step gets them."""
         config, home = self._config, self.home
         val = await home.store.run(samples.held_back)
@@ -211,25 +214,20 @@ class Coach:
             need = f"testing a change takes {FEWEST_WINS} different held-back turns, and there are {len(val)}"
             return {"note": f"{need}; these episodes are kept for a later step"}, False
         train = await home.store.run(samples.to_study, val)
-        episodes = [as_episode(each, home.versions.policy(each.last.version)) for each in train]
+        episodes = [as_episode(each, home.versions) for each in train]
         if not part_by_success(episodes)[0] and not (config.learns_weights and train):
             return {"note": "no failure to learn from"}, True
 
-        with home.episode_log() as episode_log:
-            bench = self._bench(judge, episode_log, train, val)
-            probe = await bench.runner.rewards(
-                [Job(task, bench.policy) for task in bench.gate.val[:PROBE_SIZE]]
-            )
-            if all(reward is None for reward in probe):
-                if judge.non_verdicts < len(probe):
-                    raise bench.runner.failure("every replay errored")
-                remedy = "name a stronger llm_clients.judge; these episodes are kept for a later step"
-                return {"note": f"nothing could be tested, as {bench.runner.last_error}; {remedy}"}, False
-            metrics = await learn_playbook(bench, episodes) if config.learns_playbook else {}
-            if config.learns_weights:
-                metrics |= await learn_weights(bench, self._trainer)
-            for episode in episodes:
-                episode_log.add(episode)
+        bench = self._bench(judge, episode_log, train, val)
+        probe = await bench.runner.rewards([Job(task, bench.policy) for task in bench.gate.val[:PROBE_SIZE]])
+        if all(reward is None for reward in probe):
+            if judge.non_verdicts < len(probe):
+                raise bench.runner.failure("every replay errored")
+            remedy = "name a stronger llm_clients.judge; these episodes are kept for a later step"
+            return {"note": f"nothing could be tested, as {bench.runner.last_error}; {remedy}"}, False
+        metrics = await learn_playbook(bench, episodes) if config.learns_playbook else {}
+        if config.learns_weights:
+            metrics |= await learn_weights(bench, self._trainer)
         return metrics, True
 
     def _bench(
@@ -239,9 +237,7 @@ class Coach:
         settings = {"model", "temperature", "max_tokens", "extra_body"}
         models = [self.clients[role].config.model_dump(include=settings) for role in ("task", "judge")]
         conditions = digest(models, config.serve.rubric)
-        practice = [
-            as_task(each, "train", conditions) for each in sorted(train, key=lambda s: s.reward)[:MAX_GROUPS]
-        ]
+        practice = [as_task(each, conditions) for each in sorted(train, key=lambda s: s.reward)[:MAX_GROUPS]]
         engine = ReplayEngine(judge, [], self.clients["task"], config, home.run.path)
         runner = Runner(engine, log, self._ledger, self._emit)
         runner.watches_rewards = False
@@ -255,7 +251,7 @@ class Coach:
             clients=self.clients,
             ledger=self._ledger,
             runner=runner,
-            gate=Gate(runner, [as_task(each, "val", conditions) for each in val], config.gate),
+            gate=Gate(runner, [as_task(each, conditions) for each in val], config.gate),
             emit=self._emit,
             train_tasks=practice,
             episodes_per_step=len(practice) * config.weights.group_size,

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from clawloop.agent.agent import Agent
-from clawloop.agent.policy import Policy
 from clawloop.core.digest import digest
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import SYSTEM_ROLES, Message, render, shorten, text_of
-from clawloop.core.task import Outcome, Split, Task
+from clawloop.core.task import Outcome, Task
 from clawloop.llm.client import LLMClient
 from clawloop.llm.judge import judge
 from clawloop.llm.protocol import TransientError
@@ -17,6 +16,7 @@ from clawloop.proxy.wire import without_developer_role
 from clawloop.rollout.engine import Job
 from clawloop.rollout.local import LocalEngine
 from clawloop.serve.samples import LiveSample, StoredTurn
+from clawloop.serve.versions import Versions
 
 RECENT_MESSAGES = 8
 MESSAGE_CHARS = 6_000
@@ -68,16 +68,16 @@ class ReplayEngine(LocalEngine):
         return episode.model_copy(update={"messages": episode.messages[-1:]})
 
 
-def as_task(sample: LiveSample, split: Split, conditions: str) -> Task:
+def as_task(sample: LiveSample, conditions: str) -> Task:
     """Replays are cached by task id, so it names all that their rewards depend on."""
     return Task(
-        f"{sample.worst.id}/{digest(conditions, _account_of(sample.worst))}", sample.worst, split=split
+        f"{sample.worst.id}/{digest(conditions, _account_of(sample.worst))}", sample.worst, split=sample.split
     )
 
 
-def as_episode(sample: LiveSample, policy: Policy) -> Episode:
+def as_episode(sample: LiveSample, versions: Versions) -> Episode:
     """A sample as the reflector reads it, stamped with the version that served it."""
-    turn = sample.last
+    turn, policy = sample.last, versions.policy(sample.last.version)
     remarks = [
         text if len(sample.remarks) == 1 else f"[{reward:g} for {shorten(render(reply), 100)}] {text}"
         for reply, reward, text in sample.remarks
@@ -86,7 +86,7 @@ def as_episode(sample: LiveSample, policy: Policy) -> Episode:
         remarks.append(f"What followed: {_following(turn)}")
     return Episode(
         task_id=turn.id,
-        split="train",
+        split=sample.split,
         policy=policy.version,
         playbook=policy.playbook_version,
         weights=policy.weights,

@@ -18,6 +18,7 @@ MAX_STUDIED = 64
 """The newest episodes that one step studies. The reflector has room for fewer still."""
 JUDGED_PER_CONVERSATION = 4
 MAX_JUDGED = 256
+MAX_LOGGED = 256
 
 _UNDRAWN = "FROM turns WHERE reward IS NOT NULL AND sample IS NULL"
 _UNJUDGED = f"""FROM turns WHERE next IS NOT NULL AND judged = 0
@@ -40,6 +41,7 @@ class StoredTurn:
 
 @dataclass(frozen=True)
 class LiveSample:
+    split: Split
     reward: float
     """The mean over its rated turns."""
     worst: StoredTurn
@@ -165,6 +167,11 @@ def to_study(db: Database, val: Sequence[LiveSample]) -> list[LiveSample]:
     return [each for each in samples if unseen.isdisjoint(fingerprints(dialogue(each.last.messages)))]
 
 
+def waiting(db: Database) -> list[LiveSample]:
+    rows = db.execute(f"SELECT * FROM samples WHERE step IS NULL ORDER BY n DESC LIMIT {MAX_LOGGED}")
+    return [_sample(db, row) for row in reversed(rows.fetchall())]
+
+
 def close_step(db: Database, step: int, studied: bool) -> None:
     db.execute("UPDATE samples SET step = ? WHERE step IS NULL", [step])
     if studied:
@@ -176,7 +183,7 @@ def _sample(db: Database, row: sqlite3.Row) -> LiveSample:
     worst = _turn(db, next(turn for turn in turns if turn["n"] == row["worst_turn"]))
     last = worst if turns[-1]["id"] == worst.id else _turn(db, turns[-1])
     remarks = [(*read_pieces(db, t["conversation"], t["reply"]), t["reward"], t["feedback"]) for t in turns]
-    return LiveSample(row["reward"], worst, last, remarks)
+    return LiveSample(row["split"] or "val", row["reward"], worst, last, remarks)
 
 
 def _turn(db: Database, row: sqlite3.Row) -> StoredTurn:

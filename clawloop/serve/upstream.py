@@ -71,6 +71,8 @@ class Upstream:
                     return await self._relay(response, EventStream(request, headers), body, recording)
                 data = await response.read()
         except _BROKEN as error:
+            if request.transport is None or request.transport.is_closing():
+                raise ConnectionResetError("it was the client that left") from None
             raise self._failure(error) from None
         if response.status >= 400:
             recording.fail(f"the upstream answered {response.status}")

@@ -65,6 +65,7 @@ print("done")
     assert not any(key in played.model_dump_json() for key in (env["OPENAI_API_KEY"], "passed-on-purpose"))
 
 
+@pytest.mark.slow
 def test_the_key_of_an_episode_opens_chat_alone(model_server):
     script = """
 paths = ["/v1/chat/completions", "/v1/feedback", "/v1/admin/train_step"]
@@ -73,6 +74,7 @@ print(*[ask(path)[0] for path in paths], ask(key="another")[0], ask(n=2)[0])
     assert episode(model_server(lambda body: "fine"), script, {"answer": "200 404 404 401 400"}).reward == 1
 
 
+@pytest.mark.slow
 def test_an_instruction_as_an_argument_stays_text(model_server):
     row = {"instruction": "$(touch x); 'a' b", "answer": "$(touch x); 'a' b", "expected_files": {"x": None}}
     played = episode(
@@ -81,6 +83,7 @@ def test_an_instruction_as_an_argument_stays_text(model_server):
     assert played.reward == 1
 
 
+@pytest.mark.slow
 def test_each_failed_check_is_explained(model_server):
     script = """
 ask(); os.mkfifo("pipe"); os.symlink(sys.argv[0], "link")
@@ -98,6 +101,7 @@ for name in "abcd": open(name, "w").write("1")
     )
 
 
+@pytest.mark.slow
 def test_running_out_of_calls_is_a_reward(model_server):
     server = model_server(lambda body: "again")
     played = episode(server, "while True: ask()", max_calls=3)
@@ -105,6 +109,7 @@ def test_running_out_of_calls_is_a_reward(model_server):
     assert played.feedback.startswith("The agent was stopped after 3 model calls.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "status", "settings", "error"),
     [
@@ -122,12 +127,14 @@ def test_an_error_is_no_reward(model_server, script, status, settings, error):
     assert error in played.error
 
 
+@pytest.mark.slow
 def test_a_program_can_recover_from_a_full_context(model_server):
     server = model_server(lambda body: "fine" if body.get("user") else refusal(400, "maximum context length"))
     script = "status, text = ask(); ask(user='x'); print(status, 'maximum context length' in text)"
     assert episode(server, script, {"answer": "400 True"}).reward == 1
 
 
+@pytest.mark.slow
 def test_the_sandbox_wraps_the_program_and_the_check(model_server):
     row = {"answer": "True", "check": 'test "$BOX/workspace" = "$(pwd -P)"'}
     script = "ask(); print(os.getcwd().startswith(os.environ['BOX']))"

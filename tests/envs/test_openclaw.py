@@ -34,6 +34,7 @@ def stand_in(node="v26.1.0", openclaw="OpenClaw 2026.9.6", then=""):
     return {"openclaw": "./openclaw"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("versions", "settings", "problem"),
     [
@@ -53,6 +54,7 @@ def test_a_missing_or_old_install_gives_the_command(versions, settings, problem)
         play("openclaw", MOCK, ROW, **stand_in(**versions) | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "error"),
     [

@@ -28,6 +28,7 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_train_step_status_export_and_rollback(serve, upstream, cli):
     server = serve()
     port = ["--port", server.port]

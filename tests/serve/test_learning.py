@@ -64,6 +64,7 @@ def test_a_step_keeps_only_what_passes_the_gate_and_a_restart_goes_on(serve, ups
     assert signs_off(serve(output_dir="next", playbook={"start_from": "live"}))
 
 
+@pytest.mark.slow
 def test_the_reflector_never_sees_a_held_back_turn_again(serve, upstream):
     server = serve()
     server.complain(8)
@@ -102,6 +103,7 @@ def test_the_judge_rates_by_what_happened_next_and_no_signal_is_no_reward(serve,
     assert server.step()["status"] == "skipped"
 
 
+@pytest.mark.slow
 def test_a_conversation_is_one_sample_and_small_steps_add_up(serve, upstream):
     server = serve()
     first, reply = server.say("One")
@@ -109,6 +111,8 @@ def test_a_conversation_is_one_sample_and_small_steps_add_up(serve, upstream):
     server.rate(server.say("One", reply, "Two")[0], 0)
     step = server.step()
     assert (step["samples"], step["mean_reward"]) == (1, 0.5)
+    (episode,) = read_lines("live/episodes.jsonl")
+    assert (episode["reward"], episode["split"], len(episode["messages"])) == (0.5, "train", 4)
     assert "kept for a later step" in step["note"]
     assert not sent_to(upstream, "reflector")
     for n in range(5):
@@ -118,6 +122,7 @@ def test_a_conversation_is_one_sample_and_small_steps_add_up(serve, upstream):
     assert "Two" in json.dumps(sent_to(upstream, "reflector"))
 
 
+@pytest.mark.slow
 def test_serving_goes_on_during_a_step_and_a_conversation_keeps_its_version(serve, upstream):
     server, release = serve(), holding_the_reflector(upstream)
     server.complain()
@@ -134,6 +139,7 @@ def test_serving_goes_on_during_a_step_and_a_conversation_keeps_its_version(serv
     assert signs_off(server, headers={"X-Session-Id": "new"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["reflector", "judge"])
 def test_a_failed_step_loses_nothing(serve, upstream, role):
     server = serve()
@@ -145,6 +151,7 @@ def test_a_failed_step_loses_nothing(serve, upstream, role):
     assert server.step().items() >= {"step": 1, "samples": 8, "edits_kept": 1}.items()
 
 
+@pytest.mark.slow
 def test_a_judge_that_gives_no_scores_passes_nothing(serve, upstream):
     server = serve()
     server.complain()
@@ -161,6 +168,7 @@ def test_a_spent_budget_stops_learning_and_never_serving(serve, upstream):
     assert server.chat("Hi").status == 200
 
 
+@pytest.mark.slow
 def test_a_rollback_stands_and_is_not_learned_again(serve):
     server = serve()
     assert server.call("/v1/admin/rollback", {}).json["status"] == "error"
@@ -177,6 +185,7 @@ def test_a_rollback_stands_and_is_not_learned_again(serve):
     assert signs_off(server)
 
 
+@pytest.mark.slow
 def test_a_rollback_does_not_wait_for_a_step(serve, upstream):
     server = serve()
     holding_the_reflector(upstream)
@@ -189,6 +198,7 @@ def test_a_rollback_does_not_wait_for_a_step(serve, upstream):
     assert server.status()["waiting_samples"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", [{"learn_after_episodes": 8}, {"learn_after_idle_minutes": 0.002}])
 def test_steps_can_start_by_themselves(serve, monkeypatch, when):
     monkeypatch.setattr(schedule, "POLL_SECONDS", 0.01)
@@ -199,6 +209,7 @@ def test_steps_can_start_by_themselves(serve, monkeypatch, when):
     assert "learn_after_episodes" not in when or server.status()["last_step"]["samples"] == 8
 
 
+@pytest.mark.slow
 def test_a_training_run_is_not_served_over(serve):
     overrides = ["llm_clients.task.dry_run_role=task", "output_dir=live", "n_iterations=1"]
     clawloop.train(clawloop.load_config(REPO / "configs/dataset.yaml", overrides))

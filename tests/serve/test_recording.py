@@ -3,6 +3,8 @@ import secrets
 import sqlite3
 from pathlib import Path
 
+import pytest
+
 from clawloop.serve import turns as recording
 from tests.serve.live import sent_to, stored, turns, user
 
@@ -64,6 +66,7 @@ def test_a_silent_session_has_ended(serve):
     assert conversations() == [1, 2]
 
 
+@pytest.mark.slow
 def test_secrets_reach_the_model_but_no_file_and_no_learner(serve, upstream):
     server = serve(task={"api_key": "upstream-word"})
     leaks = ["sk-proj-" + "a1" * 20, "ghp_" + "b2" * 18, "upstream-word", "the-clients-word", "s3cr3t-pw"]
@@ -85,6 +88,7 @@ def test_secrets_reach_the_model_but_no_file_and_no_learner(serve, upstream):
     assert not [leak for leak in leaks if leak in json.dumps(upstream.bodies) or leak.encode() in stored()]
 
 
+@pytest.mark.slow
 def test_storage_stays_under_its_limit_and_keeps_what_was_rewarded(serve):
     server = serve(serve={"max_stored_mb": 1})
     server.complain(2)
