@@ -1,6 +1,7 @@
 """Commands that learn from live traffic. Each imports what it needs, so that the others start fast."""
 
 import asyncio
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -61,6 +62,7 @@ async def _serve_for_ever(config: LiveConfig) -> None:
     from clawloop.serve.server import serving
 
     async with serving(config, print_event):
+        gc.freeze()  # or each full collection walks every imported module, while streams wait
         await asyncio.Future()
 
 

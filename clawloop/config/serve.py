@@ -1,6 +1,7 @@
 """How live traffic is served, and when it is learned from."""
 
 import ipaddress
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field, SecretStr
@@ -10,6 +11,7 @@ from clawloop.config.fields import PositiveFloat, PositiveInt, Section, Text
 MAX_BODY_MB = 32.0
 
 
+@lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

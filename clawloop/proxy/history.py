@@ -1,16 +1,16 @@
 """What was really said in a history, without what agents add to it or respell from call to call."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable
 from itertools import accumulate
 
-from clawloop.core.digest import digest
 from clawloop.core.messages import SYSTEM_ROLES, Message, split_thinking, text_of
 
 # OpenClaw's additions: a context message that trails each request, and a stamp around the user's text.
 _CONTEXT = "<<<BEGIN_OPENCLAW_INTERNAL_CONTEXT>>>"
-_TIMESTAMP = re.compile(r"^\[[A-Z][a-z]{2} \d{4}-\d\d-\d\d \d\d:\d\d[^\]\n]{0,40}\] ", re.MULTILINE)
+_TIMESTAMP = re.compile(r"\[(?<![^\n]\[)[A-Z][a-z]{2} \d{4}-\d\d-\d\d \d\d:\d\d[^\]\n]{0,40}\] ")
 _RUNTIME = re.compile(r"\n\nRuntime: (?=[^\n]{0,2000}?\bsessionId=)[^\n]*")
 
 
@@ -18,22 +18,8 @@ def as_said(messages: Iterable[Message]) -> list[Message]:
     return [
         _unstamped(message) if message["role"] == "user" else message
         for message in messages
-        if message["role"] != "user" or not text_of(message).lstrip().startswith(_CONTEXT)
+        if message["role"] != "user" or not text_of(message).startswith(_CONTEXT)
     ]
-
-
-def _unstamped(message: Message) -> Message:
-    def strip(text: str) -> str:
-        return _RUNTIME.sub("", _TIMESTAMP.sub("", text, count=1))
-
-    match message.get("content"):
-        case str(text):
-            return message | {"content": strip(text)}
-        case list(parts):
-            return message | {
-                "content": [p | {"text": strip(p["text"])} if p.get("text") else p for p in parts]
-            }
-    return message
 
 
 def dialogue(messages: Iterable[Message]) -> list[Message]:
@@ -42,18 +28,39 @@ def dialogue(messages: Iterable[Message]) -> list[Message]:
 
 def fingerprints(messages: Iterable[Message], start: str = "") -> list[str]:
     """One for each prefix of a dialogue, the empty one first. They survive the way back through an agent."""
-    return list(accumulate(messages, lambda before, message: digest(before, _gist(message)), initial=start))
+    return list(
+        accumulate(messages, lambda before, message: text_digest(before + _gist(message)), initial=start)
+    )
 
 
-def _gist(message: Message) -> list[object]:
+def text_digest(text: str) -> str:
+    """`digest` without the pass through JSON, which would cost a long history milliseconds a request."""
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
+
+
+def _unstamped(message: Message) -> Message:
+    def strip(text: str) -> str:
+        text = _TIMESTAMP.sub("", text, count=1) if "] " in text else text
+        return _RUNTIME.sub("", text) if "sessionId=" in text else text
+
+    content = message.get("content")
+    if isinstance(content, list):
+        return message | {
+            "content": [p | {"text": strip(p["text"])} if p.get("text") else p for p in content]
+        }
+    return message | {"content": strip(content)} if content else message
+
+
+def _gist(message: Message) -> str:
     """A message without its ids, reasoning, and spacing of arguments."""
     text, content = text_of(message), message.get("content")
     if message["role"] == "assistant":
         _, text = split_thinking(text)
-    attachments = [p for p in content if p.get("type") != "text"] if isinstance(content, list) else []
-    functions = [call.get("function", {}) for call in message.get("tool_calls") or []]
-    calls = [(function.get("name"), _parsed(function.get("arguments"))) for function in functions]
-    return [message["role"], text.strip(), *attachments, *calls]
+    rest: list[object] = [p for p in content if p.get("type") != "text"] if isinstance(content, list) else []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", {})
+        rest.append([function.get("name"), _parsed(function.get("arguments"))])
+    return f"{message['role']}\0{text.strip()}\0{json.dumps(rest, sort_keys=True) if rest else ''}"
 
 
 def _parsed(arguments: object) -> object:

@@ -57,9 +57,9 @@ class Recorder:
         finally:
             recording.fail("aborted")
 
-    def secrets_of(self, request: web.Request) -> list[str]:
+    def secrets_of(self, request: web.Request) -> tuple[str, ...]:
         sent = [value for name, value in request.headers.items() if name.lower() in SECRET_HEADERS]
-        return [*self._secrets, key_of(request), *sent]
+        return (*self._secrets, key_of(request), *sent)
 
     def reserve(self, offered: object) -> str:
         """The server's own id, unless it has been used before: feedback must name one turn."""

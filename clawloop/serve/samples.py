@@ -187,15 +187,15 @@ def _sample(db: Database, row: sqlite3.Row) -> LiveSample:
 
 
 def _turn(db: Database, row: sqlite3.Row) -> StoredTurn:
-    (rest, *messages), (reply,), following = (
+    (options, tools, *messages), (reply,), following = (
         read_pieces(db, row["conversation"], row[column]) for column in ("request", "reply", "next")
     )
     return StoredTurn(
         id=row["id"],
         version=row["version"],
         messages=messages,
-        tools=rest["tools"],
-        options=rest["options"],
+        tools=tools,
+        options=options,
         reply=reply,
         finish_reason=row["finish_reason"],
         next=following,

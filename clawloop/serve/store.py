@@ -22,6 +22,7 @@ TRAFFIC = "traffic.db"
 HELD_BACK = PANEL_SIZE
 """The gate replays this many of the newest held-back turns."""
 
+PAGE_BYTES = 4096
 _PROTECTED_SHARE = 0.75
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS conversations (
@@ -48,7 +49,7 @@ CREATE TABLE IF NOT EXISTS turns (
     id TEXT NOT NULL UNIQUE,            -- the completion's
     conversation INTEGER NOT NULL REFERENCES conversations ON DELETE CASCADE,
     version INTEGER NOT NULL,
-    request TEXT NOT NULL,              -- digests: options and tools, then each message, without the playbook
+    request TEXT NOT NULL,              -- digests: options, tools, then each message, without the playbook
     reply TEXT,                         -- either this or an error
     error TEXT,
     finish_reason TEXT,
@@ -102,9 +103,10 @@ class Store:
         try:
             self._db = self._connect()
             self._db.executescript(f"""
+                PRAGMA page_size = {PAGE_BYTES};
                 PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
                 PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = {max_bytes // 8};
-                PRAGMA wal_autocheckpoint = {min(4000, max_bytes // 8 // 4096)};
+                PRAGMA wal_autocheckpoint = {min(4000, max_bytes // 8 // PAGE_BYTES)};
                 BEGIN; {_SCHEMA} COMMIT;""")
             self.reader = self._connect()
             """For the serving thread's quick look-ups, which never wait for a job."""
@@ -141,7 +143,7 @@ class Store:
 
     def _make_room(self) -> None:
         room = self._max_bytes * 3 // 4  # the rest is for the write-ahead log
-        if stored_bytes(self._db) <= room:
+        if self._db.execute("PRAGMA page_count").fetchone()[0] * PAGE_BYTES <= room:
             return
         with self._db:
             _drop_oldest(self._db, room - min(room // 10, 2**22))
@@ -149,11 +151,8 @@ class Store:
 
 
 def stored_bytes(db: Database) -> int:
-    pages, free, size = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in _SIZES)
-    return int((pages - free) * size)
-
-
-_SIZES = ("page_count", "freelist_count", "page_size")
+    pages, free = (db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count"))
+    return int(pages - free) * PAGE_BYTES
 
 
 def _drop_oldest(db: Database, room: int) -> None:
@@ -169,6 +168,8 @@ def _drop_oldest(db: Database, room: int) -> None:
         row["id"] for row, total in zip(needed, totals, strict=True) if total <= room * _PROTECTED_SHARE
     }
     for keep in (spared, set()):
+        if stored_bytes(db) <= room:
+            return
         with closing(db.execute("SELECT id FROM conversations ORDER BY seen")) as oldest:
             for (conversation,) in oldest:
                 if conversation not in keep:

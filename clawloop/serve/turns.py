@@ -4,18 +4,18 @@ import json
 import sqlite3
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
-from clawloop.core.digest import digest
 from clawloop.core.messages import Message, render
-from clawloop.proxy.history import dialogue, fingerprints
+from clawloop.proxy.history import dialogue, fingerprints, text_digest
 from clawloop.proxy.redaction import redact
 from clawloop.proxy.wire import ApiError, Json, options_of
 from clawloop.serve.store import Database
 
 DISTINCT_REPLY_CHARS = 60
 _ROW_BYTES = 500
+_PROMPT_CHARS = 2**17
 _TURNS = """SELECT n, conversation, version, asked, next, seen, done
     FROM turns JOIN conversations ON conversation = conversations.id"""
 
@@ -27,7 +27,7 @@ class LiveTurn:
     body: Json
     session: str | None = None
     ends_session: bool = False
-    secrets: list[str] = field(default_factory=list)
+    secrets: tuple[str, ...] = ()
     started: float = field(default_factory=time.time)
     version: int = 0
     id: str = ""
@@ -61,59 +61,70 @@ def is_taken(db: Database, completion_id: str) -> bool:
 
 
 def record(db: Database, turn: LiveTurn, patience: float) -> None:
-    previous = _previous(db, turn, patience)
-    if previous:
+    if previous := _previous(db, turn, patience):
         conversation = previous["conversation"]
     else:
-        new = db.execute(
-            "INSERT INTO conversations (session, seen) VALUES (?, ?)", [turn.session, turn.started]
-        )
-        conversation = new.lastrowid
-    added = _ROW_BYTES
-
-    def keep(pieces: list[Any]) -> str:
-        nonlocal added
-        digests = list(map(digest, pieces))
-        for name, piece in zip(digests, pieces, strict=True):
-            if name not in stored:
-                stored.add(name)
-                added += len(text := json.dumps(redact(piece, turn.secrets)))
-                db.execute("INSERT INTO pieces VALUES (?, ?, ?)", [conversation, name, text])
-        return " ".join(digests)
-
-    stored = {
-        row[0] for row in db.execute("SELECT digest FROM pieces WHERE conversation = ?", [conversation])
-    }
-    asked, reply = turn.prefixes[-1], turn.reply
-    request = keep(
-        [{"options": options_of(turn.body), "tools": turn.body.get("tools")}, *turn.body["messages"]]
-    )
+        start = "INSERT INTO conversations (session, seen) VALUES (?, ?)"
+        conversation = db.execute(start, [turn.session, turn.started]).lastrowid
+    pieces = _Pieces(db, conversation, turn.secrets)
+    body, asked, reply = turn.body, turn.prefixes[-1], turn.reply
     row = {
         "id": turn.id,
         "conversation": conversation,
         "version": turn.version,
-        "request": request,
-        "reply": reply and keep([reply]),
+        "request": pieces.keep([options_of(body), body.get("tools"), *body["messages"]]),
+        "reply": reply and pieces.keep([reply]),
         "error": redact(turn.error, turn.secrets),
-        "finish_reason": redact(turn.finish_reason),
+        "finish_reason": turn.finish_reason,
         "usage": turn.usage and json.dumps(turn.usage),
         "asked": asked,
         "answered": reply and fingerprints([reply], asked)[-1],
         "reply_alone": reply and _alone(reply),
     }
-    db.execute(
-        f"INSERT INTO turns ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", list(row.values())
-    )
+    db.execute(f"INSERT INTO turns ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
     # The same question again is a retry, and no reaction.
     if previous and previous["next"] is None and previous["asked"] != asked and turn.said[turn.known :]:
         db.execute(
             "UPDATE turns SET next = ? WHERE n = ? AND reply IS NOT NULL",
-            [keep(turn.said[turn.known :]), previous["n"]],
+            [pieces.keep(turn.said[turn.known :]), previous["n"]],
         )
     db.execute(
         "UPDATE conversations SET seen = ?, done = ?, bytes = bytes + ? WHERE id = ?",
-        [time.time(), turn.ends_session, added + len(request), conversation],
+        [time.time(), turn.ends_session, pieces.size + _ROW_BYTES, conversation],
     )
+
+
+class _Pieces:
+    """A conversation's messages. Each is redacted and stored once, however often it is sent."""
+
+    def __init__(self, db: Database, conversation: int, secrets: tuple[str, ...]) -> None:
+        self.size = 0
+        """The bytes that have been added."""
+        self._db = db
+        self._conversation = conversation
+        self._secrets = secrets
+        query = "SELECT group_concat(digest, ' ') FROM pieces WHERE conversation = ?"
+        self._stored = set((db.execute(query, [conversation]).fetchone()[0] or "").split())
+
+    def keep(self, pieces: list[Any]) -> str:
+        """Their digests, by which `read_pieces` finds them."""
+        digests = []
+        for text in map(json.dumps, pieces):
+            digests.append(name := text_digest(text))
+            if name not in self._stored:
+                self._stored.add(name)
+                clean = (_redacted_often if len(text) <= _PROMPT_CHARS else _redacted)(text, self._secrets)
+                self._db.execute("INSERT INTO pieces VALUES (?, ?, ?)", [self._conversation, name, clean])
+                self.size += len(clean)
+            self.size += len(name) + 1
+        return " ".join(digests)
+
+
+def _redacted(piece: str, secrets: tuple[str, ...]) -> str:
+    return json.dumps(redact(json.loads(piece), secrets))
+
+
+_redacted_often = lru_cache(maxsize=64)(_redacted)  # every conversation brings the same prompt and tools
 
 
 def give_feedback(db: Database, completion_id: str, reward: float, text: str) -> None:
