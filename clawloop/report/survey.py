@@ -52,6 +52,8 @@ class Edit(Stored):
     messages: list[Message] | None = None
     weights: str | None = None
     evidence: Verdict | None = None
+    pooled: int = 1
+    """The edits that were tried as one, and share this evidence."""
     reason: str = ""
 
 
@@ -123,7 +125,7 @@ class Survey:
 
     @property
     def final(self) -> Score | None:
-        return self.result and self.result.final
+        return self.result.final if self.result else None
 
     @property
     def changed(self) -> bool:

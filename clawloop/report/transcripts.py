@@ -54,7 +54,8 @@ class Change(NamedTuple):
     after: Transcript
 
 
-class Group(NamedTuple):
+@dataclass
+class Group:
     count: int
     shown: list[Change]
 

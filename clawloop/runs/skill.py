@@ -45,7 +45,7 @@ def skill_file(policy: Policy, name: str, description: str | None) -> str:
         f"# {name}",
         policy.system_prompt,
         policy.playbook.text,
-        examples and "## Examples",
+        "## Examples" if examples else "",
         *examples,
     ]
     body = "\n\n".join(filter(None, sections))

@@ -91,12 +91,12 @@ def test_a_starting_playbook_is_part_of_the_baseline():
 
 def test_a_replaced_wording_gives_up_its_evidence():
     small_run()
-    revision = {"op": "revise", "step": 2, "text": "New words."}
+    revision = {"op": "revise", "step": 2, "text": "New words.", "pooled": 3}
     rewrite("run/edits.jsonl", lambda edits: [*edits, edits[-1] | revision])
     assert "kept at step 1" in page_on("run")["learned"]  # as after a rollback
     Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "New words."))
     in_force, earlier = page_on("run")["learned"].split("Other kept edits")
-    assert "revised at step 2" in in_force
+    assert "revised at step 2 8 tasks won, 0 lost, in 8 episodes, by 3 edits tried as one" in in_force
     assert f"1 add r1 {RULE} better" in earlier
 
 
