@@ -68,10 +68,7 @@ class Coach:
                 self._running = None
                 if not running.cancelled():
                     return running.result()
-        return {
-            "status": "error",
-            "message": "a rollback or shutdown cut the step off; its episodes still wait",
-        }
+        return _failed("a rollback or shutdown cut the step off; its episodes still wait")
 
     async def close(self) -> None:
         async with self._interrupting():
@@ -93,15 +90,9 @@ class Coach:
         versions, state = self.home.versions, self.home.state
         bad = versions.current
         if (number := bad.parent if number is None else number) is None:
-            return {
-                "status": "error",
-                "message": f"version {bad.number} is the first; there is none before it",
-            }
+            return _failed(f"version {bad.number} is the first; there is none before it")
         if (target := versions.by_number.get(number)) is None:
-            return {
-                "status": "error",
-                "message": f"there is no version {number}; `clawloop status` lists them",
-            }
+            return _failed(f"there is no version {number}; `clawloop status` lists them")
         async with self._interrupting():
             unlearn(state, target.playbook, target.weights)
             try:
@@ -109,7 +100,7 @@ class Coach:
                 versions.restore(target)
                 self.home.publish("rollback")
             except ClawloopError as error:
-                return {"status": "error", "message": str(error)}
+                return _failed(str(error))
         self._emit(Notice(f"Rolled back from version {bad.number} to {target.number}."))
         return {"status": "ok", "version": target.number, "from_version": bad.number}
 
@@ -145,7 +136,7 @@ class Coach:
         except Exception as error:
             if not isinstance(error, ClawloopError):
                 log.exception("A step failed.")
-            reply = {"status": "error", "message": describe(error)}
+            reply = _failed(describe(error))
             memories(self.home.state)[0].last_step = reply | {"time": now()}
             self._emit(Notice(f"The step failed, and serving goes on: {describe(error)}"))
             return reply
@@ -256,6 +247,10 @@ class Coach:
             train_tasks=practice,
             episodes_per_step=len(practice) * config.weights.group_size,
         )
+
+
+def _failed(message: str) -> Json:
+    return {"status": "error", "message": message}
 
 
 @asynccontextmanager

@@ -48,12 +48,12 @@ class Upstream:
         self._address = config.endpoint.address
         self._lacks: set[str] = set()
         """What the server has been found to refuse: the developer role, or stream_options."""
+        authorization = {"Authorization": f"Bearer {key}"} if key else {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=config.timeout),
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {key}"} if key else {}),
+            headers={"Content-Type": "application/json", **authorization},
             proxy=_proxy_for(self._address),
         )
 
@@ -64,10 +64,8 @@ class Upstream:
         try:
             async with await self._post(body, _passed_on(request.headers)) as response:
                 headers = _passed_on(response.headers)
-                is_whole = response.content_type in ("application/json", "text/html") or not body.get(
-                    "stream"
-                )
-                if response.status == 200 and not is_whole:
+                is_whole = response.content_type in ("application/json", "text/html")
+                if response.status == 200 and body.get("stream") and not is_whole:
                     return await self._relay(response, EventStream(request, headers), body, recording)
                 data = await response.read()
         except _BROKEN as error:
@@ -191,9 +189,8 @@ def _passed_on(headers: Mapping[str, str]) -> list[tuple[str, str]]:
 
 
 def _is_broken(choice: Json) -> bool:
-    return choice.get("finish_reason") == "error" or bool(
-        problem_with({"role": "assistant"} | choice["message"])
-    )
+    message = {"role": "assistant"} | choice["message"]
+    return choice.get("finish_reason") == "error" or problem_with(message) is not None
 
 
 def _features_blamed(error: bytes, body: Json) -> set[str]:
