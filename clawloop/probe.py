@@ -12,6 +12,8 @@ from clawloop.config.train import BudgetConfig, TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError, describe
 from clawloop.dry_run import as_dry_run
+from clawloop.envs.remote.adapter import RemoteAdapter
+from clawloop.envs.remote.pool import REMEDY
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.resume import new_splits
@@ -82,9 +84,6 @@ async def _ask(role: Role, config: LLMClientConfig, setup: Setup) -> str:
 
 async def _build(setup: Setup, servers: list[Finding]) -> str:
     """The builder gets mock clients, so that a model's fault is not reported as the environment's."""
-    from clawloop.envs.remote.adapter import RemoteAdapter  # these import aiohttp
-    from clawloop.envs.remote.pool import REMEDY
-
     with TemporaryDirectory() as scratch:
         async with (
             open_clients(as_dry_run(setup).clients(), Ledger(BudgetConfig())) as clients,

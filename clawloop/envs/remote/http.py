@@ -163,9 +163,11 @@ class Http:
         """Turn every way in which an exchange can break into a `TransientError` that says which it was."""
         try:
             yield
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            is_plain = (error.errno or 0) > 1 and not isinstance(error, aiohttp.ClientSSLError)
-            reason = os.strerror(error.errno or 0) if is_plain else getattr(error, "os_error", "timed out")
+        except aiohttp.ConnectionTimeoutError:
+            raise Unreachable(f"{self.url} cannot be reached (no connection opened in time)") from None
+        except aiohttp.ClientConnectorError as error:
+            is_plain = not isinstance(error, aiohttp.ClientSSLError) and (error.errno or 0) > 0
+            reason = os.strerror(error.errno or 0) if is_plain else error.__cause__
             raise Unreachable(f"{self.url} cannot be reached ({reason})") from None
         except TimeoutError:
             raise TransientError(f"{self.url} {route} gave no reply in {seconds:g} s") from None

@@ -147,7 +147,7 @@ def _typing(text: object) -> Iterator[str]:
         raise InvalidMove("The text holds a character that cannot be typed; use KEY for keys.")
     for piece in filter(None, re.split(r"([^\0-\x7f][^\n\t]*|<)", re.sub(r"\r\n?", "\n", text))):
         if not piece.isascii():  # pyautogui drops what is not on a US keyboard, without a word
-            yield f"import pyperclip; pyperclip.copy({piece!a})"
+            yield f"import pyperclip; pyperclip.copy({piece!a}); time.sleep(0.2)"
             yield "pyautogui.hotkey('ctrl', 'v'); time.sleep(0.2)"
         elif piece == "<":  # on X it comes out as ">"
             yield "pyautogui.hotkey('shift', ',') if sys.platform == 'linux' else pyautogui.write('<')"

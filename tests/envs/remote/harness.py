@@ -34,9 +34,11 @@ class Script:
     def __init__(self, *replies):
         self.replies = replies
         self.requests = []
+        self.on_call = lambda: None
 
     async def complete(self, request):
         self.requests.append(request)
+        self.on_call()
         turn = sum(message["role"] == "assistant" for message in request.messages)
         reply = self.replies[min(turn, len(self.replies) - 1)]
         reply = reply(request.messages) if callable(reply) else reply
@@ -65,9 +67,13 @@ async def opened(env_type, script, **env_config):
         yield engine
 
 
-def play_all(env_type, script, count=None, **env_config):
+def play_all(env_type, script, count=None, impatient=False, **env_config):
+    """`impatient` cuts the time-out once the model is called, so a loaded machine cannot fail the start."""
+
     async def main():
         async with opened(env_type, script, **env_config) as engine:
+            if impatient:
+                script.on_call = lambda: setattr(engine.adapter.pool.servers[0].http.config, "timeout", 0.2)
             return await asyncio.gather(*map(engine.play, engine.jobs[:count]))
 
     return asyncio.run(main())
@@ -88,6 +94,8 @@ def learning_config(model_server, respond, env_type, env_config, **settings):
     def model(body):
         if body["model"] == "reflector":
             return json.dumps({"edits": [{"op": "add", "text": RULE}]})
+        if len(body["messages"]) == 1:  # from `clawloop probe`
+            return "OK"
         return respond(body["messages"], RULE in body["messages"][0]["content"])
 
     server = model_server(model)

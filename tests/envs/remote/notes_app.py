@@ -11,7 +11,8 @@ def log(line):
 
 
 def save(event):
-    Path("note.txt").write_text(box.get("1.0", "end-1c"), encoding="utf-8")
+    Path("draft").write_text(box.get("1.0", "end-1c"), encoding="utf-8")
+    Path("draft").replace("note.txt")
 
 
 root = tkinter.Tk()

@@ -41,7 +41,7 @@ class Walk(Environment):
         if action.trick == "bad observation":
             return Position(at="nowhere", goal=self.goal)
         if action.trick == "slow":
-            time.sleep(2)
+            time.sleep(1.5)
         done = self.at == self.goal
         padding = "x" * 5_000_000 if action.trick == "big" else ""
         return Position(at=self.at, goal=self.goal, padding=padding, done=done, reward=1.0 if done else None)

@@ -64,4 +64,7 @@ class Sleuth(StandIn):
             return web.json_response(
                 {"gave": ast.literal_eval(action["input_repr"]) * self.factors[name], "reward": 0.1}
             )
-        return web.json_response({"reward": float(action["code"] == solution(name, self.factors[name]))})
+        return web.json_response({"reward": self.score(name, action["code"])})
+
+    def score(self, name, code):
+        return float(code == solution(name, self.factors[name]))

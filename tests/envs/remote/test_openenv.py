@@ -56,9 +56,11 @@ class Frames(StandIn):
                     request.transport.close()
                 case "html":
                     await socket.send_str(PAGE)
+                case "twice":
+                    text = json.dumps(observation(1.0)).encode()
+                    request.transport.write((bytes([0x81, len(text)]) + text) * 2)
                 case reply:
-                    for each in reply if isinstance(reply, list) else [reply]:
-                        await socket.send_json(each)
+                    await socket.send_json(reply)
         return socket
 
 
@@ -101,17 +103,13 @@ def test_an_episode_is_a_reset_then_steps_until_done_then_a_close(server, rule, 
 )
 def test_a_step_that_fails_is_an_error_and_is_not_sent_again(server, fault):
     server.fail("step", fault)
-    assert_errored(episode_on(server, timeout=0.3 if fault == "slow" else 30), server.url)
+    assert_errored(episode_on(server, impatient=fault == "slow"), server.url)
     assert server.hits["step"] <= 1
 
 
 def test_a_spare_reply_does_not_answer_the_next_step(server):
-    async def ponder(messages):
-        await asyncio.sleep(0.1)
-        return STEP
-
-    server.fail("reset", [observation(), observation(1.0, done=True)])
-    assert_errored(episode_on(server, ponder), "nothing asked for")
+    server.fail("reset", "twice")
+    assert_errored(episode_on(server), "nothing asked for")
 
 
 def test_a_restart_in_mid_episode_is_an_error(server):

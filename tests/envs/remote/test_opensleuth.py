@@ -113,7 +113,7 @@ def test_the_reward_range_maps_to_the_unit_interval(server):
 @pytest.mark.parametrize("earlier", [0, 1])
 def test_a_step_that_fails_is_an_error_and_is_not_sent_again(server, fault, earlier):
     server.fail("/step", *[None] * earlier, fault)
-    assert_errored(sleuth(server, PROBE, FENCED, timeout=0.3 if fault == "slow" else 30), server.url)
+    assert_errored(sleuth(server, PROBE, FENCED, impatient=fault == "slow"), server.url)
     assert server.hits["/step"] <= earlier + 1
 
 

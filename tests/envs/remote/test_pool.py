@@ -103,6 +103,11 @@ def test_a_health_check_that_hangs_is_given_up(pair, monkeypatch):
         play("opensleuth", Script(FENCED), base_url=pair[0].url)
 
 
+def test_https_to_a_plain_server_names_tls_as_the_cause(pair):
+    with pytest.raises(RunFailed, match=r"cannot be reached \(\[SSL"):
+        play("opensleuth", Script(FENCED), base_url=pair[0].url.replace("http", "https"))
+
+
 def test_a_models_failure_neither_replays_the_episode_nor_rests_the_server(pair, caplog):
     def overloaded(messages):
         raise TransientError("the model is overloaded")

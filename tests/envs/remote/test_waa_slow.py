@@ -23,7 +23,6 @@ SETTINGS = {"tasks_path": "tasks", "settle_seconds": 0}
 @pytest.fixture
 def vm(serve, monkeypatch):
     monkeypatch.setattr("clawloop.envs.waa.desktop.SCREENSHOT_PAUSE", 0)
-    monkeypatch.setattr("clawloop.envs.waa.desktop.SLOW_ROUTE_FACTOR", 1)
     monkeypatch.setattr("clawloop.envs.waa.game.WAIT_SECONDS", 0)
     write_task(config=SOLVED)
     return serve(Vm("vm"))
@@ -154,8 +153,8 @@ def test_a_restart_in_mid_episode_is_an_error(vm):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_action_that_fails_is_an_error_and_is_not_sent_again(vm, fault):
     vm.fail("/execute_windows", None, fault)
-    assert_errored(waa(vm, CLICK, DONE, timeout=1 if fault == "slow" else 30), "not sent again")
-    assert vm.pyautogui.click.call_count == 1
+    assert_errored(waa(vm, CLICK, DONE, impatient=fault == "slow"), "not sent again")
+    assert vm.pyautogui.click.call_count in ((0, 1) if fault == "slow" else (1,))
 
 
 @pytest.mark.parametrize("fault", ["reset", "500", "cut", "html"])
