@@ -110,7 +110,9 @@ def test_https_to_a_plain_server_names_tls_as_the_cause(pair):
 
 def test_a_models_failure_neither_replays_the_episode_nor_rests_the_server(pair, caplog):
     def overloaded(messages):
-        raise TransientError("the model is overloaded")
+        if messages[0]["role"] == "system":  # only the episode's request, so it is no outage
+            raise TransientError("the model is overloaded")
+        return "OK"
 
     assert_errored(play("opensleuth", Script(overloaded), base_url=[s.url for s in pair]), "overloaded")
     assert (len(pair[0].resets), pair[1].resets, caplog.text) == (1, [], "")
