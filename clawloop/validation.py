@@ -64,6 +64,8 @@ def check_draft(draft: Draft) -> Setup:
     if config is not None:
         if env_config is not None:
             config.env_config = env_config.model_dump(by_alias=True)
+        if not needs.examples:
+            config.playbook.max_examples = 0
         reflector: list[Role] = ["reflector"] if config.learns_playbook else []
         draft.problems += agent_conflicts(config, [*needs.roles, *reflector])
         draft.problems += _training_conflicts(config, needs)

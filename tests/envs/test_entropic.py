@@ -107,3 +107,8 @@ def test_the_purple_fails_a_task_that_it_cannot_answer_and_forgets_its_seat():
             assert (await http.post(card["url"], json=call)).status == 404
 
     asyncio.run(main())
+
+
+def test_no_answer_can_enter_the_playbook_as_an_example():
+    config = TrainConfig(env_type="entropic", llm_clients={"task": {"model": "m"}})
+    assert set_up(config).config.playbook.max_examples == 0

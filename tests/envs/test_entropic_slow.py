@@ -189,6 +189,7 @@ def test_a_whole_run_starts_its_green_learns_and_stops_it(model_server):
     assert result["final"]["reward"] == 1
     assert result["gain"]["low"] > 0
     assert set(result["final"]["by_category"]) == {"lead_routing", "case_routing"}
+    assert "Rec0" not in Path("run/playbook.json").read_text() + Path("run/edits.jsonl").read_text()
     assert has_ended()
     assert json.loads(Path("green.json").read_text())["keys"] == []
 
