@@ -10,7 +10,7 @@ from clawloop.agent.policy import Policy
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.events import Listener, Notice, PhaseStarted
-from clawloop.core.task import Split, Task
+from clawloop.core.task import SPLITS, Split, Task
 from clawloop.dry_run import uses_mocks
 from clawloop.learn.measure import measure
 from clawloop.llm.factory import open_clients
@@ -97,4 +97,7 @@ def _select(setup: Setup, run: RunDir | None, offered: Iterable[Task | str], spl
             with suppress(MissingFile):
                 return as_built(stored, read_tasks(offered))
             return stored
-    return read_tasks(offered) if split == "all" else new_splits(setup, offered)[split]
+    tasks = read_tasks(offered)
+    if split == "test" and not run and len(tasks) < len(SPLITS) and not any(task.split for task in tasks):
+        return tasks  # too few for any run to train on, so all are held out
+    return tasks if split == "all" else new_splits(setup, tasks)[split]

@@ -14,6 +14,8 @@ from clawloop.core.task import SPLITS, Split, Task
 Splits = dict[Split, list[Task]]
 
 _HELD_OUT: tuple[Split, ...] = ("test", "val")
+_FEWEST_VAL = 3
+"""The gate can keep no change on fewer, so the default share of a small set is rounded up to it."""
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,9 @@ def target_sizes(total: int, sizes: SplitsConfig) -> dict[Split, int]:
     val, test = (
         size if isinstance(size, int) else max(1, round(size * total)) for size in (sizes.val, sizes.test)
     )
-    return {"train": total - val - test, "val": val, "test": test}
+    if sizes.val == SplitsConfig().val and total >= 3 * _FEWEST_VAL:
+        val = max(val, min(_FEWEST_VAL, total - test - 1))
+    return {"train": max(0, total - val - test), "val": val, "test": test}
 
 
 def split_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> Splits:
@@ -65,7 +69,10 @@ def split_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> Splits
         log.warning("Left out %d tasks that repeat, or share a group with, a task of val or test.", dropped)
     for split in _HELD_OUT:
         if not splits[split]:
-            splits[split], free = _draw(free, targets[split])
+            count = targets[split]
+            if split == "val" and not (isinstance(sizes.val, int) or splits["train"]):
+                count = min(count, sum(map(len, free)) - 1)  # a pinned test may have taken most of the tasks
+            splits[split], free = _draw(free, count)
     splits["train"] += [task for cluster in free for task in cluster]
     if empty := [name for name, part in splits.items() if not part]:
         raise ConfigError(

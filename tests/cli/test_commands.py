@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from clawloop import ENV_BUILDERS, __version__, register_env
+from clawloop import ENV_BUILDERS, Outcome, __version__, register_env
 from clawloop.cli.app import main
 from tests.commands import CLAWLOOP, clawloop, write_config
 from tests.model_server import refusal
@@ -130,3 +130,15 @@ def test_a_terminal_gets_a_live_display():
     assert process.wait() == 0
     assert b"\x1b[?25l" in shown
     assert b"Baseline: 0.00" in shown
+
+
+def test_eval_scores_a_task_or_two_that_are_too_few_to_split(cli, model_server):
+    register_env("pair")(lambda config, clients: (_Half(), ["a", "b"]))
+    clients = {"task": model_server(lambda body: "ok").client()}
+    config = write_config({"env_type": "pair", "llm_clients": clients})
+    assert json.loads(cli("eval", config, "--json").out)["n"] == 2
+
+
+class _Half:
+    async def run_episode(self, task, agent):
+        return Outcome(0.5)

@@ -56,3 +56,10 @@ def test_nothing_leaks_nothing_is_lost_and_order_does_not_matter(rows, rng):
         assert len({(key(task), task.split) for task in placed}) == len(set(map(key, placed)))
     rng.shuffle(tasks)
     assert split_tasks(tasks, SplitsConfig(val=2, test=3), 0) == splits
+
+
+def test_a_small_set_keeps_enough_val_for_the_gate_and_a_task_to_train_on():
+    assert sizes(split_tasks(tasks_of(9), SplitsConfig(), 0)) == [4, 3, 2]
+    assert sizes(split_tasks(tasks_of(10), SplitsConfig(val=0.2), 0)) == [6, 2, 2]
+    mostly_test = tasks_of(7, split=lambda n: "test" if n >= 2 else None)
+    assert sizes(split_tasks(mostly_test, SplitsConfig(), 0)) == [1, 1, 5]
