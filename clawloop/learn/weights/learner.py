@@ -79,10 +79,9 @@ class WeightsLearner:
         with suppress(BudgetExhausted):
             if best != policy.weights and policy.weights not in self._memory.scored:
                 best, _ = await self._compare(policy.weights)
-        if await self._passes(
-            f"adapter {best}", {"op": "weights", "weights": best}, base, replace(policy, weights=best)
-        ):
-            return replace(policy, weights=best)
+        tuned = replace(policy, weights=best)
+        if await self._passes(f"adapter {best}", {"op": "weights", "weights": best}, base, tuned):
+            return tuned
         bench.emit(Notice(f"No adapter is handed back; the checkpoints stay in the run's {CHECKPOINTS}/."))
         return await self._without_adapter(base)
 

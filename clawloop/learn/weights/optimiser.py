@@ -52,11 +52,10 @@ class Optimiser:
     def load(self, folder: Path | None) -> None:
         """Go on from a checkpoint, or start from the base model."""
         config, network = self._config, self._model.network
-        lora = (
-            Lora.read(folder, network)
-            if folder
-            else Lora.fresh(network, config.rank, config.alpha, self._seed)
-        )
+        if folder:
+            lora = Lora.read(folder, network)
+        else:
+            lora = Lora.fresh(network, config.rank, config.alpha, self._seed)
         self._layout = lora.layout
         self._parameters = lora.flatten()
         self._adam = torch.optim.AdamW([self._parameters], config.learning_rate, weight_decay=0, fused=True)
@@ -86,9 +85,8 @@ class Optimiser:
             batches = [queue.popleft() if queue else None for queue in queues]
             results = team.map(Replica, Replica.accumulate, batches)
             totals += sum(np.array(result) for result in results if result)
-            if failed := [
-                batch for batch, result in zip(batches, results, strict=True) if batch and not result
-            ]:
+            failed = [batch for batch, result in zip(batches, results, strict=True) if batch and not result]
+            if failed:
                 self._shrink(failed)
                 left = [*failed, *(batch for queue in queues for batch in queue)]
                 queues = self._plan([turn for batch in left for turn in batch.turns])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.concurrency import in_thread
+from clawloop.core.errors import RunFailed
 from clawloop.learn.weights.checkpoints import REPORT_FILE, write_checkpoint
 from clawloop.learn.weights.samples import Sample, WeightedTurn, weigh
 from clawloop.llm.local.backend import LocalBackend
@@ -36,12 +37,14 @@ class Trainer(ABC):
         A `target` that exists was finished by an earlier sitting, and is left as it is.
         """
         if (report := target / REPORT_FILE).exists():
-            return Step(metrics=json.loads(report.read_bytes()))
+            try:
+                return Step(metrics=dict(json.loads(report.read_bytes())))
+            except (OSError, ValueError, TypeError) as error:
+                raise RunFailed(f"{report} is damaged; delete {target}, and it is trained again") from error
         step, files = await self._train(samples, source, target)
         if not step.skipped:
-            await in_thread(
-                write_checkpoint, target, files | {REPORT_FILE: json.dumps(step.metrics).encode()}
-            )
+            files[REPORT_FILE] = json.dumps(step.metrics).encode()
+            await in_thread(write_checkpoint, target, files)
         return step
 
     @abstractmethod
@@ -77,11 +80,8 @@ class LoraTrainer(Trainer):
         self, samples: Sequence[Sample], source: Path | None, target: Path
     ) -> tuple[Step, dict[str, bytes]]:
         config, engine = self._config, self._backend.engine
-        turns = [
-            t
-            for t in weigh(samples, config.loss, self._backend.sampling.max_tokens)
-            if t.advantage or config.kl
-        ]
+        weighted = weigh(samples, config.loss, self._backend.sampling.max_tokens)
+        turns = [item for item in weighted if item.advantage or config.kl]
         if not any(item.advantage for item in turns):
             same = "no episode did better or worse than those it is compared with"
             return Step(same if samples else "no episode has a reward"), {}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, rms_norm, silu
 from torch.utils.checkpoint import checkpoint
 
+from clawloop.core.errors import RunStopped
 from clawloop.llm.local.lora import Factors, Lora
 
 ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
@@ -126,6 +127,8 @@ class Decoder:
     def __init__(self, network: Any) -> None:
         self._body, config = network.model, network.config
         self.layers = [Layer(layer, n, config) for n, layer in enumerate(self._body.layers)]
+        self.halted = False
+        """Set from any thread, it ends a pass at the next layer, forward or backward."""
         self.windows = {layer.window for layer in self.layers}
         self.head: Tensor = network.lm_head.weight
         self.device, self.dtype = self.head.device, self.head.dtype
@@ -150,4 +153,11 @@ class Decoder:
 
         for n in range(len(self.layers)):
             x_TE = checkpoint(run, n, x_TE, use_reentrant=False) if recompute else run(n, x_TE)
+            self._stop_if_halted()
+            if x_TE.requires_grad:
+                x_TE.register_hook(self._stop_if_halted)
         return _normalise(x_TE, self._body.norm)
+
+    def _stop_if_halted(self, *_: Tensor) -> None:
+        if self.halted:
+            raise RunStopped("the run has ended")

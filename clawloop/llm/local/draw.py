@@ -9,9 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from clawloop.core.errors import RunFailed
-from clawloop.llm.local.row import Row
+from clawloop.llm.local.row import Row, settle
 
 BLOCK = 128
+_NOT_FINITE = (
+    "the local model's output is not finite; use a dtype other than float16, or if it is being trained, "
+    "a lower weights.learning_rate"
+)
 
 
 def draw(logits_NV: Tensor, rows: Sequence[Row], places: list[int]) -> list[int]:
@@ -38,11 +42,9 @@ def draw(logits_NV: Tensor, rows: Sequence[Row], places: list[int]) -> list[int]
         token_B1 = torch.where(greedy_B1.bool(), logits_BV.argmax(-1, keepdim=True), token_B1)
     tokens: list[int] = token_B1.flatten().tolist()
     logprobs = probs_BV.gather(1, token_B1).clamp(min=1e-30).log().flatten().tolist()
-    if not all(map(math.isfinite, logprobs)):
-        raise RunFailed(
-            "the local model's output is not finite; use a dtype other than float16, or if it is being "
-            "trained, a lower weights.learning_rate"
-        )
     for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-        row.append(token, logprob)
+        if math.isfinite(logprob):
+            row.append(token, logprob)
+        else:
+            settle(row.future, RunFailed(_NOT_FINITE))
     return tokens

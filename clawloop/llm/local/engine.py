@@ -78,8 +78,10 @@ class Engine:
 
     async def close(self) -> None:
         self._fail(RunStopped("the run has ended"))
-        self._jobs.put((lambda model: None, Future()))
-        if self._model:  # a step ends soon, and a download may not
+        self._jobs.put((lambda _: None, Future()))
+        if model := self._model:  # a step ends soon, and a download may not
+            if model.decoder:
+                model.decoder.halted = True
             await in_thread(self._thread.join, CLOSING_SECONDS)
 
     async def _wait(self, future: Future[T]) -> T:

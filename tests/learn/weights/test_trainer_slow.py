@@ -262,6 +262,33 @@ def test_a_full_disk_leaves_no_half_checkpoint(case, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    "name", ["step.json", "adapter_config.json", "adapter_model.safetensors", "optimiser.safetensors"]
+)
+def test_a_damaged_checkpoint_is_named(case, tmp_path, name):
+    model, samples, _ = case
+    train(model, samples, None, first := tmp_path / "first")
+    (first / name).write_bytes((first / name).read_bytes()[:20])
+    source, target = (None, first) if name == "step.json" else (first, tmp_path / "next")
+    with pytest.raises(RunFailed, match=str(first)):
+        train(model, samples, source, target)
+
+
+def test_a_real_model_learns_the_reply_that_was_rewarded(tmp_path):
+    async def work(backend):
+        requests = [Request([{"role": "user", "content": "Name a colour."}], seed=n) for n in range(4)]
+        turns = [reply.turn for reply in await asyncio.gather(*map(backend.complete, requests))]
+        samples = [Sample([turn], 1.5 if turn == turns[0] else -0.5) for turn in turns]
+        trainer = make_trainer(backend, WeightsConfig(), 0)
+        assert (await trainer.step(samples, None, tmp_path / "1")).metrics["sampler_gap"] < 1e-4
+        tuned = await backend.engine.run(
+            lambda model: logprobs.logprobs(model, turns[:1], model.read_adapter(tmp_path / "1"), TEMPERATURE)
+        )
+        assert tuned.sum() > sum(turns[0].logprobs) + 0.1
+
+    with_backend("HuggingFaceTB/SmolLM2-135M-Instruct", work)
+
+
 def test_a_checkpoint_holds_no_pickle(case, tmp_path):
     train(*case, tmp_path / "next")
     for file in (tmp_path / "next").iterdir():

@@ -5,6 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clawloop.core.episode import Turn
+from clawloop.core.errors import RunStopped
+from clawloop.learn.weights.logprobs import logprobs
 from clawloop.llm.local import attention
 from clawloop.llm.local.draw import draw
 from clawloop.llm.local.engine import ModelSpec
@@ -106,6 +109,23 @@ def test_tokens_are_drawn_with_their_probabilities():
     probabilities = torch.tensor([expected.get(token, 0.0) for token in range(300)])
     counts = Counter(draws(probabilities.log() * 0.5, temperature=0.5))
     assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(expected, abs=0.02)
+
+
+def test_output_that_is_not_finite_fails_only_its_own_row():
+    broken, sound = rows = [Row(1.0, 1, None, 0, ids=[0]) for _ in range(2)]
+    draw(torch.tensor([[0.0, torch.nan], [0.0, 1.0]]), rows, [0, 1])
+    assert "not finite" in str(broken.future.exception(0))
+    assert sound.future.result(0).sampled_ids
+
+
+def test_a_halted_model_leaves_a_backward_pass(windowed, monkeypatch):
+    model, references = windowed
+    lora = model.read_adapter(list(references)[1])
+    trained = lora.layout.view(lora.flatten().requires_grad_())
+    logprob = logprobs(model, [Turn(SHARED, [5], [])], trained, 1.0)
+    monkeypatch.setattr(model.decoder, "halted", True)
+    with pytest.raises(RunStopped):
+        logprob.sum().backward()
 
 
 def test_a_small_change_of_policy_changes_few_draws():
