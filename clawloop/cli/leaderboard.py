@@ -52,7 +52,7 @@ def _leaderboard(trials: list[Trial]) -> Iterator[str]:
 
 
 def _test(winner: Trial) -> Iterator[str]:
-    yield f"Trial {winner.number} on test, which decided nothing (± is the standard deviation over seeds):"
+    yield f"Trial {winner.number} on test, which decided nothing (+/- is the standard deviation over seeds):"
     for environment in dict.fromkeys(run.environment for run in winner.runs):
         runs = [run for run in winner.runs if run.environment == environment]
         before, after = Spread.of(run.baseline for run in runs), Spread.of(run.final for run in runs)
@@ -67,4 +67,4 @@ def _test(winner: Trial) -> Iterator[str]:
 
 
 def _spread(spread: Spread) -> str:
-    return f"{spread.mean:.3f}" + ("" if spread.deviation is None else f" ± {spread.deviation:.3f}")
+    return f"{spread.mean:.3f}" + ("" if spread.deviation is None else f" +/- {spread.deviation:.3f}")

@@ -68,7 +68,7 @@ def test_a_sweep_ranks_on_val_and_tests_only_the_winner(model_server):
     ]
     assert ranking == [*((t, "completed", 2) for t in (0, 1, 2, 1.5)), (3, "pruned", 1)]
     assert [(run["baseline"], run["final"]) for run in result["winner"]["runs"]] == [(0, 1), (0, 1)]
-    assert "1.000 ± 0.000, from a baseline of 0.000 ± 0.000" in done.stderr
+    assert "1.000 +/- 0.000, from a baseline of 0.000 +/- 0.000" in done.stderr
     assert json.loads(Path("run/sweep.json").read_text()) == result
 
     trials, tests = sorted(Path("run").glob("trial-*/*")), sorted(Path("run").glob("winner-2/*"))
