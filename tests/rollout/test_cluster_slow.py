@@ -187,7 +187,10 @@ def test_budgets_keys_and_health_on_a_joined_cluster(model_server, start):
     workers = [cluster.add_worker("a"), cluster.add_worker("b"), cluster.add_worker("c", TRACED_ENV_SICK="1")]
     wait_until(lambda: all(worker.registered() for worker in workers))
 
-    server = model_server(lambda body: refusal(500))
+    def fail_four_tasks(body):
+        return refusal(500) if body in server.bodies[:4] else respond(body)
+
+    server = model_server(fail_four_tasks)
     config = config_for(server, rollout=cluster.rollout, budget={"max_calls": 17})
     config["llm_clients"]["task"]["api_key"] = "sk-literal"
     done = clawloop("eval", write_config(config), "--json")
