@@ -1,6 +1,6 @@
 """How often the gate is wrong, in a simulated world whose true scores are known.
 
-python -m benchmarks.gate [--seeds 50] [--repeatable]
+python -m benchmarks.gate [--seeds 50] [--tasks 240] [--repeatable]
 """
 
 import argparse
@@ -15,10 +15,15 @@ from tests.commands import read_lines
 from tests.world import HARM, World, train_in, true_reward
 
 
-def one_run(world: World) -> Counter:
+def one_run(world: World, tasks: int) -> Counter:
     with TemporaryDirectory() as folder:
         result = train_in(
-            world.respond, output_dir=folder, seed=world.seed, n_iterations=30, budget={"max_calls": 2000}
+            world.respond,
+            output_dir=folder,
+            seed=world.seed,
+            env_config={"tasks": tasks},
+            n_iterations=30,
+            budget={"max_calls": 2000},
         )
         edits = [edit for edit in read_lines(Path(folder, "edits.jsonl")) if edit["verdict"] != "skipped"]
         truth = true_reward(clawloop.load(folder).playbook.text, world.failure_rate)
@@ -39,8 +44,8 @@ def one_run(world: World) -> Counter:
     return counts
 
 
-def measure(seeds: range, **settings: object) -> dict:
-    runs = [one_run(World(seed, **settings)) for seed in seeds]
+def measure(seeds: range, tasks: int = 240, **settings: object) -> dict:
+    runs = [one_run(World(seed, **settings), tasks) for seed in seeds]
     total = sum(runs, Counter())
     figures = {
         "mean share of the possible gain": fmean(run["share"] for run in runs),
@@ -58,9 +63,10 @@ def measure(seeds: range, **settings: object) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=50)
+    parser.add_argument("--tasks", type=int, default=240, help="a quarter of them are val")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--repeatable", action="store_true", help="noise that repeats, as at temperature 0")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
-    figures = measure(seeds, repeatable=options.repeatable)
+    figures = measure(seeds, options.tasks, repeatable=options.repeatable)
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}, indent=2))

@@ -72,9 +72,8 @@ def main() -> None:
     sizes = [[f"episodes_per_iter={count}", "n_iterations=20"] for count in (250, 2500)]
     (small_time, small_memory), (large_time, large_memory) = (timed([*dry_run, *size]) for size in sizes)
     print(f"5,000 episodes: {small_time:.1f} s, {small_memory:.0f} MiB")
-    print(
-        f"50,000 episodes: {large_time / small_time:.1f}x the time, {large_memory / small_memory:.2f}x the memory"
-    )
+    growth = f"{large_time / small_time:.1f}x the time, {large_memory / small_memory:.2f}x the memory"
+    print(f"50,000 episodes: {growth}")
 
     pairs = [(timed(IMPORTS)[0], timed(dry_run)[0]) for _ in range(9)]
     imports, ours = map(median, zip(*pairs, strict=True))

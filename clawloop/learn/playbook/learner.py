@@ -179,7 +179,8 @@ class PlaybookLearner:
     async def _try_pool(self) -> None:
         """Gate the near misses as one change: together they may win enough tasks."""
         bench, memory = self._bench, self._memory
-        current, playbook, added = bench.policy, bench.policy.playbook, []
+        current, playbook = bench.policy, bench.policy.playbook
+        added: list[tuple[Edit, str]] = []
         for edit, _ in memory.near_misses:
             with suppress(Inapplicable):
                 playbook = apply_edit(playbook, edit, self._config, memory.entries_made + len(added) + 1)
