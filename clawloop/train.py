@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from clawloop.agent.playbook import Playbook
 from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
 from clawloop.core.blocking import run_blocking
@@ -96,6 +97,7 @@ async def train_into(
             result.run_dir = None if dry_run else str(path)
             if resumed:
                 emit(Notice(f"Resuming {path}: {run.episodes.count.total:,} episodes are already paid for."))
+            _warn_of_held_out_examples(state.start, splits, emit)
             runner = Runner(engine, run.episodes, ledger, emit)
             runner.skipped_groups, runner.watches_rewards = state.skipped_groups, not result.dry_run
             gate = Gate(runner, splits["val"], config.gate)
@@ -146,6 +148,17 @@ def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> 
         else:
             if result.run_dir:
                 try_to_report(run.path)
+
+
+def _warn_of_held_out_examples(start: Playbook, splits: Splits, emit: Listener) -> None:
+    shown = {example.task_id for example in start.examples}
+    if leaked := [task.id for task in (*splits["val"], *splits["test"]) if task.id in shown]:
+        emit(
+            Notice(
+                f"Warning: playbook.start_from has held-out tasks as examples ({', '.join(leaked)}), which "
+                "flatters both scores; set splits.seed and the sizes to those of the run that it came from."
+            )
+        )
 
 
 def _run_path(setup: Setup, resume: bool) -> Path:

@@ -38,9 +38,8 @@ def table(title: str, model: dict) -> str:
             continue
         default = "" if field.get("default") is None else f"`{json.dumps(field['default'])}`"
         meaning = " ".join(field.get("description", "").split()).replace("|", "\\|")
-        rows.append(
-            f"| `{name}` | {kind_of(field)} | {'required' if name in model.get('required', ()) else default} | {meaning} |"
-        )
+        default = "required" if name in model.get("required", ()) else default
+        rows.append(f"| `{name}` | {kind_of(field)} | {default} | {meaning} |")
     return "\n".join(rows) + "\n"
 
 

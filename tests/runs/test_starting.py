@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import clawloop
+from clawloop.agent.playbook import Example, Playbook
 from tests.world import World, train_in
 
 
@@ -44,3 +45,10 @@ def test_a_start_that_cannot_be_used_is_refused_and_leaves_nothing(name, text, p
     with pytest.raises(ValueError, match=problem):
         start_from(name)
     assert not Path("run").exists()
+
+
+def test_an_inherited_example_that_is_now_held_out_is_pointed_out():
+    examples = [Example(id=f"e{n}", task_id=f"t{n}", messages=[]) for n in range(3)]
+    Path("old.json").write_text(Playbook(entries=tuple(examples)).model_dump_json())
+    start_from("old.json", events=(events := []), env_config={"tasks": 4})
+    assert any("held-out tasks as examples" in str(event) for event in events)
