@@ -34,6 +34,9 @@ $(VENV)/.local: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[local]"
 	touch $@
 
-$(VENV)/.all: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev,local,dask,sweep,taubench,tensorboard,waa]" $(addprefix -r ,$(wildcard .ci/requirements/*.txt))
+# uv resolves this many packages minutes faster than pip. torch goes by pip, to honour its settings.
+$(VENV)/.all: pyproject.toml $(wildcard .ci/requirements/*.txt) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev,local,dask,sweep,taubench,tensorboard,waa]" \
+		$(addprefix -r ,$(wildcard .ci/requirements/*.txt))
 	touch $@ $(VENV)/.dev $(VENV)/.local
