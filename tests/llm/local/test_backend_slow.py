@@ -117,7 +117,7 @@ def test_cancelling_and_closing_stop_the_work(tmp_path, architecture):
 
     async def main():
         backend = backend_for(name, max_tokens=8000, temperature=0)
-        await backend.engine.run(lambda _: None)
+        await backend.engine.run(lambda model: setattr(model.chat, "stop_ids", frozenset()))
         cancelled = asyncio.ensure_future(backend.complete(Request(HELLO)))
         await asyncio.sleep(0.05)
         assert cancelled.cancel()

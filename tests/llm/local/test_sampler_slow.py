@@ -202,9 +202,10 @@ def test_tiling_does_not_change_the_result(windowed, monkeypatch, tile_cost, til
         assert_logprobs_match(references[None], turn)
 
 
-def test_the_steps_that_cuda_captures_are_right_and_few(windowed):
+def test_the_steps_that_cuda_captures_are_right_and_few(windowed, monkeypatch):
     """The capture is a stand-in. Like a graph, it replays the first call, on that call's tensors."""
     model, references = windowed
+    monkeypatch.setattr(model.chat, "stop_ids", frozenset())
     model.sampler = sampler = FastSampler(model.decoder, model.read_adapter, 2000)
     for tensor in (sampler._storage.hidden, *sampler._storage._memory):
         tensor.fill_(torch.nan)
