@@ -143,16 +143,18 @@ def _as_task(function: Json) -> Task:
         f"{key}: {show(function[key])}" for key in ("name", "signature", "description") if function.get(key)
     ]
     metadata = {key: function.get(key) for key in ("source", "difficulty", "edge_case_count")}
-    return Task(function["name"], "\n".join(lines), metadata=metadata, category=str(metadata["difficulty"]))
+    category = str(metadata["difficulty"] or "unrated")
+    return Task(function["name"], "\n".join(lines), metadata=metadata, category=category)
 
 
 async def connect(settings: OpenSleuthConfig) -> Built:
     servers = [SleuthServer(url, settings) for url in settings.urls]
     pool = Pool(servers, settings.episodes_per_server, settings.max_outage)
+    is_one_shot = settings.form == "one_shot"
     functions = await ask_before_run(
-        pool, lambda server: server.functions(settings.source, settings.difficulty)
+        pool, lambda server: server.functions(settings.source, settings.difficulty, need_samples=is_one_shot)
     )
     sleuth = Sleuth(settings)
-    play = sleuth.one_shot if settings.form == "one_shot" else sleuth.multi_turn
+    play = sleuth.one_shot if is_one_shot else sleuth.multi_turn
     # A reset goes by name, so a name that two sources share is one task.
     return RemoteAdapter(pool, play), {each["name"]: _as_task(each) for each in functions}.values()

@@ -1,16 +1,21 @@
 """OpenSleuth's routes. Of a reply only `episode_id` and `reward` are relied on; the rest is passed on."""
 
+import ast
 from urllib.parse import quote, urlencode
 
+from clawloop.core.errors import ConfigError
+from clawloop.envs.remote.game import InvalidMove, show
 from clawloop.envs.remote.http import BadReply, Json, Response, field_of, number_in
 from clawloop.envs.remote.server import Checks, Server
+
+_REFUSALS = (400, 422)
 
 
 class SleuthServer(Server):
     def checks(self, *, thorough: bool) -> Checks:
         return {"reachable": lambda: self.http.attempt("GET /health", Response.json)}
 
-    async def functions(self, source: str, difficulty: str | None) -> list[Json]:
+    async def functions(self, source: str, difficulty: str | None, *, need_samples: bool) -> list[Json]:
         query = urlencode({"source": source} | ({"difficulty": difficulty} if difficulty else {}))
         listed = await self.http.read(
             f"GET /tasks?{query}",
@@ -21,6 +26,11 @@ class SleuthServer(Server):
             return listed
         # API v0.3 has only the built-in functions, and filters nothing.
         listed = await self.http.read("GET /functions", lambda response: _functions_in(response, "functions"))
+        if need_samples and listed and not await self._has_samples(listed[0]["name"]):
+            raise ConfigError(
+                f"env_config.form: one_shot needs sample inputs, which {self.url} is too old to give; "
+                "use multi_turn"
+            )
         return [each for each in listed if source != "hub" and difficulty in (None, each.get("difficulty"))]
 
     async def sample_inputs(self, name: str, count: int, seed: int) -> list[str]:
@@ -30,9 +40,11 @@ class SleuthServer(Server):
                 raise BadReply("sent no list of inputs as text")
             return inputs[:count]
 
-        return await self.http.read(
-            f"GET /tasks/{quote(name, safe='')}/sample_inputs?n={count}&seed={seed}", parse
-        )
+        return await self.http.read(_samples_route(name, count, seed), parse)
+
+    async def _has_samples(self, name: str) -> bool:
+        route = _samples_route(name, 1, 0)
+        return await self.http.read(route, lambda response: response.status != 404, accept=[404])
 
     async def reset(self, name: str, seed: int, max_steps: int) -> tuple[object, Json]:
         """The episode's id, and the rest of the reply. A repeat costs only a spare episode."""
@@ -47,7 +59,17 @@ class SleuthServer(Server):
 
     async def probe(self, episode: object, input_repr: str) -> Json:
         body = {"episode_id": episode, "action": {"action_type": "probe", "input_repr": input_repr}}
-        return await self.http.step("POST /step", lambda response: _reply_to(episode, response), json=body)
+
+        def parse(response: Response) -> Json:
+            if response.status in _REFUSALS:
+                raise InvalidMove(
+                    f"That input is no Python literal. The server said: {show(response.json())}"
+                )
+            return _reply_to(episode, response)
+
+        # Refusing a well-formed input would point to our wire format, which must not become a reward.
+        accept = () if _is_literal(input_repr) else _REFUSALS
+        return await self.http.step("POST /step", parse, json=body, accept=accept)
 
     async def submit(self, episode: object, code: str) -> tuple[float, Json]:
         def parse(response: Response) -> tuple[float, Json]:
@@ -55,6 +77,18 @@ class SleuthServer(Server):
 
         body = {"episode_id": episode, "action": {"action_type": "submit", "code": code}}
         return await self.http.step("POST /step", parse, json=body)
+
+
+def _samples_route(name: str, count: int, seed: int) -> str:
+    return f"GET /tasks/{quote(name, safe='')}/sample_inputs?n={count}&seed={seed}"
+
+
+def _is_literal(text: str) -> bool:
+    try:
+        ast.literal_eval(text.strip())
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return False
+    return True
 
 
 def _functions_in(response: Response, key: str) -> list[Json]:

@@ -61,9 +61,11 @@ class Sleuth(StandIn):
             return web.json_response({"detail": "unknown episode"}, status=404)
         self.actions.append(action := body["action"])
         if action["action_type"] == "probe":
-            return web.json_response(
-                {"gave": ast.literal_eval(action["input_repr"]) * self.factors[name], "reward": 0.1}
-            )
+            try:
+                value = ast.literal_eval(action["input_repr"])
+            except (SyntaxError, ValueError):
+                return web.json_response({"detail": "not a literal"}, status=400)
+            return web.json_response({"gave": value * self.factors[name], "reward": 0.1})
         return web.json_response({"reward": self.score(name, action["code"])})
 
     def score(self, name, code):

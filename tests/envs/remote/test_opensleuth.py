@@ -191,3 +191,18 @@ def detective(messages, knows_rule):
 def test_a_whole_run_improves(serve, model_server, monkeypatch, form):
     monkeypatch.setenv("ENV_URL", serve(Sleuth(8)).url)
     assert_improves(learning_config(model_server, detective, "opensleuth", {"form": form}))
+
+
+def test_a_refused_probe_is_the_agents_mistake_only_if_it_is_no_literal(server):
+    episode = sleuth(server, call("probe", input_repr="two words"), FENCED)
+    assert (episode.reward, episode.metrics["invalid_moves"]) == (1, 1)
+    assert "no Python literal" in episode.messages[3]["content"]
+    server.fail("/step", 400)
+    assert_errored(sleuth(server, PROBE, FENCED), "answered 400")
+
+
+def test_one_shot_is_refused_on_a_server_without_samples(serve):
+    old = serve(Sleuth(old=True))
+    old.fail("/tasks/f0/sample_inputs", 404)
+    with pytest.raises(ConfigError, match="use multi_turn"):
+        sleuth(old, FENCED, form="one_shot")
