@@ -6,6 +6,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 FIRST_REST = 5.0
 MAX_REST = 300.0
+CHECKS_PER_SERIES = 4
 START_PATIENCE = 1.0
 """Servers that have never answered are more likely misnamed than restarting."""
 REMEDY = "start the server, or fix its address in env_config"
@@ -183,4 +185,6 @@ class Pool(Generic[S]):
                 has_warned = True
             raise TransientError(problems)
 
-        await with_retries(attempt, _UNBOUNDED)
+        while True:  # in short series: a long backoff would miss the server's return, and the deadline
+            with suppress(TransientError):
+                return await with_retries(attempt, CHECKS_PER_SERIES)
