@@ -28,7 +28,7 @@ CONNECT_TIMEOUT = 5.0
 # Below any server's idle limit: a step sent on a connection that is just closing could not be repeated.
 KEEP_ALIVE = 1.0
 
-_PAGE = re.compile(rb"\s*<(!doctype\s+html|html|head|body)\b", re.IGNORECASE)
+_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype\s+html|html|head|body|title|h1|center)\b", re.IGNORECASE)
 
 
 class ServerError(EpisodeError):

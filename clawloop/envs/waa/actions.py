@@ -42,6 +42,7 @@ _CALL = re.compile(
 )
 _STRING = re.compile(f"r?(?:{_QUOTED})", re.DOTALL)
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
+_ESCAPED_CRLF = re.compile(r"(\\\\)|\\r\\n")
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", '"': '"', "'": "'"}
 _MAX_REPLY = 20_000
 
@@ -99,6 +100,7 @@ def _as_literal(quoted: re.Match[str]) -> str:
     text = quoted[0].removeprefix("r")[1:-1]
     if quoted[0].startswith("r"):
         return ascii(text)
+    text = _ESCAPED_CRLF.sub(lambda pair: pair[1] or r"\n", text)
     if any(len(code) == 1 and code not in _ESCAPES for code in _ESCAPE.findall(text)):
         return ascii(re.sub(r"\\n\Z", "\n", text).replace('\\"', '"'))
     text = _ESCAPE.sub(lambda code: _ESCAPES.get(code[1]) or chr(int(code[1][1:], 16)), text)

@@ -34,6 +34,8 @@ SCREENSHOT_PAUSE = 2.0
 SLOW_ROUTE_FACTOR = 6
 """Setup and scoring get this many times `timeout`: the VM allows a command 120 s, a side server 180 s."""
 
+_NO_MARK = "the mark is gone"
+_PAGE_TYPES = ("text/html", "application/json")
 _PLAIN_ROUTES = {"open": "open_file"}
 _RESET = (Step(type="close_all"), Step(type="clear_task_files"))
 
@@ -77,11 +79,8 @@ class Desktop(Server):
             if problem := await self.carry_out(step):
                 raise ServerError(f"{self.url} could not set the task up: {problem}")
         yield
-        complaint = "the server restarted during the episode, or another run is using this desktop"
-        check = (
-            f"import sys\nif getattr(sys, 'clawloop_episode', '') != {mark!r}: raise OSError({complaint!r})"
-        )
-        await self.http.read("POST /execute_windows", _succeeded, json={"command": check})
+        if not await self._has_mark("clawloop_episode", mark) and await self._keeps_marks():
+            raise ServerError(f"{self.url} restarted during the episode, or another run is using its desktop")
 
     async def execute(self, statements: str, extra_seconds: float = 0.0) -> None:
         seconds = self._settings.timeout + extra_seconds
@@ -174,6 +173,20 @@ class Desktop(Server):
 
         return await side.read("POST /evaluate", parse, json=task, seconds=self._slow_seconds)
 
+    async def _has_mark(self, name: str, mark: str) -> bool:
+        def parse(response: Response) -> bool:
+            if response.status == 500 and _NO_MARK.encode() in response.body:
+                return False
+            return bool(_succeeded(response))
+
+        check = f"import sys\nif getattr(sys, {name!r}, '') != {mark!r}: raise OSError({_NO_MARK!r})"
+        return await self.http.read("POST /execute_windows", parse, json={"command": check}, accept=[500])
+
+    async def _keeps_marks(self) -> bool:
+        """A server that runs each command in a new process loses every mark, which proves nothing."""
+        await self.execute("import sys\nsys.clawloop_trial = 'kept'")
+        return await self._has_mark("clawloop_trial", "kept")
+
     async def _try_screenshot(self) -> Screenshot:
         png = await self.http.attempt("GET /screenshot", lambda response: response.body)
         with self.http.explaining("GET /screenshot", self._settings.timeout):
@@ -193,4 +206,4 @@ def _succeeded(response: Response) -> Json:
 
 def _contents(response: Response, *names: str) -> bytes:
     is_page = any(name.lower().endswith((".html", ".htm")) for name in names)
-    return response.body if is_page or response.content_type != "text/html" else response.plain().body
+    return response.body if is_page or response.content_type not in _PAGE_TYPES else response.plain().body

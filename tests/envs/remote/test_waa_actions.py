@@ -65,6 +65,7 @@ def test_text_stays_text(text):
         (r'r"D:\new"', r"D:\new"),
         (r'"C:\Users\a.txt\n"', "C:\\Users\\a.txt\n"),
         ('"two\r\nlines"', "two\nlines"),
+        (r'"a\\r\nb\r\n\"c\""', 'a\\r\nb\n"c"'),
         ('"\'); print(1)#"', "'); print(1)#"),
     ],
 )

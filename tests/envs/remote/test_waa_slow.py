@@ -6,6 +6,7 @@ import time
 from unittest import mock
 
 import pytest
+from aiohttp import web
 
 from clawloop import TrainConfig
 from clawloop.core.errors import RunFailed
@@ -203,3 +204,20 @@ def test_the_stand_in_refuses_a_shell_wrapper_as_the_real_server_does(vm):
 
     with pytest.raises(Exception, match="invalid syntax"):
         asyncio.run(main())
+
+
+def test_a_server_that_keeps_no_mark_is_still_scored(vm):
+    run = vm.run_statements
+    vm.run_statements = lambda code: (vm.forget(), run(code))
+    assert waa(vm, CLICK, DONE).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("page", "kind"), [("<h1>Bad Gateway</h1>", "text/html"), ("<html>Sign in</html>", "application/json")]
+)
+def test_a_page_in_place_of_a_file_is_an_error(serve, vm, page, kind):
+    class Proxied(Vm):
+        async def file(self, request):
+            return web.Response(text=page, content_type=kind)
+
+    assert_errored(waa(serve(Proxied("proxied")), max_retries=0), "sent a web page")
