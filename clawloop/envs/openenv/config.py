@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from clawloop.config.fields import PositiveInt
 from clawloop.envs.remote.config import SessionsConfig, Urls
@@ -25,6 +25,16 @@ class OpenEnvConfig(SessionsConfig):
     """Actions in one episode, invalid ones included."""
     reward: Literal["sum", "last"] = "sum"
     """An episode's reward is the sum of its steps' rewards, or the last one."""
+
+    @field_validator("base_url", mode="before")
+    @classmethod
+    def _as_http(cls, urls: object) -> object:
+        """OpenEnv's own client also takes the address of the WebSocket."""
+        if isinstance(urls, list):
+            return [cls._as_http(url) for url in urls]
+        if isinstance(urls, str) and urls.startswith(("ws://", "wss://")):
+            return "http" + urls.removeprefix("ws").rstrip("/").removesuffix("/ws")
+        return urls
 
     @model_validator(mode="after")
     def _tasks_differ(self) -> Self:

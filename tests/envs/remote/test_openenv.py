@@ -7,6 +7,7 @@ import pytest
 from aiohttp import web
 
 from clawloop.core.errors import RunFailed
+from clawloop.envs.openenv.config import OpenEnvConfig
 from clawloop.envs.openenv.game import tool_parameters
 from tests.envs.remote.harness import Script, after, assert_errored, call, opened, play, play_all
 from tests.envs.remote.stand_in import PAGE, StandIn
@@ -160,3 +161,8 @@ def test_an_action_that_contains_itself_is_still_an_object():
         ["next"],
         ["Node"],
     )
+
+
+def test_the_websockets_own_address_names_the_server():
+    assert OpenEnvConfig(base_url="ws://127.0.0.1:8000/ws").base_url == ["http://127.0.0.1:8000"]
+    assert OpenEnvConfig(base_url=["wss://localhost/a/"]).base_url == ["https://localhost/a"]
