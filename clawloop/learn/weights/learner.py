@@ -9,6 +9,7 @@ from statistics import fmean
 
 from pydantic import BaseModel, Field
 
+from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
@@ -29,8 +30,8 @@ class Memory(BaseModel):
     trained: int = 0
     best: str | None = None
     scored: list[str] = Field(default_factory=list)
-    base_playbook: str | None = None
-    """The version of the last playbook that was gated on the base weights."""
+    base_playbook: Playbook = Field(default_factory=Playbook)
+    """The one in force at the first update: the last that was gated on the base weights."""
 
 
 class WeightsLearner:
@@ -99,7 +100,7 @@ class WeightsLearner:
                 memory.scored.append(name)
                 metrics |= {"val_reward": reward, "note": f"val reward {reward:.2f}"}
         if state.weights is None:
-            memory.base_playbook = state.playbook.version
+            memory.base_playbook = state.playbook
         memory.trained += 1
         self._superseded, state.weights = state.weights, name
         return metrics
@@ -124,14 +125,14 @@ class WeightsLearner:
         return {task.id: reward for task, reward in zip(tasks, rewards, strict=True) if reward is not None}
 
     async def _without_adapter(self, base: Policy) -> Policy:
-        """A playbook that was gated with an adapter must now stand without it."""
-        bare = replace(base, playbook=self._bench.state.start)
-        if base.playbook_version in (self._memory.base_playbook, bare.playbook_version):
+        """Edits that were gated with an adapter must now stand without it."""
+        proven = replace(base, playbook=self._memory.base_playbook)
+        if base.playbook_version == proven.playbook_version:
             return base
-        if await self._passes("the playbook, on the base weights", {"op": "playbook"}, bare, base):
+        if await self._passes("the playbook, on the base weights", {"op": "playbook"}, proven, base):
             return base
-        self._bench.run.write(PLAYBOOK, bare.playbook)
-        return bare
+        self._bench.run.write(PLAYBOOK, proven.playbook)
+        return proven
 
     async def _passes(self, change: str, edit: Metrics, current: Policy, candidate: Policy) -> bool:
         try:

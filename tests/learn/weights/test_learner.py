@@ -16,6 +16,7 @@ from tests.commands import REPO, read_lines
 
 TASKS = 60
 RULE = "Try harder."
+LATER_RULE = "Check each sum twice."
 
 
 class Exam:
@@ -42,8 +43,8 @@ def settings_for(**settings):
     } | settings
 
 
-def run(skill, *, resume=False, events=None, proposes=lambda: True, **settings):
-    """`skill(step of the adapter or 0, has the rule)` is the share of tasks solved; None is an error."""
+def run(skill, *, resume=False, events=None, proposes=lambda: RULE, **settings):
+    """`skill(step of the adapter or 0, rules it has)` is the share of tasks solved; None is an error."""
 
     class Backend:
         def __init__(self, role, config, others):
@@ -52,10 +53,11 @@ def run(skill, *, resume=False, events=None, proposes=lambda: True, **settings):
         async def complete(self, request):
             assert request.adapter is None or (self.role == "task" and request.adapter.is_dir())
             if self.role == "reflector":
-                edits = [{"op": "add", "text": RULE}] if proposes() else []
+                edits = [{"op": "add", "text": rule}] if (rule := proposes()) else []
                 return Reply.from_message({"content": json.dumps({"edits": edits})})
             step = int(request.adapter.name[-4:]) if request.adapter else 0
-            if (share := skill(step, RULE in request.messages[0]["content"])) is None:
+            rules = sum(rule in request.messages[0]["content"] for rule in (RULE, LATER_RULE))
+            if (share := skill(step, rules)) is None:
                 raise EpisodeError("no reply")
             solved = int(request.messages[-1]["content"]) < share * TASKS
             return Reply.from_message({"content": "right" if solved else "wrong"})
@@ -133,7 +135,7 @@ def test_a_playbook_gated_with_an_adapter_must_stand_without_it(alone, kept):
         (True, True): 0.3 if not kept else 1.0,
         (False, True): alone,
     }
-    calls = iter([False, True])
+    calls = iter([None, RULE])
     result = run(
         lambda step, ruled: skills[bool(step), ruled],
         proposes=lambda: next(calls),
@@ -147,6 +149,25 @@ def test_a_playbook_gated_with_an_adapter_must_stand_without_it(alone, kept):
         kept,
         kept,
     )
+
+
+def test_edits_kept_on_the_base_weights_stay_when_later_ones_are_dropped():
+    skills = {(False, 0): 0.0, (False, 1): 1.0, (True, 1): 0.0, (True, 2): 0.5, (False, 2): 0.5}
+    Path("rules.txt").write_text("Be brief.")
+    rules = iter([RULE, LATER_RULE])
+    for resume in (False, True):
+        result = run(
+            lambda step, count: skills[bool(step), count],
+            proposes=lambda: next(rules),
+            resume=resume,
+            mode="full",
+            n_iterations=2,
+            playbook={"max_examples": 0, "start_from": "rules.txt"},
+        )
+        assert [rule.text for rule in clawloop.load("run").playbook.rules] == ["Be brief.", RULE]
+        assert (result.weights, result.gain.mean) == (None, 1.0)
+    verdicts = [(edit["op"], edit["verdict"] == "kept") for edit in read_lines("run/edits.jsonl")]
+    assert verdicts == [("add", True), ("add", True), ("weights", False), ("playbook", False)]
 
 
 def test_more_iterations_go_on_as_if_the_run_had_not_ended():
