@@ -1,10 +1,12 @@
 """A sweep as a study holds it: all that a worker needs to make any trial's config, but for the keys."""
 
 import copy
+import filecmp
 import json
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -26,10 +28,12 @@ from clawloop.config.fields import SECRET_KEYS, Origin, env_reference
 from clawloop.config.secrets import secrets_in, without_secrets
 from clawloop.config.stored import differences
 from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
-from clawloop.core.errors import ConfigError
+from clawloop.config.train import TrainConfig
+from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.imports import make_importable
 from clawloop.resume import changed_keys
 from clawloop.runs.result import Stored
+from clawloop.runs.starting import starting_playbook
 from clawloop.runs.writer import RUNS_FOLDER
 from clawloop.sweep.records import FORMAT, Params
 from clawloop.validation import Setup, check_draft
@@ -117,7 +121,7 @@ class Definition(Stored):
             keys.append("sweep.environments")
         for run in [] if keys else self.first_runs:
             old, new = (each.setup(self.probes()[0], run) for each in (earlier, self))
-            keys += changed_keys(old, new)
+            keys += [*changed_keys(old, new), *_other_inputs(old.config, new.config)]
             # A single run may be given more of these, but then trials could not be compared.
             keys += [
                 k for k in ("n_iterations", "budget") if getattr(old.config, k) != getattr(new.config, k)
@@ -175,6 +179,19 @@ def describe_params(params: Params) -> str:
         f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={label_of(value)}"
         for key, value in params.items()
     )
+
+
+def _other_inputs(old: TrainConfig, new: TrainConfig) -> Iterator[str]:
+    """An input file may move, but not give way to another."""
+    with suppress(MissingFile):
+        if starting_playbook(old.playbook) != starting_playbook(new.playbook):
+            yield "playbook.start_from"
+    for key, after in (new.env_config or {}).items():
+        before = (old.env_config or {}).get(key)
+        if before != after and isinstance(before, str) and isinstance(after, str):
+            with suppress(OSError, ValueError):  # no path, or it has moved
+                if Path(before).is_file() and not filecmp.cmp(before, after, shallow=False):
+                    yield f"env_config.{key}"
 
 
 def _refuse_bad_points(definition: Definition, points: Iterable[Params]) -> None:

@@ -16,6 +16,7 @@ from clawloop.resume import new_splits
 from clawloop.rollout.local import open_local_engine
 from clawloop.runs.directory import RunDir, is_run
 from clawloop.runs.result import Result
+from clawloop.runs.starting import starting_playbook
 from clawloop.sweep.definition import Definition, Run
 from clawloop.sweep.records import RunScore, Trial
 from clawloop.train import train_into
@@ -27,12 +28,13 @@ _FINISHED = ("completed", "budget_exhausted")
 
 
 async def check_machine(definition: Definition) -> None:
-    """Raise `ConfigError` if a key or data file is missing here, where every trial would fail of it."""
+    """Raise `ConfigError` if a key or input file is missing here, where every trial would fail of it."""
     checked = set()
     for params in definition.probes():
         for run in definition.first_runs:
             setup = definition.setup(params, run)
             config, models = setup.config, setup.clients()
+            starting_playbook(config.playbook)
             connections = [(each.provider, each.api_base, each.model) for each in models.values()]
             if (
                 needs := digest(config.env_type, config.env_config, str(config.splits), connections)

@@ -1,5 +1,6 @@
 """What `sweep` accepts, the configs that it makes of it, and its dry run."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from clawloop.config.sweep import Range
 from clawloop.core.errors import ConfigError
 from clawloop.sweep.definition import Definition, Run, read_definition
 from clawloop.sweep.records import RunScore, Trial, ranked
+from clawloop.sweep.training import check_machine
 from tests.commands import REPO, write_config
 
 BASE = {"env_type": "math", "llm_clients": {"task": {"model": "m"}}}
@@ -142,6 +144,27 @@ def test_a_resumed_sweep_is_the_same_experiment(override, key):
     define({"space": EDITS}, "sweep.max_trials=1", "max_concurrency=2").refuse_changes(earlier)
     with pytest.raises(ConfigError, match=f"{key}: the study's trials ran with another value"):
         define({"space": EDITS}, override).refuse_changes(earlier)
+
+
+@pytest.mark.parametrize("key", ["playbook.start_from", "env_config.path"])
+def test_a_resumed_sweep_may_read_a_copy_of_a_file_but_no_other(key):
+    for name, text in {"first": "One.", "copy": "One.", "other": "Two."}.items():
+        Path(name).write_text(text)
+    earlier = define({"space": EDITS}, f"{key}=first")
+    define({"space": EDITS}, f"{key}=copy").refuse_changes(earlier)
+    with pytest.raises(ConfigError, match=f"{key}: the study's trials ran with another value"):
+        define({"space": EDITS}, f"{key}=other").refuse_changes(earlier)
+    Path("first").unlink()
+    define({"space": EDITS}, f"{key}=copy").refuse_changes(earlier)
+
+
+def test_a_machine_without_a_starting_playbook_takes_no_trial():
+    mock = {"task": {"model": "m", "dry_run_role": "task"}}
+    definition = define({"space": {"playbook.start_from": [None, "rules.txt"]}}, llm_clients=mock)
+    with pytest.raises(ConfigError, match=r"rules\.txt"):
+        asyncio.run(check_machine(definition))
+    Path("rules.txt").write_text("Be brief.")
+    asyncio.run(check_machine(definition))
 
 
 def test_trials_are_ranked_on_the_mean_and_spread_over_seeds():
