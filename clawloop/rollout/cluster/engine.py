@@ -115,7 +115,7 @@ async def open_cluster_engine(
 
 
 def _blueprint(builder: Builder, config: TrainConfig, clients: Clients, fingerprint: str | None) -> Blueprint:
-    data = as_data(config) | {"sweep": None}
+    data = as_data(config) | {"serve": None, "sweep": None}
     if config.rollout.address:
         for path, secret in secrets_in(data):
             if not env_reference(secret) and "reflector" not in path:
