@@ -4,6 +4,7 @@ So there is one run directory, one budget and one environment, however many devi
 """
 
 import os
+import sys
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -15,6 +16,13 @@ _PATIENCE = timedelta(days=7)
 
 def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def stay_on_loopback() -> None:
+    """Left alone, gloo and NCCL listen on the machine's outside address even when every process is here."""
+    if sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
 
 
 def has_joined() -> bool:
@@ -31,6 +39,7 @@ def join_team() -> None:
     import torch.distributed as dist
 
     if not dist.is_initialized():
+        stay_on_loopback()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE
         )
