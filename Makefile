@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # The torch that the published figures were measured with.
 TORCH ?= torch==2.13.0
 
+# Without a bytecode cache, every process that a test starts would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all check install
 
 demo: $(VENV)/.local  ## train a playbook for a local model, and print the held-out score before and after

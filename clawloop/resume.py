@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from clawloop.config.draft import read_draft
-from clawloop.config.fields import SECRET_KEYS
+from clawloop.config.fields import is_secret
 from clawloop.config.stored import differences
 from clawloop.core.errors import ClawloopError, ConfigError, MissingFile, describe
 from clawloop.core.task import Task
@@ -21,7 +21,7 @@ from clawloop.validation import Setup, check_draft
 def stored_setup(run_dir: Path) -> Setup:
     draft = read_draft(run_dir / CONFIG)
     if isinstance(settings := draft.data.get("env_config"), dict):  # its model may require what was left out
-        settings |= {key: "left out" for key in SECRET_KEYS & settings.keys() if settings[key] is None}
+        settings |= {key: "left out" for key, value in settings.items() if value is None and is_secret(key)}
     return check_draft(draft)
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from clawloop.config.draft import Draft, KeyPath, dotted
-from clawloop.config.fields import SECRET_KEYS
+from clawloop.config.fields import is_secret
 from clawloop.core.errors import did_you_mean
 from clawloop.core.messages import shorten
 
@@ -99,7 +99,7 @@ def _explain(error: ErrorDetails, model: type[BaseModel], path: KeyPath, from_va
     if kind == "string_too_short":
         return "must not be empty"
     problem = error["msg"].removeprefix("Value error, ")
-    if path and path[-1] in SECRET_KEYS:
+    if path and is_secret(path[-1]):
         return "must be text, best as ${oc.env:NAME}"
     if kind in _EXPECTED:
         problem = f"must be {_EXPECTED[kind].format(**context)}, not {_show(value)}"

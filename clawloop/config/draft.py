@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from clawloop.config.document import parse_yaml, read_document
-from clawloop.config.fields import SECRET_KEYS, Origin
+from clawloop.config.fields import Origin, is_secret
 from clawloop.core.imports import make_importable
 
 KeyPath = tuple[str | int, ...]
@@ -108,7 +108,7 @@ def resolve_draft(draft: Draft) -> Draft:
     def prepare(path: KeyPath, text: str) -> str:
         if "${" not in text:
             return text
-        if path[-1] in SECRET_KEYS and "oc.env" in text:
+        if is_secret(path[-1], text) and "oc.env" in text:
             return escape(text)  # read when it is used, so that checking a config needs no key
         try:
             OmegaConf.create([text])

@@ -11,6 +11,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from clawloop.core.errors import ConfigError
 
+_SECRET_NAME = re.compile(
+    r"((api|secret|access|private).?key|secret|password|authorization|(?<!eos_|bos_|pad_|end_)(?<!stop_)token)$"
+)
 _ENV_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*(?:,\s*(.*?)\s*)?\}")
 
 
@@ -68,10 +71,17 @@ Url = Annotated[str, AfterValidator(_check_url), MAY_CHANGE]
 OutputPath = Annotated[Text, BeforeValidator(_path_as_text), MAY_CHANGE]
 InputPath = Annotated[OutputPath, AfterValidator(anchor)]
 
-SECRET_KEYS = frozenset(
-    {"api_key", "token", "password", "secret", "secret_key", "access_token", "auth_token", "Authorization"}
-)
-"""Keys whose `${oc.env:…}` stays unresolved until the secret is used, and whose values are never shown."""
+
+def is_secret(key: object, value: object = None) -> bool:
+    """Its `${oc.env:…}` then stays unresolved until it is used, and its value is never stored or shown.
+
+    A name like `service_key` may as well be a column's, so it counts only if it is read from a variable.
+    """
+    name = str(key).lower()
+    from_variable = isinstance(value, str) and "oc.env" in value
+    return bool(_SECRET_NAME.search(name)) or (
+        from_variable and name.endswith(("key", "auth", "credentials"))
+    )
 
 
 def reveal(secret: SecretStr, key: str) -> str:
@@ -97,12 +107,12 @@ def reveal_within(value: Any, path: str) -> Any:
         return [reveal_within(item, f"{path}.{index}") for index, item in enumerate(value)]
     if isinstance(value, SecretStr):
         return SecretStr(reveal_within(value.get_secret_value(), path))
-    if isinstance(value, str) and path.rpartition(".")[2] in SECRET_KEYS and _ENV_REFERENCE.search(value):
+    if isinstance(value, str) and is_secret(path, value) and _ENV_REFERENCE.search(value):
         return reveal(SecretStr(value), path)
     return value
 
 
 def env_reference(secret: SecretStr) -> str | None:
-    """The `${oc.env:…}` that a secret came from: the only form of it that may be stored."""
-    reference = _ENV_REFERENCE.fullmatch(secret.get_secret_value())
-    return f"${{oc.env:{reference[1]}}}" if reference else None
+    """The `${oc.env:…}` that a secret came from, without a default: the only form that may be stored."""
+    reference = re.fullmatch(f"(Bearer |){_ENV_REFERENCE.pattern}", secret.get_secret_value())
+    return f"{reference[1]}${{oc.env:{reference[2]}}}" if reference else None

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel
 
 from clawloop.config.check import as_data, nested_types
 from clawloop.config.draft import dotted, escape
-from clawloop.config.fields import MAY_CHANGE, SECRET_KEYS, env_reference
+from clawloop.config.fields import MAY_CHANGE, env_reference, is_secret
+from clawloop.config.secrets import as_secret
 
 
 class _Dumper(yaml.SafeDumper):
@@ -35,11 +36,9 @@ def to_yaml(config: BaseModel) -> str:
 
 
 def _storable(value: Any, key: object = None) -> Any:
-    if isinstance(value, str) and key in SECRET_KEYS:
-        value = SecretStr(value)
+    if (secret := as_secret(value, key)) is not None:
+        return env_reference(secret)
     match value:
-        case SecretStr():
-            return env_reference(value)
         case dict():
             return {name: _storable(item, name) for name, item in value.items()}
         case list() | tuple():
@@ -56,7 +55,7 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: b
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):
         fields = type(new).model_fields
         for name, field in fields.items():
-            if name in SECRET_KEYS:
+            if is_secret(name):
                 continue
             if everything or not any(
                 mark is MAY_CHANGE for mark in (*field.metadata, *nested_types(field.annotation))
@@ -66,7 +65,7 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: b
                 )
     elif isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            if key not in SECRET_KEYS:
+            if not is_secret(key):
                 yield from differences(old.get(key), new.get(key), (*path, key), everything=everything)
     elif _storable(old) != _storable(new):
         yield dotted(path)

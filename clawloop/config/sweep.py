@@ -10,11 +10,11 @@ from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, mode
 
 from clawloop.config.fields import (
     MAY_CHANGE,
-    SECRET_KEYS,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     Section,
+    is_secret,
 )
 from clawloop.config.secrets import without_secrets
 
@@ -176,7 +176,7 @@ def _check_key(key: str) -> None:
     parts = key.split(".")
     if not _KEY.fullmatch(key):
         raise ValueError(f"{key!r} is not a config key; write it like playbook.max_edits")
-    if parts[-1] in SECRET_KEYS:
+    if is_secret(parts[-1]):
         raise ValueError(f"{key} would be stored; put it inside a mapping, like {{model: …, api_key: …}}")
     if remedy := _NOT_A_SETTING.get(parts[0]):
         raise ValueError(f"{key} cannot be set here: {remedy}")

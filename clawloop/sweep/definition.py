@@ -24,7 +24,7 @@ from clawloop.config.draft import (
     read_unresolved,
     resolve_draft,
 )
-from clawloop.config.fields import SECRET_KEYS, Origin, env_reference
+from clawloop.config.fields import Origin, env_reference, is_secret
 from clawloop.config.secrets import secrets_in, without_secrets
 from clawloop.config.stored import differences
 from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
@@ -244,13 +244,13 @@ def _set(draft: Draft, key: str, value: JsonValue) -> None:
 
 def _as_text(path: KeyPath, text: str) -> str:
     """The space is resolved already, but for its keys."""
-    return text if path[-1] in SECRET_KEYS else escape(text)
+    return text if is_secret(path[-1], text) else escape(text)
 
 
 def _strings_in(data: dict[str, Any]) -> set[str]:
     """Those that are no secret."""
     strings: set[str] = set()
-    map_strings(data, lambda path, text: None if path[-1] in SECRET_KEYS else strings.add(text))
+    map_strings(data, lambda path, text: None if is_secret(path[-1], text) else strings.add(text))
     return strings
 
 

@@ -146,6 +146,16 @@ def test_a_key_is_stored_as_its_variable_or_not_at_all(monkeypatch):
     assert "SECRET" not in stored
 
 
+@pytest.mark.parametrize(
+    "name", ["search_api_key", "API_KEY", "x-api-key", "authorization", "hf_token", "service_key"]
+)
+def test_a_key_in_free_form_settings_is_not_stored_either(monkeypatch, name):
+    monkeypatch.setenv("K", "sk-SECRET")
+    stored = to_yaml(load(BASE, f"llm_clients.task.extra_body.{name}=Bearer ${{oc.env:K}}"))
+    assert "SECRET" not in stored
+    assert f"{name}: Bearer ${{oc.env:K}}" in stored
+
+
 def test_an_override_changes_one_key_and_keeps_prose_as_text():
     text = "env_type: math\nllm_clients:\n  task: &shared {model: m}\n  judge: *shared\n"
     config = load(text, "llm_clients.task.model=other", "system_prompt=Note: be brief # really")
