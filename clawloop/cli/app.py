@@ -1,5 +1,7 @@
 """The `clawloop` command."""
 
+import gc
+import io
 import sys
 from typing import Annotated
 
@@ -44,6 +46,10 @@ def _options(
 
 
 def main() -> None:
+    gc.freeze()  # what the imports made lives to the end, so no collection need walk it, at exit either
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a model's text may be beyond the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="clawloop")
     except ClawloopError as error:

@@ -12,7 +12,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from clawloop.core.errors import ConfigError
 
 _SECRET_NAME = re.compile(
-    r"((api|secret|access|private).?key|secret|password|authorization|(?<!eos_|bos_|pad_|end_)(?<!stop_)token)$"
+    r"((api|secret|access|private).?key|secret|password|authorization"
+    r"|(?<!eos_|bos_|pad_|end_)(?<!stop_)token)$"
 )
 _ENV_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*(?:,\s*(.*?)\s*)?\}")
 

@@ -9,7 +9,6 @@ from clawloop.core.events import PhaseStarted, Scored, StepFinished
 from clawloop.core.task import Task
 from clawloop.learn.measure import Measurement, measure
 from clawloop.learn.playbook.learner import PlaybookLearner
-from clawloop.learn.weights.learner import WeightsLearner
 from clawloop.learn.workbench import Learner, Workbench
 from clawloop.llm.ledger import Cost
 from clawloop.runs.result import Gain, Result
@@ -54,7 +53,11 @@ async def learn(bench: Workbench, test: list[Task], trials: int, n_iterations: i
 
 def learners_for(bench: Workbench) -> list[Learner]:
     learners: list[Learner] = [PlaybookLearner(bench)] if bench.config.learns_playbook else []
-    return [*learners, WeightsLearner(bench)] if bench.config.learns_weights else learners
+    if bench.config.learns_weights:
+        from clawloop.learn.weights.learner import WeightsLearner
+
+        learners.append(WeightsLearner(bench))
+    return learners
 
 
 async def take_step(bench: Workbench, learner: Learner, iteration: int) -> None:
