@@ -7,20 +7,16 @@ The ideal time gives each episode's calls 200 ms each and nothing else, on 32 wo
 
 import asyncio
 import heapq
-import multiprocessing
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from multiprocessing.connection import Connection
 from unittest.mock import patch
 
+from benchmarks.slow_model import slow_model
 from clawloop.core.events import EpisodeFinished, PhaseStarted
 from tests.envs.entropic_green import right_answer, running
 from tests.envs.scoring import evaluate
 from tests.envs.tau_script import load_scenarios, play, script_of
-from tests.model_server import ModelServer
 
 DELAY = 0.2
 CONCURRENCY = 32
@@ -28,33 +24,7 @@ TAU_EPISODES = 256
 ENTROPIC_EPISODES = 1284
 
 
-def _serve(pipe: Connection, script: Callable) -> None:
-    async def respond(body: dict) -> object:
-        server.bodies.clear()
-        server.headers.clear()
-        await asyncio.sleep(DELAY)
-        return script(body)
-
-    server = ModelServer(respond)
-    pipe.send(server.url)
-    pipe.recv()
-
-
-@contextmanager
-def scripted_model(script: Callable) -> Iterator[dict]:
-    """The config of clients for a server in another process."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, script))
-    process.start()
-    try:
-        url = ours.recv()
-        yield {"task": {"model": "agent", "api_base": url}, "user": {"model": "user", "api_base": url}}
-    finally:
-        ours.send("stop")
-        process.join()
-
-
-def overhead(env_type: str, env_config: dict, clients: dict) -> str:
+def overhead(env_type: str, env_config: dict, model_url: str) -> str:
     """From the first episode's start to the last one's end; the do-nothing score comes after that."""
     marks, episodes = [], []
 
@@ -64,6 +34,10 @@ def overhead(env_type: str, env_config: dict, clients: dict) -> str:
         if isinstance(event, PhaseStarted | EpisodeFinished):
             marks.append((time.perf_counter(), time.process_time()))
 
+    clients = {
+        "task": {"model": "agent", "api_base": model_url},
+        "user": {"model": "user", "api_base": model_url},
+    }
     config = {"env_type": env_type, "env_config": env_config, "llm_clients": clients}
     evaluation, _ = evaluate(config | {"max_concurrency": CONCURRENCY}, on_event=listen)
     after = time.perf_counter() - marks[-1][0]
@@ -88,16 +62,16 @@ def taubench(name: str) -> None:
     from clawloop.envs.taubench.domain import load_domain
 
     settings = {"domain": name, "task_ids": list(script)}
-    with scripted_model(partial(play, script)) as clients:
+    with slow_model(DELAY, partial(play, script)) as model:
         trials = round(TAU_EPISODES / len(script))
-        print(f"{name}:", overhead("taubench", settings | {"num_trials": trials}, clients))
+        print(f"{name}:", overhead("taubench", settings | {"num_trials": trials}, model))
         with (
             patch.object(load_domain(name), "environment", registry.get_env_constructor(name)),
             patch.object(load_domain(name), "registered_name", name),
             patch.object(TauBenchAdapter, "do_nothing", None),
         ):
             few = {"task_ids": list(script)[:8], "num_trials": 4}
-            print("  with tau2's own databases:", overhead("taubench", settings | few, clients))
+            print("  with tau2's own databases:", overhead("taubench", settings | few, model))
 
 
 async def green_alone(url: str) -> float:
@@ -123,9 +97,9 @@ async def green_alone(url: str) -> float:
 
 
 def entropic() -> None:
-    with running() as url, scripted_model(right_answer) as clients:
+    with running() as url, slow_model(DELAY, right_answer) as model:
         settings = {"green_url": url, "num_tasks": ENTROPIC_EPISODES}
-        print("entropic:", overhead("entropic", settings, clients))
+        print("entropic:", overhead("entropic", settings, model))
         print(f"  the green alone, with an agent that only sleeps: {asyncio.run(green_alone(url)):.1f} s")
 
 

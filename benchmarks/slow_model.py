@@ -2,7 +2,7 @@
 
 import asyncio
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
@@ -12,12 +12,12 @@ STRAGGLER = "straggler"
 """A prompt with this word in it is answered 20 times as slowly."""
 
 
-def _serve(pipe: Connection, delay: float) -> None:
-    async def respond(body: dict) -> str:
+def _serve(pipe: Connection, delay: float, script: Callable | None) -> None:
+    async def respond(body: dict) -> object:
         server.bodies.clear()
         server.headers.clear()
         await asyncio.sleep(delay * (20 if STRAGGLER in body["messages"][-1]["content"] else 1))
-        return "yes"
+        return script(body) if script else "yes"
 
     server = ModelServer(respond)
     pipe.send(server.url)
@@ -25,9 +25,9 @@ def _serve(pipe: Connection, delay: float) -> None:
 
 
 @contextmanager
-def slow_model(delay: float) -> Iterator[str]:
+def slow_model(delay: float, script: Callable | None = None) -> Iterator[str]:
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, delay))
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, delay, script))
     process.start()
     try:
         yield ours.recv()

@@ -69,9 +69,14 @@ def wait_until(condition, seconds=180):
 
 
 class Traced:
+    benchmark = "traced 1"
+
     def __init__(self, settings):
         self._settings = settings
         self._trace("build")
+
+    def do_nothing(self, tasks):
+        return [0.25] * len(tasks)
 
     async def run_episode(self, task, agent):
         self._trace("play")

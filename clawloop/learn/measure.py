@@ -1,6 +1,5 @@
 """Scoring an agent on a split, and the gain of one agent over another."""
 
-import logging
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,19 +7,15 @@ from statistics import fmean
 from typing import NamedTuple
 
 from clawloop.agent.policy import Policy
-from clawloop.core.concurrency import call
 from clawloop.core.episode import Episode, Usage
-from clawloop.core.errors import describe
 from clawloop.core.stats import grouped, means_by, paired_interval
 from clawloop.core.task import FULL_REWARD, Task
 from clawloop.envs.splits import clusters_of
-from clawloop.rollout.engine import Job
+from clawloop.rollout.engine import Job, Yardstick
 from clawloop.rollout.runner import Runner
 from clawloop.runs.result import CategoryScore, Gain, Score
 
 SUCCESS_TOLERANCE = 1e-6
-
-log = logging.getLogger(__name__)
 
 
 class Played(NamedTuple):
@@ -40,9 +35,7 @@ class Played(NamedTuple):
 class Measurement:
     tasks: Sequence[Task]
     played: list[Played]
-    do_nothing: Mapping[str, float] = field(default_factory=dict)
-    """By task id: of every task that has a reward, or of none."""
-    benchmark: str | None = None
+    yardstick: Yardstick = field(default_factory=Yardstick)
 
     @property
     def rewards(self) -> dict[str, float]:
@@ -59,7 +52,7 @@ class Measurement:
             pass_hat_k=pass_hat_k(grouped(self._scored()).values()),
             do_nothing=self._do_nothing_on(rewards),
             by_category=self._by_category(rewards),
-            benchmark=self.benchmark,
+            benchmark=self.yardstick.benchmark,
         )
 
     def gain_over(self, baseline: "Measurement") -> Gain | None:
@@ -72,9 +65,8 @@ class Measurement:
         return ((each.task_id, each.reward) for each in self.played if each.reward is not None)
 
     def _do_nothing_on(self, task_ids: Collection[str]) -> float | None:
-        return (
-            fmean(self.do_nothing[task_id] for task_id in task_ids) if task_ids and self.do_nothing else None
-        )
+        free = self.yardstick.do_nothing
+        return fmean(free[task_id] for task_id in task_ids) if free and task_ids else None
 
     def _by_category(self, rewards: Mapping[str, float]) -> dict[str, CategoryScore] | None:
         members: dict[str, list[str]] = {}
@@ -111,18 +103,5 @@ async def measure(runner: Runner, policy: Policy, tasks: Sequence[Task], trials:
     scored = {each.task_id for each in played if each.reward is not None}
     if not scored:
         raise runner.failure(f"all {len(jobs)} episodes errored")
-    adapter = getattr(runner.engine, "adapter", None)
-    do_nothing = await _do_nothing(adapter, [task for task in tasks if task.id in scored])
-    benchmark = getattr(adapter, "benchmark", None)
-    return Measurement(tasks, played, do_nothing, benchmark if isinstance(benchmark, str) else None)
-
-
-async def _do_nothing(adapter: object, tasks: Sequence[Task]) -> dict[str, float]:
-    if (play := getattr(adapter, "do_nothing", None)) is None:
-        return {}
-    try:
-        rewards = await call(play, tasks)
-        return {task.id: float(reward) for task, reward in zip(tasks, rewards, strict=True)}
-    except Exception as error:  # the agent's own score is paid for, and must still be handed back
-        log.warning("The do-nothing score could not be measured: %s", describe(error))
-        return {}
+    yardstick = await runner.engine.yardstick([task for task in tasks if task.id in scored])
+    return Measurement(tasks, played, yardstick)

@@ -1,6 +1,6 @@
 """What plays one episode, wherever that happens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from clawloop.agent.policy import Policy
@@ -18,6 +18,14 @@ class Job(NamedTuple):
     """Keep the token ids, to train weights on."""
 
 
+class Yardstick(NamedTuple):
+    """What an environment offers to read a score against."""
+
+    do_nothing: Mapping[str, float] = {}
+    """By task id: of every task that was asked about, or of none."""
+    benchmark: str | None = None
+
+
 class Engine(Protocol):
     max_concurrency: int
 
@@ -30,3 +38,6 @@ class Engine(Protocol):
 
     async def check(self) -> None:
         """Raise `RunFailed` if no episode could succeed now."""
+
+    async def yardstick(self, tasks: Sequence[Task]) -> Yardstick:
+        """Calls no model, and raises nothing: the score that it goes with is already paid for."""

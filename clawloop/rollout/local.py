@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from clawloop.envs.protocol import Adapter, Builder
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
 from clawloop.rollout.batching import Batcher
-from clawloop.rollout.engine import Job
+from clawloop.rollout.engine import Job, Yardstick
 
 _MAX_ERROR_CHARS = 2000
 
@@ -76,6 +76,17 @@ class LocalEngine:
                 raise
             except Exception as error:
                 raise RunFailed(f"the environment is not healthy: {describe(error)}") from error
+
+    async def yardstick(self, tasks: Sequence[Task]) -> Yardstick:
+        free = {}
+        if do_nothing := getattr(self.adapter, "do_nothing", None):
+            try:
+                rewards = await call(do_nothing, tasks)
+                free = {task.id: float(reward) for task, reward in zip(tasks, rewards, strict=True)}
+            except Exception as error:
+                log.warning("The do-nothing score could not be measured: %s", describe(error))
+        benchmark = getattr(self.adapter, "benchmark", None)
+        return Yardstick(free, benchmark if isinstance(benchmark, str) else None)
 
     async def close(self) -> None:
         if self._batcher:

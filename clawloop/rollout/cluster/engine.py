@@ -5,7 +5,7 @@ import json
 import logging
 import site
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
@@ -29,8 +29,8 @@ from clawloop.rollout.cluster.channel import ChannelClosed
 from clawloop.rollout.cluster.fleet import Fleet, Member
 from clawloop.rollout.cluster.host import Blueprint, fingerprint_of
 from clawloop.rollout.cluster.loopback import loopback_cluster
-from clawloop.rollout.engine import Job
-from clawloop.rollout.local import open_local_engine
+from clawloop.rollout.engine import Job, Yardstick
+from clawloop.rollout.local import LocalEngine, open_local_engine
 from clawloop.runs.directory import TASKS
 
 CONNECT_SECONDS = 10
@@ -40,8 +40,9 @@ log = logging.getLogger(__name__)
 
 
 class ClusterEngine:
-    def __init__(self, fleet: Fleet, tasks: list[Task] | Exception, max_concurrency: int) -> None:
-        self.max_concurrency = max_concurrency
+    def __init__(self, fleet: Fleet, tasks: list[Task] | Exception, local: LocalEngine) -> None:
+        self.max_concurrency = local.max_concurrency
+        self._has_yardstick = any(hasattr(local.adapter, name) for name in Yardstick._fields)
         self._fleet = fleet
         self._tasks = tasks
 
@@ -89,6 +90,12 @@ class ClusterEngine:
         for failure in filter(None, await asyncio.gather(*map(check_one, self._fleet.members))):
             raise failure
 
+    async def yardstick(self, tasks: Sequence[Task]) -> Yardstick:
+        for member in list(self._fleet.members) if self._has_yardstick else []:
+            with suppress(ClawloopError):
+                return Yardstick(*await member.channel.call("yardstick", tasks))
+        return Yardstick()
+
 
 @asynccontextmanager
 async def open_cluster_engine(
@@ -111,7 +118,7 @@ async def open_cluster_engine(
         fleet = Fleet(client, blueprint, meter, rollout.worker_timeout)
         stack.push_async_callback(fleet.close)
         await fleet.start()
-        yield ClusterEngine(fleet, tasks, local.max_concurrency)
+        yield ClusterEngine(fleet, tasks, local)
 
 
 def _blueprint(builder: Builder, config: TrainConfig, clients: Clients, fingerprint: str | None) -> Blueprint:

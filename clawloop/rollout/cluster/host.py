@@ -23,7 +23,7 @@ from clawloop.core.task import Task
 from clawloop.envs.splits import collect_tasks
 from clawloop.llm.factory import open_clients
 from clawloop.rollout.cluster.channel import Channel, Connection
-from clawloop.rollout.engine import Job
+from clawloop.rollout.engine import Job, Yardstick
 from clawloop.rollout.local import LocalEngine, open_local_engine
 from clawloop.runs.journal import encode
 
@@ -65,7 +65,7 @@ async def _host_run(comm: Comm) -> None:
 async def _serve(connection: Connection) -> None:
     async with AsyncExitStack() as stack:
         host = _Host(channel := Channel(connection), stack)
-        await channel.serve({"build": host.build, "play": host.play, "check": host.check})
+        await channel.serve({name: getattr(host, name) for name in ("build", "play", "check", "yardstick")})
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,9 @@ class _Host:
 
     async def check(self) -> None:
         await self._engine.check()
+
+    async def yardstick(self, tasks: Sequence[Task]) -> Yardstick:
+        return await self._engine.yardstick(tasks)
 
     async def admit(self, role: str) -> None:
         await self._channel.call("admit", role)
