@@ -18,10 +18,10 @@ llm_clients:
   reflector: {model: gpt-4.1}
 n_iterations: 3
 episodes_per_iter: 16
-splits: {val: 30, test: 40}  # val comes out of the train list; test is the benchmark's own 40
+splits: {val: 0.3, test: 0.35}  # val comes out of the train list; test is the benchmark's own, if it has one
 playbook:
   trace_tokens: 24000  # these conversations are long
 gate:
-  max_episodes: 90
+  max_episodes: 102  # three plays of retail's val tasks
 budget:
   max_calls: 12000

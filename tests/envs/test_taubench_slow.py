@@ -369,3 +369,13 @@ def test_a_weight_step_learns_from_the_agents_turns_alone(model_server, tmp_path
         assert "How can I help you today?" in tokenizer.decode(turn["prompt_ids"])
         assert "Zebra?" in tokenizer.decode(turn["prompt_ids"])
         assert len(turn["sampled_ids"]) <= 6
+
+
+def test_every_mock_task_is_scored_when_the_agent_only_talks(model_server):
+    server = model_server(lambda body: "###STOP###" if body["model"] == "user" else "No.")
+    evaluation, episodes = evaluate(config_for(server, domain="mock"))
+    assert (evaluation.n, evaluation.errors) == (9, 0)
+    assert evaluation.do_nothing == evaluation.reward
+    uncreated = episodes["mock/create_task_1_with_env_assertions"]
+    assert uncreated.reward == 0
+    assert "assert_task_status" in uncreated.feedback

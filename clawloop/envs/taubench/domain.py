@@ -47,12 +47,27 @@ class _Quick:
         return digest(changes, self.db.model_dump(exclude=set(changes)))
 
 
+class _Checkable:
+    """Mixed into the class of tau2's environment."""
+
+    def run_env_assertion(self, assertion: Any, raise_assertion_error: bool = True) -> bool:
+        """tau2 raises on a check of a record that the agent never made, so that would go unscored."""
+        stock: Any = super()
+        try:
+            return bool(stock.run_env_assertion(assertion, raise_assertion_error))
+        except ValueError:
+            if raise_assertion_error:
+                raise
+            return False
+
+
 class Domain:
     def __init__(self, name: str) -> None:
         self.name = name
         self.registered_name = f"clawloop-{name}"
         """The evaluator makes its own environments, and finds `environment` under this name."""
         template = registry.get_env_constructor(name)()
+        self._environment_class = type(type(template).__name__, (_Checkable, type(template)), {})
         self._classes = {side: _quick_class(toolkit) for side, toolkit in _toolkits(template).items()}
         self._schemas = {
             side: {name: tool.openai_schema for name, tool in quick.described.items()}
@@ -70,6 +85,7 @@ class Domain:
 
     def environment(self, solo_mode: bool = False) -> Any:
         environment = pickle.loads(self._template)
+        environment.__class__ = self._environment_class
         for field, original in self._tables.items():
             setattr(environment.tools.db, field, Table(original))
         for side, toolkit in _toolkits(environment).items():
