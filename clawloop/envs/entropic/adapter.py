@@ -115,8 +115,10 @@ class EntropicAdapter:
 
     def _levels(self, assessment: Assessment) -> dict[str, str]:
         """Those that were used, which version 2 does not take from the request."""
+        forced = "medium" if assessment.version.startswith("2.") else None
         return {
-            name: assessment.extension_metrics.get(name, getattr(self._settings, name)) for name in _LEVELS
+            name: assessment.extension_metrics.get(name) or forced or getattr(self._settings, name)
+            for name in _LEVELS
         }
 
     def _note_version(self, assessment: Assessment) -> None:
