@@ -379,3 +379,4 @@ def test_every_mock_task_is_scored_when_the_agent_only_talks(model_server):
     uncreated = episodes["mock/create_task_1_with_env_assertions"]
     assert uncreated.reward == 0
     assert "assert_task_status" in uncreated.feedback
+    assert episodes["mock/update_task_with_message_history"].metrics["tool_calls"] == 0

@@ -58,7 +58,9 @@ class TauBenchAdapter:
                 raise EpisodeError(f"the simulated user {problem}; check llm_clients.user") from None
             return Outcome(0.0, f"The agent {problem}, which scores 0.", {"ending": "agent_error"})
 
-        ending, exchanges = simulation.termination_reason.value, exchanges_in(simulation.messages)
+        ending = simulation.termination_reason.value
+        given = exchanges_in(getattr(scenario.initial_state, "message_history", None) or [])
+        exchanges = exchanges_in(simulation.messages)[len(given) :]
         at_fault = [call.requestor for call, result in exchanges if result.error]
         if ending == "too_many_errors" and at_fault.count("user") > at_fault.count("assistant"):
             raise EpisodeError("the simulated user made too many failed tool calls; check llm_clients.user")
