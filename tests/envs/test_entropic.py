@@ -10,8 +10,11 @@ import pytest
 from clawloop import TrainConfig
 from clawloop.core.errors import ConfigError, EpisodeError
 from clawloop.envs.entropic.a2a import CARD_PATH, text_message
+from clawloop.envs.entropic.adapter import EntropicAdapter
 from clawloop.envs.entropic.answers import BLANK, answer_in, explain
 from clawloop.envs.entropic.catalogue import FUZZY, PRIVACY, choose_tasks
+from clawloop.envs.entropic.config import EntropicConfig
+from clawloop.envs.entropic.green import Assessment
 from clawloop.envs.entropic.purple import serve_purple
 from clawloop.validation import set_up
 
@@ -112,3 +115,10 @@ def test_the_purple_fails_a_task_that_it_cannot_answer_and_forgets_its_seat():
 def test_no_answer_can_enter_the_playbook_as_an_example():
     config = TrainConfig(env_type="entropic", llm_clients={"task": {"model": "m"}})
     assert set_up(config).config.playbook.max_examples == 0
+
+
+@pytest.mark.parametrize(("version", "level"), [("1.0.0", "none"), ("2.0.0", "medium")])
+def test_levels_that_a_green_does_not_state_follow_from_its_version(version, level):
+    adapter = EntropicAdapter(EntropicConfig(), None, None, None)
+    adapter._note_version(Assessment(results=[], version=version))
+    assert adapter.benchmark.endswith(f"drift {level}, rot {level}")
