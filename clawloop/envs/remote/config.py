@@ -40,7 +40,7 @@ class RemoteConfig(Section):
     """Seconds to wait for one reply from a server."""
     max_retries: Annotated[NonNegativeInt, MAY_CHANGE] = 3
     """Further tries of a read, or of a connection that did not open. A step is never sent twice."""
-    max_outage: Annotated[NonNegativeFloat, MAY_CHANGE] = 120.0
+    max_outage: Annotated[NonNegativeFloat, MAY_CHANGE] = 30.0
     """Seconds for which every server may be down or full before the run fails."""
 
 
