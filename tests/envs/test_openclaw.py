@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,8 @@ from clawloop.envs.command.adapter import ProgramAdapter
 from clawloop.envs.command.tasks import load_tasks
 from clawloop.envs.openclaw import TASKS
 from clawloop.envs.openclaw.config import PACKAGED_TASKS, OpenClawConfig
+from clawloop.envs.openclaw.program import _with_answer
+from clawloop.envs.processes import Finished
 from tests.envs.programs import POLICY, play
 
 ROW = {"instruction": "Go", "answer": "done"}
@@ -130,3 +133,9 @@ def test_every_packaged_task_can_be_solved_and_none_by_doing_nothing(installed, 
     assert len(tasks) == PACKAGED_TASKS
     for task, solution in zip(tasks, solutions, strict=True):
         assert [asyncio.run(reward(task, command)) for command in (solution, "true")] == [1, 0], solution
+
+
+def test_a_turn_that_only_failed_to_clean_up_keeps_the_models_answer():
+    report = json.dumps({"ok": False, "final": "", "error": {"message": "Agent exec cleanup failed: …"}})
+    finished = _with_answer(Finished(1, report, ""), SimpleNamespace(last_answer="Done."))
+    assert (finished.returncode, finished.stdout) == (0, "Done.")
