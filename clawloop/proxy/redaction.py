@@ -16,8 +16,10 @@ _ATTACHMENT = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*+", re.ASCII)
 
 # Each pattern follows a literal: finding those is ten times as fast as one pattern with many branches.
 _SHAPES = {
-    "sk- rk- xai- pplx- nvapi- tvly- glpat- pypi- xoxb- xoxp- xapp-": r"[\w-]{16,}",
-    "sk_ rk_ ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ whsec_": r"(?=[a-zA-Z_]{0,99}\d)\w{16,}",
+    "sk-": r"[\w-]{16,}|(?=[a-zA-Z_-]{0,15}\d)[\w-]{8,}",  # self-hosted gateways have short keys
+    "rk- xai- pplx- nvapi- tvly- glpat- pypi- xoxb- xoxp- xapp-": r"[\w-]{16,}",
+    "sk_ rk_": r"(?=live_|test_|[a-zA-Z_]{0,99}\d)\w{16,}",
+    "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ whsec_": r"\w{16,}",
     "hf_ gsk_ npm_ r8_": r"[A-Za-z0-9]{20,}",
     "AKIA ASIA": r"[A-Z0-9]{16}",
     "AIza ya29.": r"[\w-]{30,}",
@@ -27,13 +29,15 @@ _SHAPES = {
 }
 # The secret is the group. It stops short of quotes, so that JSON inside a string stays valid.
 _QUOTED = r"""[\\"']{0,2} {0,3}[:=] {0,3}\\?["']([^"'\\\n]{4,})"""
-_BARE = r"""(?:=|(?: {0,3}[:=] {0,3}| is )(?=[^\s"'\\]{0,200}\d))(?![\w.]{0,99}\()([^\s"'\\,;&()]{6,})"""
+_NO_WORD = r"""(?=[^\s"'\\]{0,200}\d|[a-z/+]{20})"""
+_BARE = r"(?:=|(?: {0,3}[:=] {0,3}| is )" + _NO_WORD + r""")(?![\w.]{0,99}\()([^\s"'\\,;&()]{6,})"""
 _PLACES = {
     "secret token password passwd passphrase": f"(?:{_QUOTED}|{_BARE})",
     "key": r"(?:(?<=apikey)|(?<=api.key)|(?<=(?:access|secret)key)|(?<=(?:access|secret).key)"
     f"|(?<=private.key))(?:{_QUOTED}|{_BARE})",
     "bearer": r" {1,3}(?=[\w.~+/=-]{0,19}[\d_=-]|[\w.~+/=-]{20})([\w.~+/=-]{8,})",
     "authorization": r"""[\\"']{0,2}: ?[\\"']{0,2}(?:basic|token|bearer) ([\w.~+/=-]+)""",
+    "curl": r""" [^\n]{0,200}?(?<= )(?:-u|--user) [\\"']{0,2}[\w.@-]{0,100}:([^\s"'\\]+)""",
     "://": r"""[^\s:/@"']{0,100}:([^\s/@"'\\]{1,200})@""",
 }
 
@@ -44,7 +48,7 @@ def _starts_a_word(literal: str) -> str:
 
 
 _BY_SHAPE = [
-    (literal, re.compile(_starts_a_word(literal) + rest, re.ASCII))
+    (literal, re.compile(f"{_starts_a_word(literal)}(?:{rest})", re.ASCII))
     for literals, rest in _SHAPES.items()
     for literal in literals.split()
 ]

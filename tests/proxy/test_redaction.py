@@ -13,6 +13,8 @@ SECRETS = [
     "AKIA" + "A1" * 8,
     f"eyJ{BODY}.{BODY}.{BODY}",
     f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\n{BODY}==\n-----END RSA PRIVATE KEY-----",
+    "sk-abc123def456",
+    "ghp_" + "a" * 36,
     "known-word",
 ]
 PLACES = [
@@ -24,12 +26,14 @@ PLACES = [
     "https://example.com/?access_token={}&page=2",
     '{{"client_secret": "{}"}}',
     "password: {}",
+    "curl -s -u bob:{} https://example.com",
     "my API key is {} by the way",
 ]
 
 
 def test_secrets_go_also_from_inside_the_json_of_tool_arguments():
     cases = [("see\n{} ok", secret) for secret in SECRETS] + [(place, "x9y8z7w6") for place in PLACES]
+    cases.append(("aws_secret_access_key = {}", "wJalrXUtnFEMI/KMDENGbPxRfiCY"))
     for place, secret in cases:
         text, clean = place.format(secret), place.format("[redacted]")
         assert redact(text, ["known-word"]) == clean
@@ -47,6 +51,7 @@ def test_a_field_named_like_a_secret_is_one():
         "The task-management-dashboard-redesign uses sk-learn, and none of it is secret.",
         "The bearer of this token is responsible. Password: required",
         "token = next_token(stream); max_tokens=1000000; http://localhost:8000/a@b",
+        "token: AuthenticationToken; docker run -u 1000:1000",
         "commit 3f786850e387550fdab836ed7e6dc881de23001b",
         f"data:image/png;base64,AAAA/AIza{BODY}",
     ],
