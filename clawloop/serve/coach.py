@@ -22,7 +22,6 @@ from clawloop.proxy.wire import Json
 from clawloop.rollout.engine import Job
 from clawloop.rollout.runner import Runner
 from clawloop.runs.episodes import EpisodeLog
-from clawloop.runs.journal import read_records
 from clawloop.serve import samples
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.home import Home
@@ -262,8 +261,7 @@ async def open_coach(config: LiveConfig, emit: Listener) -> AsyncIterator[Coach]
             emit(Notice(f"Loading {config.llm_clients['task'].model}…"))
             await backend.engine.run(lambda model: None)
         with ExitStack() as stack:
-            home = Home(config, stack, emit)
-            ledger.attach((record for _, record in read_records(home.run.calls.path)), home.run.calls.append)
+            home = Home(config, ledger, stack, emit)
             coach = Coach(config, home, clients, ledger, emit)
             schedule = asyncio.create_task(
                 step_when_due(config.serve, home.store, coach.activity, coach.step)

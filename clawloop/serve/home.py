@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from clawloop.config.draft import read_draft
+from clawloop.config.fields import env_reference
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice
 from clawloop.core.files import write_atomically, writing
 from clawloop.learn.weights.checkpoints import retire
+from clawloop.llm.ledger import Ledger
 from clawloop.runs.directory import CHECKPOINTS, CONFIG, EPISODES, RESULT, RunDir, is_run
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
@@ -18,6 +22,7 @@ from clawloop.runs.result import Result
 from clawloop.runs.writer import claim, new_run_path
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.lesson import ADAPTER_PREFIX, memories
+from clawloop.serve.remote import TOKEN_VARIABLE
 from clawloop.serve.store import Store
 from clawloop.serve.versions import VERSIONS, Versions
 
@@ -26,13 +31,16 @@ EPISODES_SHARE = 0.25
 
 
 class Home:
-    def __init__(self, config: LiveConfig, stack: ExitStack, emit: Listener) -> None:
+    def __init__(self, config: LiveConfig, ledger: Ledger, stack: ExitStack, emit: Listener) -> None:
         path = Path(config.output_dir).expanduser() if config.output_dir else new_run_path("serve")
         if is_run(path) and (path / CONFIG).exists():
             _refuse_other_use(RunDir(path), config)
         self._episodes_room = int(config.serve.max_stored_mb * 2**20 * EPISODES_SHARE)
         self.run = stack.enter_context(claim(path, resume=True))
-        self.state = self.run.begin(config, [])
+        self.state = self.run.begin(_still_locked(config), [])
+        ledger.attach((record for _, record in read_records(self.run.calls.path)), self.run.calls.append)
+        self._ledger = ledger
+        self._episode_count = self.run.episodes.count
         traffic_room = int(config.serve.max_stored_mb * 2**20) - self._episodes_room
         self.store = stack.enter_context(closing(Store(path, traffic_room)))
         self.versions = Versions(stack.enter_context(closing(Journal(path / VERSIONS))), config.system_prompt)
@@ -54,7 +62,12 @@ class Home:
         state = self.state
         self.run.save(state)
         result = Result(
-            run_dir=str(self.run.path), iterations=state.steps, weights=state.weights, edits=state.edits
+            run_dir=str(self.run.path),
+            iterations=state.steps,
+            weights=state.weights,
+            edits=state.edits,
+            episodes=self._episode_count,
+            usage=self._ledger.usage,
         )
         self.run.write(RESULT, result)
 
@@ -63,8 +76,10 @@ class Home:
         """For one step. An earlier step's errors are dropped, so that their replays are tried again."""
         self._trim_episodes()
         with closing(Journal(self.run.path / EPISODES)) as journal:
+            log = EpisodeLog(journal)
+            self._episode_count = log.count
             try:
-                yield EpisodeLog(journal)
+                yield log
             finally:
                 if journal.size > self._episodes_room:
                     self._trim_episodes()
@@ -92,6 +107,14 @@ class Home:
             self.state.weights = name = f"{CHECKPOINTS}/{ADAPTER_PREFIX}0000"
             with writing(self.run.path):
                 shutil.copytree(earlier.path / policy.weights, self.run.path / name, dirs_exist_ok=True)
+
+
+def _still_locked(config: LiveConfig) -> LiveConfig:
+    """A written-out token is never stored, yet `clawloop serve DIRECTORY` must not start without one."""
+    if config.serve.token and not env_reference(config.serve.token):
+        config = config.model_copy(deep=True)
+        config.serve.token = SecretStr(f"${{oc.env:{TOKEN_VARIABLE}}}")
+    return config
 
 
 def _refuse_other_use(run: RunDir, config: LiveConfig) -> None:

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from clawloop.config.fields import reveal
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config
@@ -27,6 +28,14 @@ def test_each_key_opens_only_its_own_routes(serve):
     keys = [{}, *({"Authorization": f"Bearer {key}"} for key in ("wröng", "the-chat-key", "the-token"))]
     for path, (body, statuses) in routes.items():
         assert [server.call(path, body, key).status for key in keys] == statuses, path
+
+
+def test_a_restart_from_the_directory_does_not_drop_the_token(serve, monkeypatch):
+    monkeypatch.delenv("CLAWLOOP_TOKEN", raising=False)
+    serve(serve={"token": "written-out"}).stop()
+    token = load_live_config(Path("live")).serve.token
+    with pytest.raises(ConfigError, match="export CLAWLOOP_TOKEN"):
+        reveal(token, "serve.token")
 
 
 def test_web_pages_are_refused(serve, upstream):

@@ -3,6 +3,7 @@ import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -48,6 +49,9 @@ def test_a_step_keeps_only_what_passes_the_gate_and_a_restart_goes_on(serve, ups
     assert reply.items() >= expected.items()
     verdicts = [(edit["text"], edit["verdict"]) for edit in read_lines("live/edits.jsonl")]
     assert verdicts == [("Be vague.", "rejected"), (RULE, "kept")]
+    result = json.loads(Path("live/result.json").read_text())
+    assert result["usage"]["calls"] == len(upstream.bodies) - 10  # all but the user's own
+    assert result["episodes"]["total"] == len(read_lines("live/episodes.jsonl"))
     assert signs_off(server)
     assert server.step()["status"] == "skipped"
     assert [rule.text for rule in clawloop.load("live").playbook.rules] == [RULE]
