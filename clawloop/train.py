@@ -31,7 +31,7 @@ from clawloop.report import try_to_report
 from clawloop.resume import latest_run_of, new_splits, refuse_changes, resumed_splits
 from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
-from clawloop.runs.directory import RESULT
+from clawloop.runs.directory import RESULT, refuse_if_served
 from clawloop.runs.journal import read_records
 from clawloop.runs.result import Evaluation, Result
 from clawloop.runs.tensorboard import also_to_tensorboard
@@ -74,6 +74,7 @@ async def train_into(
     with recording_stops(result):
         async with AsyncExitStack() as stack:
             path = Path(stack.enter_context(TemporaryDirectory())) if dry_run else _run_path(setup, resume)
+            refuse_if_served(path)
             run = stack.enter_context(claim(path, resume=resume))
             ledger.attach((record for _, record in read_records(run.calls.path)), run.calls.append)
             if resumed := run.has_rewards:

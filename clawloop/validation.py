@@ -16,7 +16,7 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.imports import make_importable
 from clawloop.envs.protocol import Builder, Needs
 from clawloop.envs.registry import find_builder, spec_of
-from clawloop.runs.directory import CONFIG, RunDir, is_run
+from clawloop.runs.directory import CONFIG, RunDir, is_run, refuse_if_served
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ def validate_config(config: TrainConfig) -> None:
 
 def load_config(path: str | PathLike[str], overrides: Sequence[str] = ()) -> TrainConfig:
     """A valid config from a YAML or JSON file, or from a run directory, with `key=value` overrides."""
+    refuse_if_served(Path(path))
     return check_draft(draft_of(path, overrides)).config
 
 

@@ -54,7 +54,7 @@ def anchor(value: str, info: ValidationInfo) -> str:
 def _check_url(value: str) -> str:
     parts = urlsplit(value)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("must be an address like http://127.0.0.1:8000/v1")
+        raise ValueError("must be an address that starts with http:// or https://")
     if "@" in parts.netloc or parts.query:
         raise ValueError("must hold no password or query, since it is saved and shown")
     return value.rstrip("/")

@@ -70,5 +70,6 @@ async def take_step(bench: Workbench, learner: Learner, iteration: int) -> None:
     reward = metrics.get("train_reward")
     outcome = "every episode errored" if reward is None else f"train reward {reward:.2f}"
     note = f"; {metrics['note']}" if metrics.get("note") else ""
-    line = f"Iteration {iteration}: {outcome}{note}; {bench.ledger.usage.calls:,} calls so far"
+    part = "" if bench.config.mode != "full" else " (playbook)" if bench.state.steps % 2 else " (weights)"
+    line = f"Iteration {iteration}{part}: {outcome}{note}; {bench.ledger.usage.calls:,} calls so far"
     bench.emit(StepFinished(line, iteration, bench.state.steps, dict(metrics), bench.ledger.usage))

@@ -31,6 +31,7 @@ PLAYBOOK = "playbook.json"
 CHECKPOINTS = "checkpoints"
 STATE = f"{CHECKPOINTS}/state.json"
 RESULT = "result.json"
+VERSIONS = "versions.jsonl"
 REPORT = "report.html"
 
 _MAX_JSON_BYTES = 2**28
@@ -44,6 +45,14 @@ class Manifest(Stored):
 
 def is_run(path: Path) -> bool:
     return (path / MANIFEST).is_file()
+
+
+def refuse_if_served(path: Path) -> None:
+    if (path / VERSIONS).exists():
+        raise ConfigError(
+            f"{path} belongs to `clawloop serve` and has no tasks; to train or score its playbook, "
+            f"use a config with playbook.start_from={path} and another output_dir"
+        )
 
 
 class RunDir:

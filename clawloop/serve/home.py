@@ -15,7 +15,7 @@ from clawloop.core.events import Listener, Notice
 from clawloop.core.files import write_atomically, writing
 from clawloop.learn.weights.checkpoints import retire
 from clawloop.llm.ledger import Ledger
-from clawloop.runs.directory import CHECKPOINTS, CONFIG, EPISODES, RESULT, RunDir, is_run
+from clawloop.runs.directory import CHECKPOINTS, CONFIG, EPISODES, RESULT, VERSIONS, RunDir, is_run
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
 from clawloop.runs.result import Result
@@ -24,7 +24,7 @@ from clawloop.serve.config import LiveConfig
 from clawloop.serve.lesson import ADAPTER_PREFIX, memories
 from clawloop.serve.remote import TOKEN_VARIABLE
 from clawloop.serve.store import Store
-from clawloop.serve.versions import VERSIONS, Versions
+from clawloop.serve.versions import Versions
 
 EPISODES_SHARE = 0.25
 """Of serve.max_stored_mb, for episodes.jsonl."""

@@ -7,8 +7,6 @@ from clawloop.agent.policy import Policy
 from clawloop.runs.journal import Journal, read_records
 from clawloop.runs.result import Stored
 
-VERSIONS = "versions.jsonl"
-
 
 def now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())

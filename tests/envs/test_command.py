@@ -121,7 +121,10 @@ def test_running_out_of_calls_is_a_reward(model_server):
     ],
 )
 def test_an_error_is_no_reward(model_server, script, status, settings, error):
-    server = model_server(lambda body: "fine" if status == 200 else refusal(status))
+    def respond(body):  # only the program's requests fail: a server that fails all of them ends the run
+        return refusal(status) if status != 200 and body["messages"][0]["role"] == "system" else "fine"
+
+    server = model_server(respond)
     played = episode(server, script, client={"max_retries": 0}, **settings)
     assert played.reward is None
     assert error in played.error

@@ -163,6 +163,13 @@ def test_a_run_is_never_overwritten_or_shared():
     assert Path("config.yaml").read_text() == "mine"
 
 
+def test_a_served_directory_is_not_taken_for_a_training_run():
+    Path("run").mkdir()
+    Path("run/versions.jsonl").touch()
+    with pytest.raises(ValueError, match="belongs to `clawloop serve`"):
+        train_in(lambda body: "", resume=True, **SMALL)
+
+
 def test_resume_finds_the_newest_run_of_its_config():
     first = train_in(lambda body: "", output_dir=None, **SMALL)
     train_in(lambda body: "", output_dir=None, seed=1, **SMALL)
