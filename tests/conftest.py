@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +8,8 @@ from clawloop import ENV_BUILDERS
 from tests.model_server import ModelServer
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -354,7 +354,7 @@ def test_a_weight_step_learns_from_the_agents_turns_alone(model_server, tmp_path
     config = config_for(model_server(respond), domain="mock", max_steps=4)
     model = build_tiny_model(tmp_path / "model")
     config["llm_clients"]["task"] = {"provider": "local", "model": model, "max_tokens": 6}
-    config |= {"mode": mode, "n_iterations": 1, "episodes_per_iter": 4, "weights": {"group_size": 4}}
+    config |= {"mode": mode, "n_iterations": 1, "episodes_per_iter": 8, "weights": {"group_size": 8}}
     config |= {"splits": {"val": 1, "test": 1}, "gate": {"max_episodes": 1}, "output_dir": "run"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "get_tasks_loader", lambda name: lambda task_split_name: scenarios)

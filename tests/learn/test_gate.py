@@ -101,7 +101,8 @@ def test_pure_noise_is_kept_less_than_one_time_in_ten():
 
 
 @pytest.mark.slow
-def test_error_rates_in_the_simulated_world():
+def test_error_rates_in_the_simulated_world(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda file: None)  # half the time of fifty runs, and beside the point
     figures = measure(range(50))
     assert figures["useless edits kept"] <= 1 / 10
     assert figures["harmful edits kept"] <= 1 / 50
