@@ -16,7 +16,7 @@ test: $(VENV)/.dev  ## the quick tests: no model, key or network
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-all: install  ## the slow tests too: real models, real benchmark packages, many processes
-	$(BIN)/pytest -n 2 --slow $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --slow $(ARGS)
 
 check: install  ## lint, format, types and import order
 	$(BIN)/ruff check .

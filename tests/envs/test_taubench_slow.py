@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from clawloop import TrainConfig, train
+from clawloop.core.digest import seed_from
 from clawloop.core.errors import ConfigError
 from clawloop.core.messages import text_of
 from tests.commands import clawloop, read_lines, write_config
@@ -337,13 +338,13 @@ def test_a_whole_run_teaches_a_policy_point(model_server):
 
 @pytest.mark.parametrize("mode", ["weight", "full"])
 def test_a_weight_step_learns_from_the_agents_turns_alone(model_server, tmp_path, mode):
-    """The tasks call for no action, and the user hangs up in time only after an odd number of bytes."""
+    """The tasks call for no action, and the user hangs up in time after half of all replies."""
     import transformers
 
     def respond(body):
         if body["model"] == "reflector":
             return '{"edits": []}'
-        pleased = len(body["messages"]) > 2 and len(text_of(body["messages"][-1]).encode()) % 2
+        pleased = len(body["messages"]) > 2 and seed_from(text_of(body["messages"][-1])) % 2
         return "###STOP###" if pleased else "Zebra?"
 
     scenarios = load_scenarios("mock")
