@@ -32,8 +32,8 @@ def timed(command: list[str]) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss / 1024
 
 
-def eval_rate(url: str, folder: Path, stragglers: int) -> float:
-    questions = [f"{STRAGGLER if n < stragglers else 'question'} {n}" for n in range(EPISODES)]
+def eval_seconds(url: str, folder: Path, episodes: int, stragglers: int = 0) -> float:
+    questions = [f"{STRAGGLER if n < stragglers else 'question'} {n}" for n in range(episodes)]
     (folder / "rows.jsonl").write_text(
         "".join(json.dumps({"question": q, "answer": "yes"}) + "\n" for q in questions)
     )
@@ -44,7 +44,7 @@ def eval_rate(url: str, folder: Path, stragglers: int) -> float:
         "max_concurrency": CONCURRENCY,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    return EPISODES / timed([*CLAWLOOP, "eval", str(folder / "config.json"), "--split", "all"])[0]
+    return timed([*CLAWLOOP, "eval", str(folder / "config.json"), "--split", "all"])[0]
 
 
 async def bare_sdk_rate(url: str) -> float:
@@ -82,10 +82,13 @@ def main() -> None:
     with slow_model(DELAY) as url, TemporaryDirectory() as folder:
         peer = asyncio.run(bare_sdk_rate(url))
         print(f"the SDK alone: {peer:.0f} calls/s")
+        start_up = eval_seconds(url, Path(folder), CONCURRENCY) - DELAY
+        print(f"eval starts and ends in {start_up:.1f} s")
         for stragglers in (0, 1):
-            rate = eval_rate(url, Path(folder), stragglers)
-            shares = f"{rate / (CONCURRENCY / DELAY):.0%} of the ideal, {rate / peer:.2f}x the SDK alone"
-            print(f"eval, {stragglers} slow episodes: {rate:.0f} episodes/s, {shares}")
+            seconds = eval_seconds(url, Path(folder), EPISODES, stragglers)
+            for label, rate in [("with", EPISODES / seconds), ("without", EPISODES / (seconds - start_up))]:
+                shares = f"{rate / (CONCURRENCY / DELAY):.0%} of the ideal, {rate / peer:.2f}x the SDK alone"
+                print(f"eval, {stragglers} slow episodes, {label} start-up: {rate:.0f} episodes/s, {shares}")
 
 
 if __name__ == "__main__":
