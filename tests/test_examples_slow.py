@@ -1,0 +1,101 @@
+"""The examples, run by their commands. Each model does well only under a rule that feedback has taught."""
+
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+
+from tests.commands import CLAWLOOP, REPO, clawloop, read_lines
+
+EXAMPLES = REPO / "examples"
+
+
+def learner(feedback, rule, play):
+    """As reflector it proposes `rule` once shown `feedback`; as agent it is `play(messages, knows_rule)`."""
+
+    def respond(body):
+        first, last = (body["messages"][n]["content"] for n in (0, -1))
+        if "editing its playbook" in first:
+            return json.dumps({"edits": [{"op": "add", "text": rule}] if feedback in last else []})
+        return play(body["messages"], rule in first)
+
+    return respond
+
+
+def run(example, server, *overrides):
+    model = [f"llm_clients.task.api_base={server.url}", "output_dir=run"]
+    done = clawloop("run", EXAMPLES / example / "config.yaml", *model, *overrides, "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["status"], result["episodes"]["errors"]) == ("completed", 0)
+    return result
+
+
+def kept(run_dir):
+    return [edit["text"] for edit in read_lines(f"{run_dir}/edits.jsonl") if edit["verdict"] == "kept"]
+
+
+def test_expenses_learns_the_habits_of_the_books(model_server):
+    rule = "Client meals are entertainment, others on a trip travel, and equipment from $500 assets."
+    with (EXAMPLES / "expenses/expenses.csv").open() as file:
+        accounts = {f"{row['memo']}, {row['amount']} dollars": row["account"] for row in csv.DictReader(file)}
+
+    def book(messages, knows_rule):
+        account = accounts[messages[-1]["content"]]
+        guesses = {"assets": "supplies", "entertainment": "meals", "travel": "meals"}
+        return account if knows_rule else guesses.get(account, account)
+
+    result = run("expenses", model_server(learner("Expected answer: assets", rule, book)))
+    assert kept("run") == [rule]
+    assert (result["baseline"]["reward"], result["final"]["reward"]) == (0.4, 1)
+    assert result["gain"]["low"] > 0
+
+
+def test_stockroom_learns_to_name_the_whole_item(model_server):
+    rule = "Give count the item with its colour."
+
+    def look_up(messages, knows_rule):
+        if messages[-1]["role"] == "tool":
+            return f"We have {messages[-1]['content']}."
+        item, goods = re.fullmatch(r"How many (\w+ (\w+)) do we have\?", messages[-1]["content"]).groups()
+        call = {"name": "count", "arguments": json.dumps({"item": item if knows_rule else goods})}
+        return {"tool_calls": [{"id": "c1", "type": "function", "function": call}]}
+
+    server = model_server(learner("Call count with the item", rule, look_up))
+    result = run("stockroom", server, "mode=harness_learning", "llm_clients.task.provider=openai")
+    assert kept("run") == [rule]
+    assert (round(result["baseline"]["reward"], 6), result["final"]["reward"]) == (0.2, 1)
+    assert len((EXAMPLES / "stockroom/stockroom.py").read_text().splitlines()) < 40
+
+
+def test_texts_learns_through_the_proxy(model_server):
+    opt_out = "Reply STOP to opt out."
+    rule = f"End each message with: {opt_out}"
+
+    def write_or_judge(messages, knows_rule):
+        last = messages[-1]["content"]
+        if messages[0]["content"].startswith("You grade"):
+            return json.dumps({"score": int(opt_out in json.loads(last)["conversation"][-1])})
+        return f"{last} {opt_out}" if knows_rule else last
+
+    def agent(address, events):
+        env = os.environ | {"OPENAI_BASE_URL": f"{address}/v1", "OPENAI_API_KEY": "unused"}
+        script = [sys.executable, EXAMPLES / "texts/agent.py"]
+        return subprocess.check_output(script, input=events, env=env, text=True).splitlines()
+
+    server = model_server(learner("A message must end with", rule, write_or_judge))
+    settings = [EXAMPLES / "texts/config.yaml", f"llm_clients.task.api_base={server.url}", "serve.port=0"]
+    events = (EXAMPLES / "texts/events.txt").read_text()
+    with subprocess.Popen([*CLAWLOOP, "serve", *settings], stderr=subprocess.PIPE, text=True) as proxy:
+        try:
+            ready = next(line for line in proxy.stderr if line.startswith("Serving"))
+            address = re.search(r"http://[\d.:]+", ready)[0]
+            assert agent(address, events) == [f"refused: {event}" for event in events.splitlines()]
+            assert "samples=12 mean_reward=0.0" in clawloop("train-step", "--url", address).stdout
+            assert agent(address, "Order 4600 has shipped.") == [f"sent: Order 4600 has shipped. {opt_out}"]
+            assert rule in clawloop("export", "runs/texts").stdout
+        finally:
+            proxy.terminate()
+    assert kept("runs/texts") == [rule]
