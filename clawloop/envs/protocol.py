@@ -7,8 +7,9 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from clawloop.agent.agent import Agent
-from clawloop.config.llm import Role
+from clawloop.config.llm import ROLES, Role
 from clawloop.config.train import TrainConfig
+from clawloop.core.errors import ConfigError
 from clawloop.core.task import Outcome, Task
 from clawloop.llm.factory import Clients
 
@@ -51,6 +52,10 @@ class Needs:
     """A solved train task may enter the playbook as a worked example, answer and all."""
     one_process: str | None = None
     """Why its episodes cannot be spread over a cluster, if they cannot."""
+
+    def __post_init__(self) -> None:
+        if not set(self.roles) <= set(ROLES):
+            raise ConfigError(f'roles must be a list like ["user", "judge"], not {self.roles!r}')
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Finding an environment's builder: by name, by entry point, or as module:function."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, update_wrapper
+from inspect import ismethod
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
 from clawloop.config.llm import Role
-from clawloop.core.errors import ConfigError, did_you_mean
+from clawloop.core.errors import ConfigError, describe, did_you_mean
 from clawloop.core.imports import import_function
 from clawloop.envs.protocol import Builder, EnvSpec, Needs
 
@@ -24,26 +25,42 @@ def register_env(
     roles: Sequence[Role] = (),
     dry_run_safe: bool = False,
     requires_config: bool = False,
-    needs: Callable[[Any], Needs] | None = None,
+    needs: Needs | Callable[[Any], Needs] | None = None,
 ) -> Callable[[B], B]:
     """Register `build(config, llm_clients) -> (adapter, tasks)` as the environment `name`.
 
-    `config_model` checks `env_config`. `roles` are the clients that it calls besides the agent's; where
-    these, or the size of the job, depend on `env_config`, pass `needs` instead. Unless `dry_run_safe`,
-    a dry run never calls the builder.
+    `config_model` checks `env_config`. `roles` are the clients that it calls besides the agent's. To say
+    more, pass `needs` instead: a `Needs`, or a function from the checked `env_config` to one. Unless
+    `dry_run_safe`, a dry run never calls the builder.
     """
-    spec = EnvSpec(config_model, needs or (lambda _: Needs(roles)), requires_config, dry_run_safe)
+    if not isinstance(name, str):
+        raise ConfigError('register_env: the name is missing; write @register_env("my_env")')
+    if not (config_model is None or (isinstance(config_model, type) and issubclass(config_model, BaseModel))):
+        raise ConfigError(f"register_env: the config_model of {name} must be a pydantic model's class")
+    if roles and needs:
+        raise ConfigError(f"register_env: {name} has both roles and needs; write Needs(roles=…)")
+    needs_under = partial(_needs_of, name, needs or Needs(roles))
+    spec = EnvSpec(config_model, needs_under, requires_config, dry_run_safe)
 
     def register(build: B) -> B:
         # The spec travels with the builder, so a bare `ENV_BUILDERS[name] = other` inherits none of it.
-        carrier: Any = (
-            build if hasattr(build, "__dict__") and not hasattr(build, "__self__") else partial(build)
-        )
+        can_carry = hasattr(build, "__dict__") and not (ismethod(build) or "env_spec" in vars(build))
+        carrier: Any = build if can_carry else update_wrapper(partial(build), build, updated=())
         carrier.env_spec = spec
         ENV_BUILDERS[name] = carrier
         return build
 
     return register
+
+
+def _needs_of(name: str, needs: Needs | Callable[[Any], Needs], env_config: object) -> Needs:
+    try:
+        found = needs(env_config) if callable(needs) else needs
+    except Exception as error:
+        raise ConfigError(f"env_type: the needs function of {name} failed ({describe(error)})") from error
+    if not isinstance(found, Needs):
+        raise ConfigError(f"env_type: the needs of {name} are a {type(found).__name__}; give a Needs")
+    return found
 
 
 def spec_of(builder: Builder) -> EnvSpec:

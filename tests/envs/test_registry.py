@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from clawloop import ENV_BUILDERS, register_env
+from clawloop import ENV_BUILDERS, Needs, TrainConfig, register_env
+from clawloop.core.errors import ConfigError
 from clawloop.envs.registry import env_names, find_builder, spec_of
+from clawloop.validation import set_up
 
 
 @pytest.fixture
@@ -31,3 +33,38 @@ def test_a_bare_builder_inherits_nothing_from_the_one_it_replaces():
     assert spec_of(find_builder("mine")).dry_run_safe
     ENV_BUILDERS["mine"] = lambda config, clients: None
     assert not spec_of(find_builder("mine")).dry_run_safe
+
+
+def test_a_builder_under_a_second_name_leaves_the_first_as_it_was():
+    register_env("safe_waa", dry_run_safe=True)(ENV_BUILDERS["waa"])
+    assert [spec_of(ENV_BUILDERS[name]).dry_run_safe for name in ("waa", "safe_waa")] == [False, True]
+    assert ENV_BUILDERS["safe_waa"].__doc__ == ENV_BUILDERS["waa"].__doc__
+
+
+def needs_with(name="mine", **arguments):
+    register_env(name, **arguments)(lambda config, clients: None)
+    return set_up(TrainConfig(env_type="mine", llm_clients={"task": {"model": "m"}})).needs
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"roles": ["judge"]}, {"needs": Needs(["judge"])}, {"needs": lambda _: Needs(["judge"])}]
+)
+def test_needs_are_roles_a_value_or_a_function(arguments):
+    assert needs_with(**arguments) == Needs(["judge"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": print}, "the name is missing"),
+        ({"config_model": dict}, "must be a pydantic model"),
+        ({"roles": "judge"}, "roles must be a list"),
+        ({"roles": ["critic"]}, "roles must be a list"),
+        ({"roles": ["judge"], "needs": Needs()}, "both roles and needs"),
+        ({"needs": {"trials": 2}}, "needs of mine are a dict"),
+        ({"needs": lambda env_config: env_config["trials"]}, "needs function of mine failed"),
+    ],
+)
+def test_a_bad_registration_says_what_to_write(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        needs_with(**arguments)
