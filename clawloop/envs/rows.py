@@ -18,9 +18,9 @@ from clawloop.core.files import read_text
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 100
 MAX_TITLE_ROWS = 50
-JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv")
 
+_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv")
 _BINARY_SUFFIXES = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")
 _DELIMITERS = ",;\t|"
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
@@ -66,11 +66,22 @@ def read_rows(path: Path, columns: Collection[str] = ()) -> list[Row]:
     if suffix in _BINARY_SUFFIXES:
         raise ConfigError(f"{path}: {suffix} files cannot be read; save the rows as JSONL, JSON or CSV")
     text = re.sub(r"\r\n?", "\n", read_text(path, MAX_BYTES)).lstrip("\ufeff").rstrip("\x1a")
-    is_json = suffix in JSON_SUFFIXES or re.match(r'\s*(?:\[\s*)?\{\s*"', text)
+    is_json = suffix in _JSON_SUFFIXES or re.match(r'\s*(?:\[\s*)?\{\s*"', text)
     rows = list((_json_rows if is_json else _table_rows)(path, text, set(map(_fold, columns))))
     if not rows:
         raise ConfigError(f"{path}: has no rows; add one for each task")
     return rows
+
+
+def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """At any depth, but none that is hidden: editors keep stale copies in hidden files and folders."""
+    return [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in suffixes
+        and not path.is_dir()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
 
 
 def as_text(value: Any) -> str:

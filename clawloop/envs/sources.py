@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from clawloop.config.fields import InputPath, Section
 from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
 from clawloop.core.task import Split, Task
-from clawloop.envs.rows import JSON_SUFFIXES, TABLE_SUFFIXES, Row, read_rows
+from clawloop.envs.rows import SUFFIXES, Row, files_in, read_rows
 
 _SPLIT_NAMES: dict[str, Split | None] = {
     "train": None,  # not pinned, so that a split with no file of its own is drawn from it
@@ -33,10 +34,10 @@ def read_tasks(
     """A task for each row, with its split and an id that depends on its content alone."""
     sources = _split_sources(Path(path))
     own: dict[Split, str | None] = {"val": held_out.val_path, "test": held_out.test_path}
-    sources |= {split: Path(source) for split, source in own.items() if source}
+    sources |= {split: [Path(source)] for split, source in own.items() if source}
     twins: dict[str, list[Task]] = defaultdict(list)
-    for split, source in sources.items():
-        for file in _files(source):
+    for split, paths in sources.items():
+        for file in chain.from_iterable(map(_files, paths)):
             for task in filter(None, map(to_task, read_rows(file, columns))):
                 twins[digest(task.input, task.answer)].append(replace(task, split=split))
     return [task for name, tasks in twins.items() for task in _numbered(name, tasks)]
@@ -48,23 +49,18 @@ def _numbered(name: str, twins: list[Task]) -> Iterator[Task]:
     return (replace(task, id=f"{name}-{n}" if n > 1 else name) for n, task in enumerate(twins, 1))
 
 
-def _split_sources(path: Path) -> dict[Split | None, Path]:
+def _split_sources(path: Path) -> dict[Split | None, list[Path]]:
     """A folder that has a `train` file or folder is split as it says, as GSM8K and MATH are."""
-    named = {
-        _SPLIT_NAMES[child.stem.lower()]: child
-        for child in (sorted(path.glob("*")) if path.is_dir() else [])
-        if child.stem.lower() in _SPLIT_NAMES and (child.is_dir() or _is_data(child))
-    }
-    return named if None in named else {None: path}
+    named: dict[Split | None, list[Path]] = defaultdict(list)
+    for child in sorted(path.glob("*")):
+        if child.stem.lower() in _SPLIT_NAMES and (child.is_dir() or child.suffix.lower() in SUFFIXES):
+            named[_SPLIT_NAMES[child.stem.lower()]].append(child)
+    return named if None in named else {None: [path]}
 
 
 def _files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
-    if files := sorted(filter(_is_data, source.rglob("*"))):
+    if files := files_in(source, SUFFIXES):
         return files
     raise ConfigError(f"{source}: holds no JSONL, JSON or CSV file; name one")
-
-
-def _is_data(path: Path) -> bool:
-    return path.suffix.lower() in JSON_SUFFIXES + TABLE_SUFFIXES and not path.name.startswith(".")

@@ -8,6 +8,7 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.envs.dataset import build
+from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.envs.registry import ENV_BUILDERS, spec_of
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -68,6 +69,21 @@ def test_splits_groups_and_categories(load, write):
     assert {(task.group, task.category) for task in tasks} == {("7", "yes")}
 
 
+@pytest.mark.parametrize(
+    ("names", "splits"),
+    [
+        (["a.csv", "b.json/c.csv", ".d.csv", ".ipynb_checkpoints/a-checkpoint.csv"], [None, None]),
+        (["train.csv", "train/more.csv", "val.csv", "dev.csv", "other.csv"], [None, None, "val", "val"]),
+    ],
+)
+def test_a_folder_gives_every_file_of_a_split_and_no_hidden_one(tmp_path, names, splits):
+    for name in names:
+        (file := tmp_path / ".data" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"question,answer\n{name},yes\n")
+    tasks = built(path=tmp_path / ".data")[1]
+    assert {task.input: task.split for task in tasks} == dict(zip(names, splits, strict=False))
+
+
 def test_contains_refuses_a_list_of_the_files_labels(write, run, scripted):
     rows = [{"question": str(n), "answer": label} for n, label in enumerate(["red", "blue"] * 2)]
     adapter, [task, *_] = built(path=write(rows), grader="contains")
@@ -77,7 +93,7 @@ def test_contains_refuses_a_list_of_the_files_labels(write, run, scripted):
 def test_a_judge_with_a_rubric_needs_a_client_but_no_answer(load):
     config = {"grader": "judge", "rubric": "Be kind."}
     assert load([{"question": "Q"}], **config)[0].answer is None
-    needs = spec_of(ENV_BUILDERS["dataset"]).needs({"path": "a.csv", **config})
+    needs = spec_of(ENV_BUILDERS["dataset"]).needs(DatasetConfig(path="a.csv", **config))
     assert (needs.roles, needs.calls_per_episode) == (["judge"], 2)
 
 

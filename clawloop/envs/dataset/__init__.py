@@ -22,9 +22,8 @@ class DatasetAdapter:
         return await self.grade(task, reply.content, reply.finish_reason == "length")
 
 
-def _needs(env_config: object) -> Needs:
-    roles = DatasetConfig.model_validate(env_config).roles
-    return Needs(roles, calls_per_episode=1 + len(roles))
+def _needs(settings: DatasetConfig) -> Needs:
+    return Needs(settings.roles, calls_per_episode=1 + len(settings.roles))
 
 
 @register_env("dataset", config_model=DatasetConfig, dry_run_safe=True, requires_config=True, needs=_needs)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from clawloop.config.fields import Text
 from clawloop.core.errors import ConfigError
 from clawloop.core.task import Task
-from clawloop.envs.rows import Row, read_rows
+from clawloop.envs.rows import Row, files_in, read_rows
 from clawloop.envs.waa.config import WAAConfig
 
 MAX_SLEEP = 600
@@ -188,8 +188,7 @@ def _rows(path: Path) -> Iterator[tuple[str, Row]]:
                 for file in (path.parent / "examples" / domain / f"{name}.json" for name in ids):
                     yield from ((domain, task) for task in read_rows(file, ["instruction"]))
         return
-    files = [file for file in sorted(path.rglob("[!.]*")) if file.suffix.lower() == ".json"]
-    if not files:
+    if not (files := files_in(path, [".json"])):
         raise ConfigError(f"{path}: holds no JSON file; name WAA's folder of examples")
     for file in files:
         yield from ((file.parent.name, row) for row in read_rows(file, ["instruction"]) if not _is_index(row))
