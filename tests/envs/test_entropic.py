@@ -3,9 +3,11 @@
 import asyncio
 import json
 from collections import Counter
+from contextlib import aclosing
 
 import aiohttp
 import pytest
+from aiohttp import test_utils, web
 
 from clawloop import TrainConfig
 from clawloop.core.errors import ConfigError, EpisodeError
@@ -14,7 +16,7 @@ from clawloop.envs.entropic.adapter import EntropicAdapter
 from clawloop.envs.entropic.answers import BLANK, answer_in, explain
 from clawloop.envs.entropic.catalogue import FUZZY, PRIVACY, choose_tasks
 from clawloop.envs.entropic.config import EntropicConfig
-from clawloop.envs.entropic.green import Assessment
+from clawloop.envs.entropic.green import Assessment, Green
 from clawloop.envs.entropic.purple import serve_purple
 from clawloop.validation import set_up
 
@@ -122,3 +124,20 @@ def test_levels_that_a_green_does_not_state_follow_from_its_version(version, lev
     adapter = EntropicAdapter(EntropicConfig(), None, None, None)
     adapter._note_version(Assessment(results=[], version=version))
     assert adapter.benchmark.endswith(f"drift {level}, rot {level}")
+
+
+@pytest.mark.parametrize(("named", "called"), [("/", "/green/"), ("/rpc/v1", "/rpc/v1")])
+def test_the_green_is_called_at_the_path_of_its_card_but_not_at_its_host(named, called):
+    async def answer(request):
+        if request.path == "/green" + CARD_PATH:
+            return web.json_response({"url": f"http://127.0.0.1:0{named}"})
+        return web.json_response({"error": {"message": request.path}})
+
+    async def main():
+        server = test_utils.RawTestServer(answer)
+        async with server, aclosing(Green(str(server.make_url("/green")))) as green:
+            await green.read_card()
+            await green.assess("agent", {}, 60)
+
+    with pytest.raises(EpisodeError, match=f"refused the request: {called}$"):
+        asyncio.run(main())

@@ -1,21 +1,18 @@
 """Asking the green for an assessment, and reading its results."""
 
-import asyncio
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import urljoin, urlsplit
 
-import aiohttp
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from yarl import URL
 
 from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.messages import shorten
 from clawloop.envs.entropic.a2a import CARD_PATH, text_in, text_message
-
-CARD_TIMEOUT = 30.0
-_IDLE_SECONDS = 2.0
-"""The green closes an idle connection after 5, and a request that crossed with that would be lost."""
+from clawloop.envs.remote.config import RemoteConfig
+from clawloop.envs.remote.http import Http, ServerError
+from clawloop.llm.protocol import TransientError, Unreachable
 
 
 class Row(BaseModel):
@@ -49,38 +46,33 @@ class Green:
         self.url = url
         self.post_mortem: Callable[[], str] | None = None
         """Says what became of a green that we started."""
-        self._endpoint = f"{url}/"
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+        self._endpoint = URL(f"{url}/")
+        self._http = Http(str(self._endpoint.origin()), RemoteConfig())
 
     async def aclose(self) -> None:
-        await self._session.close()
+        await self._http.close()
 
     async def read_card(self) -> None:
         """Raise `RunFailed` unless an A2A agent answers."""
         try:
-            async with asyncio.timeout(CARD_TIMEOUT), self._session.get(self.url + CARD_PATH) as response:
-                path = urlsplit(json.loads(await response.read())["url"]).path
-        except (aiohttp.ClientError, TimeoutError):
+            named = URL(json.loads(await self._send("GET", URL(self.url + CARD_PATH)))["url"])
+        except TransientError:
             raise self._unreachable() from None
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ServerError, ValueError, LookupError, TypeError):
             raise RunFailed(f"{self.url} has no A2A agent card; fix env_config.green_url") from None
-        if path.strip("/"):  # the card's host is often 0.0.0.0 or a container's, so only its path is used
-            self._endpoint = urljoin(self.url, "/" + path.lstrip("/"))
+        if named.path.strip("/"):  # its host is often 0.0.0.0 or a container's, so only its path is used
+            self._endpoint = self._endpoint.with_path(named.path)
 
     async def assess(self, agent_url: str, config: Mapping[str, Any], seconds: float) -> Assessment:
         order = json.dumps({"participants": {"agent": agent_url}, "config": config})
         message = text_message("user", order)
         call = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": message}}
         try:
-            async with asyncio.timeout(seconds), self._session.post(self._endpoint, json=call) as response:
-                body = await response.read()
-        except aiohttp.ClientConnectorError:
+            body = await self._send("POST", self._endpoint, json=call, seconds=seconds)
+        except Unreachable:
             raise self._unreachable() from None
-        except TimeoutError:
-            raise EpisodeError(f"the green at {self.url} gave no result in {seconds:g} s") from None
-        except aiohttp.ClientError:
-            raise EpisodeError(f"the green at {self.url} dropped the connection") from None
+        except EpisodeError as error:
+            raise EpisodeError(f"the green at {error}") from None
         try:
             return self._read(json.loads(body))
         except ValidationError as error:  # its text would quote the gold answers
@@ -88,9 +80,12 @@ class Green:
             raise EpisodeError(f"the green's results have no usable {where}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise EpisodeError(
-                f"the green at {self.url} answered {response.status} with no assessment; "
-                "check that it is Entropic CRMArena"
+                f"the green at {self.url} answered with no assessment; check that it is Entropic CRMArena"
             ) from None
+
+    async def _send(self, method: str, url: URL, **request: Any) -> bytes:
+        route = f"{method} {url.raw_path}"
+        return await self._http.attempt(route, lambda reply: reply.body, allow_redirects=True, **request)
 
     def _read(self, answer: Any) -> Assessment:
         if error := answer.get("error"):

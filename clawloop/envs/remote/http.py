@@ -100,20 +100,9 @@ class Http:
         self.config = config
         self._session: aiohttp.ClientSession | None = None
 
-    async def read(
-        self,
-        route: str,
-        parse: Callable[[Response], T],
-        *,
-        retries: int | None = None,
-        **request: Any,
-    ) -> T:
+    async def read(self, route: str, parse: Callable[[Response], T], **request: Any) -> T:
         """A request that does no harm when it is repeated."""
-
-        async def attempt() -> T:
-            return await self.attempt(route, parse, **request)
-
-        return await retrying(attempt, self.config.max_retries if retries is None else retries)
+        return await retrying(lambda: self.attempt(route, parse, **request), self.config.max_retries)
 
     async def step(self, route: str, parse: Callable[[Response], T], **request: Any) -> T:
         """A request that changes something, so the server gets it once at most."""
