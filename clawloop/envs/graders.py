@@ -193,7 +193,7 @@ def grade_json(task: Task, reply: str, cut_off: bool = False) -> Outcome:
         values = [] if cut_off else [v for v in json_values(reply) if type(v) is type(expected)]
     if not values:
         raise NoAnswer("The reply holds no complete JSON value of the expected kind.")
-    differences = [_difference(value, expected, "$") for value in values]
+    differences = [json_difference(value, expected) for value in values]
     if None in differences and any(differences):
         raise SeveralAnswers
     return verdict(differences[-1] is None, f"The JSON is wrong at {differences[-1]}.")
@@ -231,14 +231,14 @@ def _expected_json(answer: Any) -> Any:
         raise ValueError(f'the answer {shorten(answer, 60)!r} is not JSON like {{"key": 1}}') from None
 
 
-def _difference(value: Any, expected: Any, path: str) -> str | None:
+def json_difference(value: Any, expected: Any, path: str = "$") -> str | None:
     """The first place where two JSON values differ. 1 equals 1.0, but not true."""
     if isinstance(value, dict) and isinstance(expected, dict):
         if odd := value.keys() ^ expected.keys():
             return f"{path}.{shorten(min(odd), 60)}".encode(errors="replace").decode()
-        parts = (_difference(value[key], expected[key], f"{path}.{key}") for key in expected)
+        parts = (json_difference(value[key], expected[key], f"{path}.{key}") for key in expected)
     elif isinstance(value, list) and isinstance(expected, list) and len(value) == len(expected):
-        parts = (_difference(value[n], expected[n], f"{path}[{n}]") for n in range(len(value)))
+        parts = (json_difference(value[n], expected[n], f"{path}[{n}]") for n in range(len(value)))
     else:
         return None if value == expected and isinstance(value, bool) == isinstance(expected, bool) else path
     return next(filter(None, parts), None)

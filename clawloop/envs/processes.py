@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -120,6 +121,17 @@ async def run_program(
             async with asyncio.timeout(seconds):
                 returncode = await child.wait()
     return Finished(returncode, child.stdout, child.stderr)
+
+
+def which(name: str) -> str | None:
+    """A program's absolute path. Its links stay, since following one would take Python out of its venv."""
+    return (path := shutil.which(name)) and str(Path(path).absolute())
+
+
+def unproxied(env: Mapping[str, str], host: str) -> dict[str, str]:
+    """The variables that take a program straight to `host`. Clients differ in which spelling they obey."""
+    hosts = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), host]))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 class _Tail:

@@ -171,6 +171,21 @@ def test_a_spreadsheet_holds_the_same_task():
     assert first == second
 
 
+@pytest.mark.parametrize("command", ["agent --steps 5", ["agent", "--steps", 5]])
+def test_a_command_is_a_line_or_a_list(command):
+    assert CommandConfig(command=command, path="t.csv").command == ["agent", "--steps", "5"]
+    forms = CommandConfig.model_json_schema()["properties"]["command"]["anyOf"]
+    assert [form["type"] for form in forms] == ["string", "array"]
+
+
+@pytest.mark.slow
+def test_a_program_behind_a_proxy_reaches_its_model_directly(model_server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "intranet")
+    script = "ask(); import urllib.request as r; print(r.proxy_bypass_environment('127.0.0.1'))"
+    played = episode(model_server(lambda body: ""), script, {"answer": "True"}, pass_env=["no_proxy"])
+    assert played.reward == 1
+
+
 def test_bad_settings_are_refused_before_any_call():
     def config(**settings):
         settings["path"] = write_tasks({"instruction": "Go", "check": "true"})

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -15,7 +14,7 @@ from clawloop.core.task import Outcome, Task
 from clawloop.envs.command.config import INSTRUCTION, ProgramConfig
 from clawloop.envs.command.workspace import Workspace, open_workspace
 from clawloop.envs.graders import make_grader
-from clawloop.envs.processes import Finished
+from clawloop.envs.processes import Finished, unproxied, which
 from clawloop.llm.factory import Clients
 from clawloop.proxy.episode import MODEL, Endpoint, open_endpoint
 from clawloop.proxy.redaction import redact, secrets_among
@@ -41,7 +40,7 @@ class UserCommand:
             "OPENAI_API_BASE": endpoint.url,
             "OPENAI_API_KEY": endpoint.key,
             "OPENAI_MODEL": MODEL,
-            "NO_PROXY": ",".join(filter(None, ["127.0.0.1", workspace.env.get("NO_PROXY")])),
+            **unproxied(workspace.env, "127.0.0.1"),
         }
         argv = [instruction if word == INSTRUCTION else word for word in self._words]
         return await workspace.run(argv, "" if INSTRUCTION in self._words else instruction, env)
@@ -51,11 +50,11 @@ class UserCommand:
 
 
 def find_program(name: str, key: str) -> str:
-    if (path := shutil.which(name)) is None:
+    if (path := which(name)) is None:
         raise ConfigError(
             f"env_config.{key}: {name} is not a program that can be run; check its path and mode"
         )
-    return os.path.abspath(path)  # noqa: PTH100 (resolving a link would take Python out of its venv)
+    return path
 
 
 class ProgramAdapter:

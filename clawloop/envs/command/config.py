@@ -1,13 +1,12 @@
 """The `env_config` of environments that run a program."""
 
 import os
-import shlex
-from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
-from clawloop.config.fields import MAY_CHANGE, InputPath, Origin, PositiveFloat, PositiveInt, Text
+from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveFloat, PositiveInt, Text, anchor
+from clawloop.envs.fields import SPLIT_INTO_WORDS
 from clawloop.envs.graders import GraderConfig
 from clawloop.envs.protocol import Needs
 from clawloop.envs.sources import HeldOutFiles
@@ -16,19 +15,14 @@ INSTRUCTION = "{instruction}"
 TYPICAL_CALLS = 4
 
 
-def _split(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
-
-
 def anchored(word: str, info: ValidationInfo) -> str:
     """Programs start in the task's workspace, so a word that names a file of the user's is made absolute."""
-    folder = info.context.folder if isinstance(info.context, Origin) else Path.cwd()
-    path = os.path.normpath(folder / os.path.expanduser(word))  # noqa: PTH111 (Path's raises on ~nobody)
+    path = anchor(word, info)
     looks_like_path = "/" in word or "." in word.strip(".")
     return path if looks_like_path and not word.startswith("/") and os.path.exists(path) else word  # noqa: PTH110
 
 
-Words = Annotated[list[Annotated[str, AfterValidator(anchored)]], BeforeValidator(_split)]
+Word = Annotated[str, AfterValidator(anchored)]
 
 
 class ProgramConfig(GraderConfig, HeldOutFiles):
@@ -42,7 +36,7 @@ class ProgramConfig(GraderConfig, HeldOutFiles):
     """Programs at a time."""
     pass_env: Annotated[list[Text], MAY_CHANGE] = Field(default_factory=list)
     """Names of your environment variables that the program gets. It gets no others but PATH and locale."""
-    sandbox: Annotated[Words, MAY_CHANGE] = Field(default_factory=list)
+    sandbox: Annotated[list[Word], SPLIT_INTO_WORDS, MAY_CHANGE] = Field(default_factory=list)
     """A command that the program and the check are run through. {root} stands for the episode's folder."""
 
     def needs(self) -> Needs:
@@ -52,7 +46,7 @@ class ProgramConfig(GraderConfig, HeldOutFiles):
 class CommandConfig(ProgramConfig):
     """The program, and its tasks."""
 
-    command: Annotated[Words, Field(min_length=1)]
+    command: Annotated[list[Word], Field(min_length=1), SPLIT_INTO_WORDS]
     """Run without a shell. It gets the instruction on stdin or as {instruction}, and prints its answer."""
     path: InputPath
     """A JSONL, JSON or CSV file of tasks, or a folder of them."""

@@ -12,9 +12,8 @@ from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import read_text
 from clawloop.core.messages import shorten
-from clawloop.core.task import FULL_REWARD, Task
 from clawloop.envs.command.config import ProgramConfig
-from clawloop.envs.graders import grade_json
+from clawloop.envs.graders import json_difference
 from clawloop.envs.processes import Finished, run_program
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -87,8 +86,7 @@ def _lines(text: str) -> list[str]:
 
 def _is_json(text: str, expected: Any) -> bool:
     try:
-        json.loads(text)  # the grader alone would also take JSON inside prose
-        return grade_json(Task("", "", json.dumps(expected)), text).reward == FULL_REWARD
+        return json_difference(json.loads(text), expected) is None
     except (ValueError, RecursionError):
         return False
 

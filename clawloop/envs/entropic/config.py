@@ -1,23 +1,16 @@
 """Settings of the entropic environment."""
 
 import ipaddress
-import shlex
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveFloat, PositiveInt, Section, Text, Url
 from clawloop.core.errors import did_you_mean
 from clawloop.envs.entropic.catalogue import CATEGORIES
-from clawloop.envs.ids import TaskIds
+from clawloop.envs.fields import SPLIT_INTO_WORDS, TaskIds
 
 Level = Literal["none", "low", "medium", "high"]
-
-
-def _as_words(command: object) -> object:
-    if isinstance(command, list):
-        return [str(word) if type(word) is int else word for word in command]
-    return shlex.split(command) if isinstance(command, str) else command
 
 
 def _check_category(name: str) -> str:
@@ -26,9 +19,7 @@ def _check_category(name: str) -> str:
     return name
 
 
-Command = Annotated[
-    list[Text], Field(min_length=1), BeforeValidator(_as_words, json_schema_input_type=str | list[str])
-]
+Command = Annotated[list[Text], Field(min_length=1), SPLIT_INTO_WORDS]
 Categories = Annotated[list[Annotated[str, AfterValidator(_check_category)]], Field(min_length=1)]
 
 

@@ -11,7 +11,7 @@ from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.messages import shorten
 from clawloop.envs.entropic.config import EntropicConfig
 from clawloop.envs.entropic.green import Green
-from clawloop.envs.processes import Child
+from clawloop.envs.processes import Child, unproxied
 
 _PORT = "{port}"
 _POLL_SECONDS = 0.1
@@ -82,8 +82,7 @@ def _folder(settings: EntropicConfig) -> Path | None:
 def _variables(agent_host: str) -> dict[str, str]:
     """No keys: the green would spend them outside the budget. Version 1 sends OpenAI's to Nebius."""
     variables = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
-    direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), agent_host]))
-    return variables | {"no_proxy": direct, "NO_PROXY": direct}
+    return variables | unproxied(variables, agent_host)
 
 
 def _free_port() -> int:

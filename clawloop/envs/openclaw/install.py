@@ -10,7 +10,7 @@ from typing import NamedTuple
 from clawloop.core.errors import ConfigError
 from clawloop.core.messages import shorten
 from clawloop.envs.openclaw.config import OpenClawConfig
-from clawloop.envs.processes import run_program
+from clawloop.envs.processes import run_program, which
 
 OLDEST_OPENCLAW = (2026, 9, 6)
 GET_OPENCLAW = (
@@ -37,9 +37,9 @@ class Install(NamedTuple):
 
 async def find_install(config: OpenClawConfig) -> Install:
     """Asking for the version also lets a new install finish its set-up, before several start at once."""
-    program, search_path = _find(config.openclaw), os.environ.get("PATH", os.defpath)
+    program, search_path = which(config.openclaw), os.environ.get("PATH", os.defpath)
     beside = program and shutil.which("node", path=Path(program).parent)
-    node = _find(config.node or beside or "node")
+    node = which(config.node or beside or "node")
     problems = [] if program else [f"env_config.openclaw: {config.openclaw} was not found; {GET_OPENCLAW}"]
     if node is None:
         raise ConfigError(f"env_config.node: {config.node or 'node'} was not found; {GET_NODE}", *problems)
@@ -52,10 +52,6 @@ async def find_install(config: OpenClawConfig) -> Install:
     if (version := await _version_of(program, search_path, GET_OPENCLAW)) < OLDEST_OPENCLAW:
         raise ConfigError(f"env_config.openclaw: {program} is too old ({_dotted(version)}); {GET_OPENCLAW}")
     return Install(program, search_path)
-
-
-def _find(name: str) -> str | None:
-    return (path := shutil.which(name)) and str(Path(path).absolute())
 
 
 async def _version_of(program: str, search_path: str, remedy: str) -> tuple[int, ...]:

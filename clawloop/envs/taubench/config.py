@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from clawloop.config.fields import MAY_CHANGE, PositiveInt, Section, Text
-from clawloop.envs.ids import TaskIds
+from clawloop.envs.fields import TaskIds
 
 
 class TauBenchConfig(Section):

@@ -64,10 +64,9 @@ def fail_all(prompt: list[Message], assertions: Sequence[str]) -> list[Verdict]:
 
 
 def _read(result: object, assertion: str) -> Verdict | None:
-    if not isinstance(result, dict) or (met := str(result.get("metExpectation")).lower()) not in (
-        "true",
-        "false",
-    ):
+    if not isinstance(result, dict):
+        return None
+    if (met := str(result.get("metExpectation")).lower()) not in ("true", "false"):
         return None
     return _verdict(result.get("expectedOutcome") or assertion, met == "true", result.get("reasoning") or "")
 

@@ -91,6 +91,5 @@ def connect(settings: WAAConfig) -> Built:
     downloads: dict[str, bytes] = {}
     pairs = zip_longest(settings.base_url, settings.evaluate_url or [])
     desktops = [Desktop(url, side, settings, downloads) for url, side in pairs]
-    return RemoteAdapter(Pool(desktops, 1, settings.max_outage), partial(play, settings)), load_tasks(
-        settings
-    )
+    pool = Pool(desktops, slots=1, max_outage=settings.max_outage)
+    return RemoteAdapter(pool, partial(play, settings)), load_tasks(settings)
