@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from clawloop.config.draft import read_draft
-from clawloop.config.fields import is_secret
+from clawloop.config.draft import KeyPath, map_leaves, read_draft
+from clawloop.config.secrets import is_secret
 from clawloop.config.stored import differences
 from clawloop.core.errors import ClawloopError, ConfigError, MissingFile, describe
 from clawloop.core.task import Task
@@ -19,10 +19,22 @@ from clawloop.validation import Setup, check_draft
 
 
 def stored_setup(run_dir: Path) -> Setup:
-    draft = read_draft(run_dir / CONFIG)
-    if isinstance(settings := draft.data.get("env_config"), dict):  # its model may require what was left out
-        settings |= {key: "left out" for key, value in settings.items() if value is None and is_secret(key)}
-    return check_draft(draft)
+    """For comparing with. A secret that was left out is null, so it gets a stand-in where null is refused."""
+    file = run_dir / CONFIG
+    first = read_draft(file)
+    with suppress(ConfigError):
+        return check_draft(first)
+
+    def filled(path: KeyPath, leaf: object) -> object:
+        is_left_out = leaf is None and (path in first.faulty or is_secret(path[-1]))
+        return "left out" if is_left_out and path[0] == "env_config" else leaf
+
+    draft = read_draft(file)
+    draft.data = map_leaves(draft.data, filled)
+    try:
+        return check_draft(draft)
+    except ConfigError as error:
+        raise ConfigError(*(f"{file}: {problem}" for problem in error.problems)) from None
 
 
 def changed_keys(old: Setup, new: Setup, *, everything: bool = False) -> list[str]:

@@ -9,10 +9,11 @@ from pydantic import BaseModel
 
 import clawloop.envs.builtin  # noqa: F401 (registers them)
 from clawloop.config.check import as_data, check
-from clawloop.config.draft import Draft, read_draft
+from clawloop.config.draft import Draft, escape, read_draft
 from clawloop.config.llm import TEMPLATE_SETTINGS, LLMClientConfig, Role
 from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.errors import ConfigError
+from clawloop.core.files import expand_home
 from clawloop.core.imports import make_importable
 from clawloop.envs.protocol import Builder, Needs
 from clawloop.envs.registry import find_builder, spec_of
@@ -29,8 +30,7 @@ class Setup:
     needs: Needs
 
     def clients(self, *, learning: bool = True) -> dict[Role, LLMClientConfig]:
-        reflector: list[Role] = ["reflector"] if learning and self.config.learns_playbook else []
-        return self.config.clients_for([*self.needs.roles, *reflector])
+        return self.config.clients_for(_roles(self.config, self.needs) if learning else self.needs.roles)
 
 
 def validate_config(config: TrainConfig) -> None:
@@ -40,12 +40,13 @@ def validate_config(config: TrainConfig) -> None:
 
 def load_config(path: str | PathLike[str], overrides: Sequence[str] = ()) -> TrainConfig:
     """A valid config from a YAML or JSON file, or from a run directory, with `key=value` overrides."""
-    refuse_if_served(Path(path))
+    refuse_if_served(expand_home(path))
     return check_draft(draft_of(path, overrides)).config
 
 
 def draft_of(path: str | PathLike[str], overrides: Sequence[str] = ()) -> Draft:
-    file = Path(path, CONFIG) if Path(path).is_dir() else Path(path)
+    if (file := expand_home(path)).is_dir():
+        file /= CONFIG
     if file.name == CONFIG and is_run(file.parent):  # the run may have been moved since it was written
         overrides = [f"output_dir={_quoted(str(file.parent))}", *overrides]
         for folder in RunDir(file.parent).manifest.module_folders:
@@ -67,8 +68,7 @@ def check_draft(draft: Draft) -> Setup:
             config.env_config = env_config.model_dump(by_alias=True)
         if not needs.examples:
             config.playbook.max_examples = 0
-        reflector: list[Role] = ["reflector"] if config.learns_playbook else []
-        draft.problems += agent_conflicts(config, [*needs.roles, *reflector])
+        draft.problems += agent_conflicts(config, _roles(config, needs))
         draft.problems += _training_conflicts(config, needs)
         draft.problems += _cluster_conflicts(config, needs)
     if draft.problems or config is None or builder is None:
@@ -76,9 +76,14 @@ def check_draft(draft: Draft) -> Setup:
     return Setup(config, builder, env_config, needs)
 
 
+def _roles(config: TrainConfig, needs: Needs) -> Sequence[Role]:
+    """Those that a training run calls, besides the task's."""
+    return [*needs.roles, "reflector"] if config.learns_playbook else needs.roles
+
+
 def _check_environment(draft: Draft) -> tuple[Builder | None, BaseModel | None, Needs]:
     name, settings = draft.data.get("env_type"), draft.data.get("env_config")
-    if not (name and isinstance(name, str)) or ("env_type",) in draft.unresolved:
+    if not isinstance(name, str) or ("env_type",) in draft.faulty:
         return None, None, Needs()
     try:
         builder = find_builder(name)
@@ -143,4 +148,4 @@ def _training_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+    return "'" + escape(text).replace("'", "''") + "'"

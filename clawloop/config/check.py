@@ -1,6 +1,7 @@
 """Checking a draft against a model, and saying every problem in the user's terms."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -8,13 +9,14 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from clawloop.config.draft import Draft, KeyPath, dotted
-from clawloop.config.fields import is_secret
+from clawloop.config.draft import Draft, KeyPath, dotted, map_strings
+from clawloop.config.secrets import is_secret
 from clawloop.core.errors import did_you_mean
 from clawloop.core.messages import shorten
 
 M = TypeVar("M", bound=BaseModel)
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -37,16 +39,21 @@ def check(model: type[M], data: Any, draft: Draft, at: KeyPath = ()) -> M | None
     If it has any, the result is built from what is left without the bad keys, where that is possible,
     so that checks across keys can report in the same breath.
     """
+
+    def check_text(path: KeyPath, text: str) -> None:
+        if _SURROGATE.search(text):  # YAML cannot hold one, so the stored config could not be read back
+            draft.problems.append(f"{dotted(path)}: holds a broken character; write it again in UTF-8")
+
+    map_strings(data, check_text, at)
     try:
         return model.model_validate(data, context=draft.origin)
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
     rest = copy.deepcopy(data)
-    said: set[KeyPath] = set(draft.unresolved)
     for error in errors:
         path = _path_in(data, error)
-        if (*at, *path) not in said or error["type"] == "value_error":  # a union fails once per member
-            said.add((*at, *path))
+        if (*at, *path) not in draft.faulty or error["type"] == "value_error":  # a union fails once a member
+            draft.faulty.add((*at, *path))
             problem = _explain(error, model, path, (*at, *path) in draft.from_variables)
             draft.problems.append(f"{dotted((*at, *path)) or 'config'}: {problem}")
         _remove(rest, path)

@@ -15,6 +15,9 @@ MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 32
 MAX_NODES = 50_000
 
+_PASTED = {"\xa0": "replace its no-break spaces with plain ones", "```": "remove the code fence"}
+"""What a config picks up on its way from a web page or a chat, and what to do about it."""
+
 
 class _Pairs(list[tuple[str, Any]]):
     """A JSON object before its repeated keys are lost."""
@@ -29,7 +32,8 @@ def read_document(path: Path, problems: list[str]) -> dict[str, Any]:
         else:
             data = parse_yaml(text, problems)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}; fix the JSON") from None
+        remedy = _remedy(text, error.lineno, "fix the JSON, which allows no comment or trailing comma")
+        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}; {remedy}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}") from None
     if not isinstance(data, dict):
@@ -48,9 +52,15 @@ def parse_yaml(text: str, problems: list[str]) -> Any:
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = str(error.problem).split(". ")[0]
-        raise ValueError(f"line {line}: {problem}; indent with spaces, and quote text with : or #") from None
+        remedy = _remedy(text, line, "indent with spaces, not tabs, and quote text with : or #")
+        raise ValueError(f"line {line}: {problem}; {remedy}") from None
     except (yaml.YAMLError, TypeError) as error:
         raise ValueError(f"not valid YAML ({str(error).splitlines()[0]})") from None
+
+
+def _remedy(text: str, line: int, otherwise: str) -> str:
+    near = "".join(text.splitlines()[max(0, line - 2) : line])  # a parser may notice only on the next line
+    return next((remedy for mark, remedy in _PASTED.items() if mark in near), otherwise)
 
 
 def _check_size(text: str, loader: Any) -> None:

@@ -10,7 +10,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from clawloop.config.document import parse_yaml, read_document
-from clawloop.config.fields import Origin, is_secret
+from clawloop.config.fields import Origin
+from clawloop.config.secrets import is_secret
 from clawloop.core.imports import make_importable
 
 KeyPath = tuple[str | int, ...]
@@ -26,7 +27,7 @@ class Draft:
     data: dict[str, Any]
     origin: Origin | None = None
     problems: list[str] = field(default_factory=list)
-    unresolved: set[KeyPath] = field(default_factory=set)
+    faulty: set[KeyPath] = field(default_factory=set)
     """Keys whose problem is already listed."""
     from_variables: set[KeyPath] = field(default_factory=set)
 
@@ -40,12 +41,16 @@ def escape(text: str) -> str:
     return _INTERPOLATION.sub(lambda found: found[1] * 2 + r"\${", text)
 
 
-def map_strings(value: Any, change: Callable[[KeyPath, str], Any], path: KeyPath = ()) -> Any:
+def map_leaves(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
     if isinstance(value, dict):
-        return {key: map_strings(item, change, (*path, key)) for key, item in value.items()}
+        return {key: map_leaves(item, change, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [map_strings(item, change, (*path, index)) for index, item in enumerate(value)]
-    return change(path, value) if isinstance(value, str) else value
+        return [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)]
+    return change(path, value)
+
+
+def map_strings(value: Any, change: Callable[[KeyPath, str], Any], path: KeyPath = ()) -> Any:
+    return map_leaves(value, lambda at, leaf: change(at, leaf) if isinstance(leaf, str) else leaf, path)
 
 
 def read_draft(file: Path, overrides: Sequence[str] = ()) -> Draft:
@@ -102,13 +107,16 @@ def _merge(base: Any, update: Any) -> Any:
 
 def resolve_draft(draft: Draft) -> Draft:
     def fail(path: KeyPath, problem: str) -> None:
-        draft.unresolved.add(path)
+        draft.faulty.add(path)
         draft.problems.append(f"{dotted(path)}: {problem}")
 
     def prepare(path: KeyPath, text: str) -> str:
         if "${" not in text:
             return text
-        if is_secret(path[-1], text) and "oc.env" in text:
+        key = next(
+            (part for part in reversed(path) if isinstance(part, str)), None
+        )  # a list's, for its items
+        if is_secret(key, text) and "oc.env" in text:
             return escape(text)  # read when it is used, so that checking a config needs no key
         try:
             OmegaConf.create([text])
@@ -118,7 +126,7 @@ def resolve_draft(draft: Draft) -> Draft:
         return text
 
     def resolve(path: KeyPath, text: str) -> Any:
-        if "${" not in text or path in draft.unresolved:
+        if "${" not in text or path in draft.faulty:
             return text
         if text.startswith("${oc.env"):
             draft.from_variables.add(path)

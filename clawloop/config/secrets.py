@@ -1,32 +1,90 @@
-"""Keeping keys out of config data that leaves this process."""
+"""Secrets in a config: which values are, reading them when they are used, and keeping them out of copies."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic import SecretStr
 
-from clawloop.config.draft import KeyPath
-from clawloop.config.fields import env_reference, is_secret
+from clawloop.core.errors import ConfigError
+
+_SECRET_NAME = re.compile(
+    r"((api|secret|access|private).?keys?|secret|password|authorization"
+    r"|(?<!eos_|bos_|pad_|end_)(?<!stop_)token)$"
+)
+_ENV_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*(?:,\s*(.*?)\s*)?\}")
 
 
-def secrets_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, SecretStr]]:
-    if secret := as_secret(value, path[-1] if path else None):
-        yield path, secret
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from secrets_in(item, (*path, key))
+def is_secret(key: object, value: object = None) -> bool:
+    """Its `${oc.env:…}` then stays unresolved until it is used, and its value is never stored or shown.
+
+    A name like `service_key` may as well be a column's, so it counts only if it is read from a variable.
+    """
+    name = str(key).lower()
+    from_variable = isinstance(value, str) and "oc.env" in value
+    return bool(_SECRET_NAME.search(name)) or (
+        from_variable and name.endswith(("key", "auth", "credentials"))
+    )
 
 
-def without_secrets(value: Any, key: object = None) -> Any:
-    """A copy in which each secret is the `${oc.env:…}` that it came from, or else None."""
-    if secret := as_secret(value, key):
-        return env_reference(secret)
+def reveal(secret: SecretStr, key: str) -> str:
+    """The secret's value, with the variables that it names read now."""
+
+    def read(reference: re.Match[str]) -> str:
+        name, default = reference.groups()
+        if (value := os.environ.get(name, default and default.strip("'\""))) is None:
+            raise ConfigError(f"{key}: the variable {name} is not set; export {name}=…")
+        return "" if value == "null" else value
+
+    value = _ENV_REFERENCE.sub(read, secret.get_secret_value()).strip()
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"{key}: holds a line break or a character that no key has; copy it again")
+    return value
+
+
+def reveal_within(value: Any, path: str) -> Any:
+    """Free-form settings with their secrets' variables read, for code that knows nothing of `reveal`."""
     if isinstance(value, dict):
-        return {name: without_secrets(item, name) for name, item in value.items()}
-    return [without_secrets(item) for item in value] if isinstance(value, list) else value
+        return {key: reveal_within(item, f"{path}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [reveal_within(item, path) for item in value]
+    if (secret := _as_secret(value, path)) is None or not _ENV_REFERENCE.search(secret.get_secret_value()):
+        return value
+    return SecretStr(reveal(secret, path)) if value is secret else reveal(secret, path)
 
 
-def as_secret(value: object, key: object) -> SecretStr | None:
+def env_reference(secret: SecretStr) -> str | None:
+    """The `${oc.env:…}` that a secret came from, without a default: the only form that may be stored."""
+    reference = re.fullmatch(f"(Bearer |){_ENV_REFERENCE.pattern}", secret.get_secret_value())
+    return f"{reference[1]}${{oc.env:{reference[2]}}}" if reference else None
+
+
+def secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], SecretStr]]:
+    """Each secret, with the keys that lead to it."""
+    if secret := _as_secret(value, path[-1] if path else None):
+        yield path, secret
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from secrets_in(item, (*path, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item, path)
+
+
+def without_secrets(value: Any, other: Callable[[Any], Any] = lambda leaf: leaf, key: object = None) -> Any:
+    """A copy in which each secret is the `${oc.env:…}` that it came from, or else None.
+
+    Every other leaf is passed through `other`.
+    """
+    if (secret := _as_secret(value, key)) is not None:
+        return env_reference(secret) if secret else ""
+    if isinstance(value, dict):
+        return {name: without_secrets(item, other, name) for name, item in value.items()}
+    return [without_secrets(item, other, key) for item in value] if isinstance(value, list) else other(value)
+
+
+def _as_secret(value: object, key: object) -> SecretStr | None:
     if isinstance(value, str) and is_secret(key, value):
         return SecretStr(value)
     return value if isinstance(value, SecretStr) else None

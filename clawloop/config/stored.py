@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from clawloop.config.check import as_data, nested_types
 from clawloop.config.draft import dotted, escape
-from clawloop.config.fields import MAY_CHANGE, env_reference, is_secret
-from clawloop.config.secrets import as_secret
+from clawloop.config.fields import MAY_CHANGE
+from clawloop.config.secrets import is_secret, without_secrets
 
 
 class _Dumper(yaml.SafeDumper):
@@ -35,14 +35,14 @@ def to_yaml(config: BaseModel) -> str:
     )
 
 
-def _storable(value: Any, key: object = None) -> Any:
-    if (secret := as_secret(value, key)) is not None:
-        return env_reference(secret)
+def _storable(value: Any) -> Any:
+    return without_secrets(value, _as_yaml)
+
+
+def _as_yaml(value: Any) -> Any:
     match value:
-        case dict():
-            return {name: _storable(item, name) for name, item in value.items()}
-        case list() | tuple():
-            return [_storable(item) for item in value]
+        case tuple():
+            return _storable(list(value))
         case set() | frozenset():
             return sorted(map(_storable, value))
         case None | bool() | int() | float():
@@ -51,21 +51,17 @@ def _storable(value: Any, key: object = None) -> Any:
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: bool = False) -> Iterator[str]:
-    """The dotted keys that differ, leaving out those marked `MAY_CHANGE` unless `everything`."""
+    """The dotted keys that differ, leaving out secrets, and those marked `MAY_CHANGE` unless `everything`."""
+    if isinstance(new, SecretStr) or (path and is_secret(path[-1])):
+        return
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):
-        fields = type(new).model_fields
-        for name, field in fields.items():
-            if is_secret(name):
-                continue
-            if everything or not any(
-                mark is MAY_CHANGE for mark in (*field.metadata, *nested_types(field.annotation))
-            ):
+        for name, field in type(new).model_fields.items():
+            if everything or MAY_CHANGE not in (*field.metadata, *nested_types(field.annotation)):
                 yield from differences(
                     getattr(old, name, None), getattr(new, name), (*path, name), everything=everything
                 )
     elif isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            if not is_secret(key):
-                yield from differences(old.get(key), new.get(key), (*path, key), everything=everything)
+            yield from differences(old.get(key), new.get(key), (*path, key), everything=everything)
     elif _storable(old) != _storable(new):
         yield dotted(path)

@@ -9,6 +9,10 @@ from pathlib import Path
 from clawloop.core.errors import ConfigError, MissingFile, RunFailed
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """UTF-8 or UTF-16 with or without a BOM, or else Windows-1252. Line ends are left as they are."""
     try:

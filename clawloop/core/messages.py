@@ -15,18 +15,31 @@ _JSON_START = re.compile(r'\{\s*["}]|\[')
 _MAX_JSON_FAILURES = 200
 
 
-def text_of(message: Message) -> str:
-    """A message's content as text, with a marker in place of each image or other part."""
-    content = message.get("content")
-    if isinstance(content, list):
-        return "\n".join(part.get("text") or f"[{part.get('type')}]" for part in content)
-    return str(content or "")
+def text_of(message: Message, *, markers: bool = True) -> str:
+    """A message's content as text. An image or other part becomes a marker, or is left out."""
+    if not isinstance(content := message.get("content"), list):
+        return str(content or "")
+    texts = []
+    for part in content:
+        match part:
+            case {"text": str(text)} | str(text):
+                texts.append(text)
+            case {"type": kind} if markers:
+                texts.append(f"[{kind}]")
+    return "\n".join(texts)
+
+
+def calls_of(message: Message) -> Iterator[str]:
+    """Each tool call, as `name(arguments)`."""
+    for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+        match call:
+            case {"function": dict(function)}:
+                yield f"{function.get('name')}({function.get('arguments')})"
 
 
 def render(message: Message) -> str:
     """A message as a line of a transcript, tool calls included."""
-    functions = [call.get("function", {}) for call in message.get("tool_calls") or []]
-    calls = [f"[calls {function.get('name')}({function.get('arguments')})]" for function in functions]
+    calls = [f"[calls {call}]" for call in calls_of(message)]
     return f"{message.get('role')}: " + " ".join(filter(None, [text_of(message), *calls]))
 
 

@@ -12,8 +12,9 @@ import httpx2
 import openai
 from pydantic import SecretStr
 
-from clawloop.config.fields import reveal, reveal_within
+from clawloop.config.fields import check_url
 from clawloop.config.llm import LLMClientConfig
+from clawloop.config.secrets import reveal, reveal_within, secrets_in
 from clawloop.core.errors import ClawloopError, ConfigError, EpisodeError, RunFailed
 from clawloop.core.messages import shorten
 from clawloop.llm.protocol import (
@@ -55,14 +56,25 @@ def find_key(role: str, config: LLMClientConfig) -> str:
     return reveal(SecretStr(os.environ[variable]), variable)
 
 
+def _find_address(config: LLMClientConfig) -> str:
+    try:
+        return check_url(config.endpoint.address)
+    except ValueError as error:  # an api_base has been checked already
+        raise ConfigError(f"OPENAI_BASE_URL: {error}") from None
+
+
 class ApiBackend:
     def __init__(self, role: str, config: LLMClientConfig) -> None:
         self._role = role
         self._config = config
         self._key = find_key(role, config)
-        self._address = config.endpoint.address
+        self._address = _find_address(config)
         self._sampling = config.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
         self._extra_body = reveal_within(config.extra_body, f"llm_clients.{role}.extra_body")
+        in_body = [
+            reveal_within(secret, "").get_secret_value() for _, secret in secrets_in(config.extra_body)
+        ]
+        self._secrets = [secret for secret in (self._key, *in_body) if secret]
         self._has_answered = False
         self._sdk = openai.AsyncOpenAI(
             api_key=self._key or "none",
@@ -169,6 +181,6 @@ class ApiBackend:
             text = str(response.json()["error"]["message"])
         except (ValueError, LookupError, TypeError, RecursionError):
             text = response.text
-        if self._key:
-            text = text.replace(self._key, "[key]")
+        for secret in self._secrets:  # a refusal may quote the request
+            text = text.replace(secret, "[key]")
         return shorten(" ".join(text.split()), 300).rstrip(".")

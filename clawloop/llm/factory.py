@@ -30,7 +30,7 @@ def make_backend(role: str, config: LLMClientConfig, others: list[Backend]) -> B
     if config.dry_run_role is not None:
         return MockBackend(config.dry_run_role)
     if config.provider == "local":
-        require_extra("local", "provider: local", "torch", "transformers", "peft")
+        require_extra("local", "provider: local", "torch", "transformers")
         from clawloop.llm.local.backend import LocalBackend
 
         return LocalBackend(config, others)

@@ -69,7 +69,7 @@ class Reply:
         turn: Turn | None = None,
     ) -> "Reply":
         """Read an assistant message as servers really send it."""
-        _, content = split_thinking(text_of(message) or message.get("refusal") or "")
+        _, content = split_thinking(text_of(message, markers=False) or message.get("refusal") or "")
         content = content.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
         sent = [_normalise_call(call, n) for n, call in enumerate(message.get("tool_calls") or [])]
         calls = [

@@ -89,6 +89,7 @@ def test_all_problems_come_at_once_each_with_its_path_and_nearest_name():
         ("n_iterations", "an override is key=value"),
         ("seed=${oc.env:CLAWLOOP_UNSET}", "CLAWLOOP_UNSET is not set"),
         ("system_prompt=a ${ b", "backslash"),
+        pytest.param("system_prompt=caf\udce9", "write it again in UTF-8", id="not UTF-8"),
     ],
 )
 def test_each_problem_names_its_remedy(override, expected):
@@ -106,6 +107,20 @@ def test_repeated_keys_are_found_at_depth_and_in_json():
 def test_a_file_saved_on_windows_reads_like_a_clean_one(encoding):
     text = BASE + "system_prompt: Café\n"
     assert load(text.replace("\n", "\r\n").encode(encoding)) == load(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "remedy"),
+    [
+        ("a.yaml", BASE.replace(": ", ":\xa0", 1), "no-break spaces"),
+        ("a.yaml", BASE.replace("  ", "\t"), "not tabs"),
+        ("a.yaml", f"```yaml\n{BASE}```", "remove the code fence"),
+        ("a.json", "```json\n{}\n```", "remove the code fence"),
+        ("a.json", '{"seed": 1,}', "trailing comma"),
+    ],
+)
+def test_a_pasted_config_that_cannot_be_parsed_says_why(name, text, remedy):
+    assert remedy in problems(text, name=name)[0]
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
@@ -154,6 +169,11 @@ def test_a_key_in_free_form_settings_is_not_stored_either(monkeypatch, name):
     stored = to_yaml(load(BASE, f"llm_clients.task.extra_body.{name}=Bearer ${{oc.env:K}}"))
     assert "SECRET" not in stored
     assert f"{name}: Bearer ${{oc.env:K}}" in stored
+
+
+def test_a_list_of_keys_is_stored_like_one_key():
+    stored = to_yaml(load(BASE, "llm_clients.task.extra_body.api_keys=[sk-SECRET, '${oc.env:NOT_SET}']"))
+    assert load(stored).llm_clients["task"].extra_body == {"api_keys": [None, "${oc.env:NOT_SET}"]}
 
 
 def test_an_override_changes_one_key_and_keeps_prose_as_text():

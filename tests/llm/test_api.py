@@ -134,6 +134,23 @@ def test_a_lasting_refusal_is_named_and_not_retried(model_server, status, messag
     assert len(server.bodies) == 1
 
 
+def test_a_refusal_that_quotes_the_request_shows_none_of_its_keys(model_server, monkeypatch):
+    monkeypatch.setenv("K", "SECRET-1")
+    server = model_server(lambda body: refusal(422, str(body)))
+    error = ask(server, extra_body={"search": {"service_key": "${oc.env:K}", "api_keys": ["SECRET-2"]}})
+    assert server.bodies[0]["search"] == {"service_key": "SECRET-1", "api_keys": ["SECRET-2"]}
+    assert "{'service_key': '[key]', 'api_keys': ['[key]']}" in str(error)
+
+
+@pytest.mark.parametrize("address", ["{host}", "http://me:SECRET@{host}"])
+def test_an_address_from_the_environment_is_checked_like_an_api_base(model_server, monkeypatch, address):
+    server = model_server(str)
+    monkeypatch.setenv("OPENAI_BASE_URL", address.format(host=server.url.removeprefix("http://")))
+    with pytest.raises(ConfigError, match=r"^OPENAI_BASE_URL: must") as refused:
+        ask(server, api_base=None, api_key="k")
+    assert "SECRET" not in str(refused.value)
+
+
 def test_a_dead_server_fails_the_run(model_server):
     server = model_server(str)
     server.stop()
@@ -168,6 +185,8 @@ def test_refused_parameters_are_readjusted(model_server):
         ("hm</think>4", "4"),
         ("<think>never closed", ""),
         ([{"type": "text", "text": "4"}], "4"),
+        ([{"type": "text", "text": ""}], ""),
+        ([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "4"}], "4"),
         ("\ud83d4", "?4"),
     ],
 )
