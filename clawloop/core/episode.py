@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from clawloop.core.messages import Message
 from clawloop.core.task import Split
@@ -52,7 +52,7 @@ class Episode(BaseModel):
     """Version of the whole agent: system prompt, playbook and weights."""
     playbook: str
     weights: str | None = None
-    reward: float | None = None
+    reward: FiniteFloat | None = None
     error: str | None = None
     feedback: str = ""
     metrics: dict[str, Any] = Field(default_factory=dict)

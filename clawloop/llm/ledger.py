@@ -5,11 +5,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, NamedTuple, Protocol
 
+from pydantic import BaseModel, FiniteFloat
+
 from clawloop.config.train import BudgetConfig
 from clawloop.core.episode import Usage
 from clawloop.core.errors import BudgetExhausted
 
 Record = dict[str, Any]
+
+
+class Call(BaseModel, defer_build=True):
+    """A record of the ledger's journal: a request about to be sent, or what its reply cost."""
+
+    role: str = ""
+    seconds: FiniteFloat
+    usage: Usage
 
 
 class Cost(NamedTuple):
@@ -47,9 +57,9 @@ class Ledger:
     def attach(self, earlier: Iterable[Record], journal: Callable[[Record], object]) -> None:
         """Count the records of earlier sittings, and write this one's to `journal`."""
         seconds = 0.0
-        for record in earlier:
-            seconds = record["seconds"]
-            self.usage += Usage(**record["usage"])
+        for call in map(Call.model_validate, earlier):
+            seconds = call.seconds
+            self.usage += call.usage
         self._started = time.monotonic() - seconds
         self._journal = journal
 
@@ -62,7 +72,7 @@ class Ledger:
         amounts = zip(Cost._fields, Cost(calls, tokens, usd), self.spent, self.reserve, strict=True)
         for name, wanted, spent, reserved in amounts:
             if (cap := getattr(self.budget, f"max_{name}")) is not None and spent + wanted + reserved > cap:
-                raise BudgetExhausted(f"budget.max_{name} ({cap:g}) is spent")
+                raise BudgetExhausted(f"budget.max_{name} ({cap:,.15g}) is spent")
 
     async def admit(self, role: str) -> None:
         self.require(calls=1, tokens=1)

@@ -31,9 +31,9 @@ def match(first: Survey, run: Survey) -> Match:
     if ours != theirs:
         return Match(
             run,
-            obstacle=f"Their {run.split} tasks differ: {len(ours & theirs):,} of its {len(ours):,} are among "
-            f"the {len(theirs):,} of {first.name}. Runs on the same data with the same splits and "
-            "splits.seed hold out the same tasks.",
+            obstacle=f"Their {run.split} tasks differ: it has {len(ours):,}, {first.name} has "
+            f"{len(theirs):,}, and they share {len(ours & theirs):,}. Runs on the same data with the same "
+            "splits and splits.seed hold out the same tasks.",
         )
     if unscored := [each.name for each in (first, run) if not each.after]:
         return Match(run, obstacle=f"There is no final score for {' or '.join(unscored)}.")

@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from clawloop.core.files import write_atomically
 from clawloop.core.messages import shorten
+from clawloop.core.wording import counted
 from clawloop.report import comparison, single, transcripts
 from clawloop.report.survey import Survey
 
@@ -71,7 +72,7 @@ def _templates() -> Environment:
         "reward": lambda value: _figure(value, "z,.3f"),
         "signed": lambda value: _figure(value, "+z,.3f"),
         "n": lambda value: _figure(value, ","),
-        "of": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
+        "of": counted,
         "usd": lambda value: f"${value:,.{2 if value >= 1 else 4}f}" if value else "–",
         "duration": _duration,
         "tick": _tick,

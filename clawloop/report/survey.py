@@ -2,27 +2,23 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import FiniteFloat
 
 from clawloop.agent.playbook import Entry
 from clawloop.agent.policy import Policy
 from clawloop.config.document import read_document
-from clawloop.core.episode import Usage
-from clawloop.core.errors import ConfigError
+from clawloop.core.episode import Episode, Usage
 from clawloop.core.messages import Message
-from clawloop.core.task import Split, Task
+from clawloop.core.task import Split
 from clawloop.learn.gate import Verdict
 from clawloop.learn.measure import Measurement, Played
 from clawloop.runs import directory as names
-from clawloop.runs.journal import read_records
+from clawloop.runs.journal import read_as
 from clawloop.runs.result import EpisodeCount, Result, Score, Stored
-
-S = TypeVar("S", bound=Stored)
 
 MAX_REJECTED = 100
 MAX_CAUSES = 50
@@ -35,8 +31,8 @@ class Step(Stored):
     """A line of metrics.jsonl."""
 
     step: int
-    train_reward: float | None = None
-    val_reward: float | None = None
+    train_reward: FiniteFloat | None = None
+    val_reward: FiniteFloat | None = None
     calls: int = 0
     note: str | None = None
 
@@ -56,23 +52,10 @@ class Edit(Stored):
     """The edits that were tried as one, and share this evidence."""
     reason: str = ""
 
-
-class _Call(Stored):
-    role: str
-    seconds: float
-    usage: Usage
-
-
-class _Episode(Stored):
-    """Of a line of episodes.jsonl, the part that is read for every one."""
-
-    task_id: str
-    split: Split
-    policy: str
-    sample: int = 0
-    attempt: int = 0
-    reward: float | None = None
-    error: str | None = None
+    @property
+    def change(self) -> tuple[object, ...]:
+        """The same for each try of one edit. An addition gets its id only when it is kept."""
+        return self.op, None if self.op == "add" else self.id, self.text, self.messages, self.weights
 
 
 Trials = dict[str, dict[int, tuple[float, int]]]
@@ -95,26 +78,17 @@ class Survey:
 
     def __init__(self, path: Path, name: str) -> None:
         run = names.RunDir(path)
-        if not (path / names.CONFIG).is_file():
-            raise ConfigError(f"{path}: the run has not stored its {names.CONFIG} yet; let it start first")
-        self.path, self.name = path, name
+        self.path, self.name, self.settings = path, name, run.settings()
         # The result is read first: a run that ends meanwhile is then shown as unfinished, never as torn.
         self.result: Result | None = run.result()
         self.policy: Policy = run.policy()
         self.inherited = run.checkpoint().start.entries
         self.config: dict[str, Any] = read_document(path / names.CONFIG, [])
-        self.steps = [step for _, step in self._read(names.METRICS, Step)]
+        self.steps = [step for _, step in read_as(path / names.METRICS, Step.model_validate)]
         self._read_edits()
-        self._read_calls()
+        self._read_calls(run)
         self._read_episodes()
-        self._read_tasks()
-
-    @property
-    def model(self) -> str:
-        match self.config:
-            case {"llm_clients": {"task": {"model": str(model)}}}:
-                return model
-        raise ConfigError(f"{self.path / names.CONFIG}: damaged, as it names no task model; restore it")
+        self.tasks = run.tasks(self.split)
 
     @property
     def baseline(self) -> Score | None:
@@ -153,20 +127,25 @@ class Survey:
         shown = {id(self.evidence_for(learned)) for learned in in_force}
         return [edit for edit in self.kept if id(edit) not in shown]
 
+    def kept_later(self, edit: Edit) -> Edit | None:
+        """The try that kept an edit after it was rejected: against a later agent, or in other company."""
+        retries = (each for each in self.kept if each.step >= edit.step and each.change == edit.change)
+        return next(retries, None) if edit.verdict == "rejected" else None
+
     def _read_edits(self) -> None:
         self.kept: list[Edit] = []
         self.rejected: deque[Edit] = deque(maxlen=MAX_REJECTED)
         self.n_rejected = self.n_judged = 0
-        for _, edit in self._read(names.EDITS, Edit):
+        for _, edit in read_as(self.path / names.EDITS, Edit.model_validate):
             (self.kept if edit.verdict == "kept" else self.rejected).append(edit)
             self.n_rejected += edit.verdict != "kept"
             self.n_judged += edit.evidence is not None
         self._last_kept = {(e.id or e.weights, e.text): e for e in self.kept if e.op != "remove"}
 
-    def _read_calls(self) -> None:
+    def _read_calls(self, run: names.RunDir) -> None:
         by_role: dict[str, Usage] = defaultdict(Usage)
         self.seconds = 0.0
-        for _, call in self._read(names.CALLS, _Call):
+        for call in run.read_calls():
             by_role[call.role] += call.usage
             self.seconds = call.seconds
         self.usage_by_role = dict(by_role)
@@ -178,7 +157,7 @@ class Survey:
         self._first_policy: str | None = None
         trials: dict[tuple[str, Split], Trials] = defaultdict(lambda: defaultdict(dict))
         final, has_practised, repeats, total = self.policy.version, False, 1, 0
-        for offset, episode in self._read(names.EPISODES, _Episode):
+        for offset, episode in read_as(self.path / names.EPISODES, Episode.model_validate):
             total += 1
             if episode.reward is None:
                 self._count_error(episode)
@@ -201,23 +180,9 @@ class Survey:
         self.before: Trials = dict(trials[self._first_policy or "", self.split])
         self.after: Trials = dict(trials[final, self.split]) if self.final else {}
 
-    def _count_error(self, episode: _Episode) -> None:
+    def _count_error(self, episode: Episode) -> None:
         self.episodes.errors += 1
         error = episode.error or "no reward"
         key = _PARTICULARS.sub("", error)
         if key in self._causes or len(self._causes) < MAX_CAUSES:
             self._causes.setdefault(key, Cause(error, episode.task_id)).by_split[episode.split] += 1
-
-    def _read_tasks(self) -> None:
-        file = self.path / names.TASKS
-        try:
-            self.tasks = [Task(**row) for _, row in read_records(file) if row["split"] == self.split]
-        except (TypeError, KeyError):
-            raise ConfigError(f"{file}: damaged, as a line is no task; restore it") from None
-
-    def _read(self, name: str, model: type[S]) -> Iterator[tuple[int, S]]:
-        for number, (offset, record) in enumerate(read_records(self.path / name), 1):
-            try:
-                yield offset, model.model_validate(record)
-            except ValidationError:
-                raise ConfigError(f"{self.path / name}, line {number}: damaged; delete that line") from None

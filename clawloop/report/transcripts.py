@@ -1,16 +1,16 @@
 """The tasks that one agent did better or worse on than another, with a bounded number of transcripts."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from clawloop.core.messages import Message, shorten, text_of
+from clawloop.core.messages import Message, calls_of, shorten, text_of
 from clawloop.core.task import Task
 from clawloop.report.survey import Trials
 from clawloop.runs.directory import EPISODES
 from clawloop.runs.images import with_images_inline
+from clawloop.runs.journal import record_at
 
 MAX_TASKS = 20
 """Of those that rose, and as many of those that fell."""
@@ -96,7 +96,11 @@ def changes_between(tasks: list[Task], before: Side, after: Side) -> Changes:
 def lines_of(messages: list[Message]) -> list[Line]:
     limit = TRANSCRIPT_CHARS // max(2, len(messages))
     return [
-        Line(str(message.get("role")), shorten(_text(message), limit), shorten(_calls(message), limit))
+        Line(
+            role=str(message.get("role")),
+            text=shorten(text_of(message).replace("[image_url]", "[image]"), limit),
+            calls=shorten("\n".join(calls_of(message)), limit),
+        )
         for message in messages
     ]
 
@@ -112,9 +116,7 @@ class _Reader:
     def read(self, side: Side, task: Task, *, best: bool) -> Transcript:
         samples = side.trials[task.id].values()
         _, offset = max(samples) if best else min(samples)
-        with (side.home / EPISODES).open("rb") as file:
-            file.seek(offset)
-            episode = json.loads(file.readline())
+        episode = record_at(side.home / EPISODES, offset)
         messages = episode.get("messages", [])
         left_out = max(0, len(messages) - MAX_MESSAGES)
         del messages[MAX_MESSAGES // 2 : MAX_MESSAGES // 2 + left_out]
@@ -136,28 +138,8 @@ class _Reader:
 
 def _image_urls(message: Message) -> list[str]:
     urls = []
-    for part in _parts(message, "content"):
+    for part in parts if isinstance(parts := message.get("content"), list) else ():
         match part:
             case {"image_url": {"url": str(url)}}:
                 urls.append(url)
     return urls
-
-
-def _text(message: Message) -> str:
-    try:
-        return text_of(message).replace("[image_url]", "[image]")
-    except (AttributeError, TypeError):  # an environment's own form of content
-        return str(message["content"])
-
-
-def _calls(message: Message) -> str:
-    calls = []
-    for call in _parts(message, "tool_calls"):
-        match call:
-            case {"function": {"name": name, "arguments": arguments}}:
-                calls.append(f"{name}({arguments})")
-    return "\n".join(calls)
-
-
-def _parts(message: Message, key: str) -> list[Any]:
-    return parts if isinstance(parts := message.get(key), list) else []

@@ -1,21 +1,24 @@
 """Reading a run directory, which may be another process's and still growing."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
-from clawloop.config.draft import read_draft
+from clawloop.config.document import read_document
+from clawloop.config.draft import Draft, resolve_draft
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import read_text
-from clawloop.core.task import Task
+from clawloop.core.files import expand_home, read_text
+from clawloop.core.task import SPLITS, Split, Task
+from clawloop.llm.ledger import Call
 from clawloop.runs.checkpoint import Checkpoint
-from clawloop.runs.journal import read_records
+from clawloop.runs.journal import Record, read_as
 from clawloop.runs.result import FORMAT, Result, Stored
 
 M = TypeVar("M", bound=BaseModel)
@@ -43,6 +46,16 @@ class Manifest(Stored):
     """Where the user's own environment or grader was found, to look for it there again."""
 
 
+class Settings(Stored):
+    """Of config.yaml, what can be used without the run's environment, data or keys."""
+
+    model: str = Field(validation_alias=AliasPath("llm_clients", "task", "model"))
+    system_prompt: str = ""
+    mode: str = "harness_learning"
+    env_type: str | None = None
+    """A served directory has none."""
+
+
 def is_run(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
@@ -62,11 +75,18 @@ class RunDir:
             raise ConfigError(f"{path}: not a run directory (it has no {MANIFEST}); check the path")
         if manifest.format > FORMAT:
             raise ConfigError(f"{path}: written in format {manifest.format} by a newer clawloop; upgrade it")
-
         self.manifest = manifest
 
-    def tasks(self) -> list[Task]:
-        return [Task(**record) for _, record in read_records(self.path / TASKS)]
+    def settings(self) -> Settings:
+        if not (file := self.path / CONFIG).is_file():
+            raise ConfigError(f"{self.path}: the run has not stored its {CONFIG} yet; let it start first")
+        return _checked(resolve_draft(Draft(read_document(file, []))).data, Settings, file)
+
+    def tasks(self, split: Split | None = None) -> list[Task]:
+        return [task for _, task in read_as(self.path / TASKS, _task) if split in (None, task.split)]
+
+    def read_calls(self) -> Iterator[Call]:
+        return (call for _, call in read_as(self.path / CALLS, Call.model_validate))
 
     def checkpoint(self) -> Checkpoint:
         return self._read(STATE, Checkpoint) or Checkpoint()
@@ -76,19 +96,36 @@ class RunDir:
 
     def policy(self) -> Policy:
         """The agent that the run hands back."""
-        system_prompt = read_draft(self.path / CONFIG).data.get("system_prompt", "")
         weights = (self.result() or Result()).weights
-        return Policy(system_prompt, self._read(PLAYBOOK, Playbook) or Playbook(), weights)
+        return Policy(self.settings().system_prompt, self._read(PLAYBOOK, Playbook) or Playbook(), weights)
 
     def _read(self, name: str, model: type[M]) -> M | None:
         return read_model(file, model) if (file := self.path / name).is_file() else None
 
 
+def _task(record: Record) -> Task:
+    task = Task(**record)
+    if not isinstance(task.id, str) or task.split not in SPLITS:
+        raise ValueError("a stored task has an id and a split")
+    return task
+
+
 def read_model(file: Path, model: type[M]) -> M:
+    text = read_text(file, _MAX_JSON_BYTES)
     try:
-        return model.model_validate(json.loads(read_text(file, _MAX_JSON_BYTES)))
+        data = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{file}, line {error.lineno}: damaged; restore or mend it") from None
+        raise ConfigError(f"{file}, line {error.lineno}: damaged ({error.msg}); restore or mend it") from None
+    except (ValueError, RecursionError):
+        raise ConfigError(
+            f"{file}: damaged by a value that is too long or deep; restore or mend it"
+        ) from None
+    return _checked(data, model, file)
+
+
+def _checked(data: object, model: type[M], file: Path) -> M:
+    try:
+        return model.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the file"
@@ -100,5 +137,5 @@ def load(run_dir: str | PathLike[str]) -> Policy:
 
     `.weights` is the path of the PEFT folder, if the run handed one back.
     """
-    policy = RunDir(Path(run_dir)).policy()
-    return replace(policy, weights=policy.weights and str(Path(run_dir, policy.weights).absolute()))
+    policy = RunDir(path := expand_home(run_dir)).policy()
+    return replace(policy, weights=policy.weights and str((path / policy.weights).absolute()))

@@ -2,7 +2,7 @@
 
 from clawloop.core.episode import Episode
 from clawloop.runs.images import with_images_inline, with_images_stored
-from clawloop.runs.journal import Journal, read_records
+from clawloop.runs.journal import Journal, read_as, record_at
 from clawloop.runs.result import EpisodeCount
 
 
@@ -21,8 +21,8 @@ class EpisodeLog:
         self._home = journal.path.parent
         self._offsets: dict[int, int] = {}
         last_errors: list[int] = []
-        for offset, record in read_records(journal.path):
-            key = self._index(episode := Episode.model_validate(record), offset)
+        for offset, episode in read_as(journal.path, Episode.model_validate):
+            key = self._index(episode, offset)
             if episode.error is None:
                 last_errors.clear()
             else:
@@ -35,7 +35,7 @@ class EpisodeLog:
         return key in self._offsets
 
     def __getitem__(self, key: int) -> Episode:
-        episode = Episode.model_validate(self._journal.read(self._offsets[key]))
+        episode = Episode.model_validate(record_at(self._journal.path, self._offsets[key]))
         episode.messages = with_images_inline(episode.messages, self._home)
         return episode
 

@@ -10,11 +10,10 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from clawloop.agent.policy import Policy
-from clawloop.config.draft import read_draft
 from clawloop.core.errors import ConfigError, require_extra
 from clawloop.core.files import writing
 from clawloop.core.messages import render, text_of
-from clawloop.runs.directory import CONFIG, RunDir
+from clawloop.runs.directory import RunDir
 from clawloop.runs.skill import skill_file, skill_name
 
 Format = Literal["prompt", "messages", "skill", "peft", "merged"]
@@ -70,11 +69,10 @@ def export_adapter(run: RunDir, folder: Path) -> None:
 def export_merged(run: RunDir, folder: Path) -> None:
     adapter = _adapter_of(run)
     require_extra("local", "--format merged", "torch", "transformers")
-    base = read_draft(run.path / CONFIG).data["llm_clients"]["task"]["model"]
     with _new(folder) as draft:
         from clawloop.llm.local.merge import save_merged
 
-        save_merged(base, adapter, draft)
+        save_merged(run.settings().model, adapter, draft)
         _write(draft / MESSAGES_FILE, as_messages(run.policy()))
 
 

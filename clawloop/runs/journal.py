@@ -2,14 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import writing
 
+T = TypeVar("T")
 Record = dict[str, Any]
 
 _BLOCK = 2**16
@@ -27,6 +28,10 @@ def encode(record: object) -> bytes:
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Record]]:
+    return read_as(path, lambda record: {**record})
+
+
+def read_as(path: Path, parse: Callable[[Any], T]) -> Iterator[tuple[int, T]]:
     """Each whole line with its offset. A torn last line was never used, and is passed over."""
     if not path.exists():
         return
@@ -37,10 +42,18 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
                 return  # were it still being written, its rest would be read as a line of its own
             if line.strip():
                 try:
-                    yield offset, json.loads(line)
-                except ValueError:
-                    raise ConfigError(f"{path}, line {number}: damaged; delete that line") from None
+                    parsed = parse(json.loads(line))
+                except (ValueError, TypeError, RecursionError):
+                    raise ConfigError(f"{path}, line {number}: damaged; restore or delete it") from None
+                yield offset, parsed
             offset += len(line)
+
+
+def record_at(path: Path, offset: int) -> Record:
+    with path.open("rb") as file:
+        file.seek(offset)
+        record: Record = json.loads(file.readline())
+    return record
 
 
 class Journal:
@@ -51,7 +64,7 @@ class Journal:
         with writing(path):
             self._file = path.open("a+b", buffering=0)
         self.size = self._file.seek(0, os.SEEK_END)
-        self.truncate(self._end_of_last_line())
+        self.truncate(self.size)
 
     def append(self, record: Record) -> int:
         """Write one line, or nothing, and return its offset."""
@@ -68,16 +81,11 @@ class Journal:
         self.size += len(line)
         return offset
 
-    def read(self, offset: int) -> Record:
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            record: Record = json.loads(file.readline())
-        return record
-
     def truncate(self, size: int) -> None:
-        if size < self.size:
+        """Keep the whole lines within `size`."""
+        if (end := self._end_of_last_line(min(size, self.size))) < self.size:
             with writing(self.path):
-                self.size = self._file.truncate(size)
+                self.size = self._file.truncate(end)
 
     def sync(self) -> None:
         with writing(self.path):
@@ -86,8 +94,8 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def _end_of_last_line(self) -> int:
-        for end in range(self.size, 0, -_BLOCK):
+    def _end_of_last_line(self, size: int) -> int:
+        for end in range(size, 0, -_BLOCK):
             start = self._file.seek(max(0, end - _BLOCK))
             if (newline := self._file.read(end - start).rfind(b"\n")) >= 0:
                 return start + newline + 1

@@ -1,6 +1,7 @@
 """The playbook that a run starts from: another run's, or one written by hand."""
 
 import re
+import textwrap
 from pathlib import Path
 
 from clawloop.agent.playbook import Playbook, Rule
@@ -11,7 +12,9 @@ from clawloop.runs.directory import RunDir, read_model
 
 MAX_BYTES = 2**22
 
-_MARKER = re.compile(r"\s*(?:[-*•]|\d+[.)])\s+")
+_MARKER = re.compile(r"\s*(?:[-*+•–]|\d+[.)])\s+")
+_NO_RULE = re.compile(r"#(?!\d).*|[-*+•–_=\s]*|```\w*|Follow these rules:")
+"""A heading, a blank or ruled line, a code fence, or the title that an export gives its rules."""
 
 
 def starting_playbook(config: PlaybookConfig) -> Playbook:
@@ -29,6 +32,8 @@ def starting_playbook(config: PlaybookConfig) -> Playbook:
         raise ConfigError(
             f"playbook.start_from: {path} holds no entries; write one rule a line in a text file"
         )
+    if blank := [rule.id for rule in playbook.rules if not rule.text.strip()]:
+        raise ConfigError(f"playbook.start_from: the rule {blank[0]} of {path} has no text; remove it")
     if len({entry.id for entry in playbook.entries}) < len(playbook.entries):
         raise ConfigError(f"playbook.start_from: two entries of {path} share an id; give each its own")
     for name, size in (("max_tokens", playbook.tokens), ("max_examples", len(playbook.examples))):
@@ -40,9 +45,8 @@ def starting_playbook(config: PlaybookConfig) -> Playbook:
 def _rules_in(text: str) -> list[str]:
     """One rule a line, with or without list markers. An indented line goes on the one before."""
     rules: list[str] = []
-    for line in text.splitlines():
-        if not line.strip() or line.lstrip().startswith("#") or line.strip() == "Follow these rules:":
-            continue
+    lines = [line for line in text.replace("\xa0", " ").splitlines() if not _NO_RULE.fullmatch(line.strip())]
+    for line in textwrap.dedent("\n".join(lines)).splitlines():
         if marker := _MARKER.match(line):
             rules.append(line[marker.end() :].strip())
         elif line[0].isspace() and rules:

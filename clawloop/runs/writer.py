@@ -43,6 +43,8 @@ class RunWriter(RunDir):
         super().__init__(path)
         self._journals = [stack.enter_context(closing(Journal(path / name))) for name in _JOURNALS]
         self.calls, episodes, self.edits, self.metrics = self._journals
+        for _ in self.read_calls():  # the budget is counted from these, so a damaged one stops the sitting
+            pass
         last = self.result()
         ended_well = last is not None and last.status in ("completed", "budget_exhausted")
         self.episodes = EpisodeLog(episodes, retry_last_errors=not ended_well)

@@ -91,13 +91,30 @@ def test_a_starting_playbook_is_part_of_the_baseline():
 
 def test_a_replaced_wording_gives_up_its_evidence():
     small_run()
-    revision = {"op": "revise", "step": 2, "text": "New words.", "pooled": 3}
+    revision = {"op": "revise", "step": 2, "text": "New words."}
     rewrite("run/edits.jsonl", lambda edits: [*edits, edits[-1] | revision])
     assert "kept at step 1" in page_on("run")["learned"]  # as after a rollback
     Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "New words."))
     in_force, earlier = page_on("run")["learned"].split("Other kept edits")
-    assert "revised at step 2 8 tasks won, 0 lost, in 8 episodes, by 3 edits tried as one" in in_force
+    assert "revised at step 2 8 tasks won, 0 lost, in 8 episodes" in in_force
     assert f"1 add r1 {RULE} better" in earlier
+
+
+def test_edits_that_were_tried_together_share_the_credit_and_the_blame():
+    small_run()
+    assert "together" not in page_on("run")["learned"]
+
+    def pooled(edits):
+        dropped, kept = edits
+        return [dropped | {"pooled": 2}, dropped | {"text": RULE}, kept | {"step": 2, "pooled": 3}]
+
+    rewrite("run/edits.jsonl", pooled)
+    page = page_on("run")
+    assert "what one adds alone was not measured. The playbook" in page["learned"]
+    assert f"{RULE} +1.000 on val together with 2 other edits kept at step 2" in page["learned"]
+    assert f"{USELESS} no gain together with 1 other edit 0 tasks won" in page["rejected"]
+    assert page["rejected"].count("Tried again") == 1
+    assert page["rejected"].endswith("Tried again at step 2 together with 2 other edits, and kept.")
 
 
 def test_a_playbook_changed_afterwards_gets_no_credit():
@@ -211,7 +228,7 @@ def test_a_long_transcript_keeps_its_ends_and_its_tool_calls():
     messages += [{"role": "tool", "content": ["odd"]}, {"role": "assistant", "tool_calls": [call]}]
     rewrite("run/episodes.jsonl", lambda old: [each | {"messages": messages} for each in old])
     text = page_on("run")["tasks"]
-    for part in ("turn 19;", "60 messages left out user turn 80;", "['odd']", 'look({"at": 1})'):
+    for part in ("turn 19;", "60 messages left out user turn 80;", "tool odd", 'look({"at": 1})'):
         assert part in text
     assert len(text) < 18 * 1.1 * transcripts.TRANSCRIPT_CHARS
 
@@ -239,14 +256,14 @@ def test_runs_that_cannot_be_paired_say_why():
     rewrite("reworded/tasks.jsonl", lambda tasks: [task | {"input": "other"} for task in tasks])
     page = page_on("first", "fewer")
     assert page["verdict"].startswith("These runs cannot be compared")
-    assert "Their test tasks differ: 10 of its 10 are among the 12 of first" in page["verdict"]
+    assert "Their test tasks differ: it has 10, first has 12, and they share 10" in page["verdict"]
     assert "95% interval" not in page["verdict"]
     text = page_on("first", "better", "going", "reworded")["verdict"]
     for part in (
         "1 better",
         "2 not comparable",
         "no final score for going",
-        "0 of its 12",
+        "they share 0",
         "env_config.grader, so",
     ):
         assert part in text
@@ -261,9 +278,6 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ConfigError, match=problem):
             command(*args)
-    rewrite("run/metrics.jsonl", lambda steps: [*steps, {"step": "x"}])
-    with pytest.raises(ConfigError, match=r"metrics\.jsonl, line 2: damaged"):
-        command("run")
 
 
 @given(st.lists(st.floats(-1e12, 1e12), max_size=4), st.booleans())

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import tempfile
 import threading
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, SecretStr
 
 import clawloop
 from clawloop.core.errors import RunFailed
@@ -19,7 +21,7 @@ from clawloop.runs.journal import Journal
 from clawloop.runs.writer import claim
 from tests.commands import CLAWLOOP, REPO, read_lines, write_config
 from tests.commands import clawloop as cli
-from tests.world import World, train_in, world_config
+from tests.world import World, build, train_in, world_config
 
 SMALL = {"n_iterations": 2, "env_config": {"tasks": 120}, "episodes_per_iter": 8}
 
@@ -128,8 +130,31 @@ def test_a_failed_append_leaves_no_fragment_for_the_next():
     with pytest.raises(RunFailed, match="No space left"):
         journal.append({"n": 1})
     journal._file = file
-    assert journal.read(journal.append({"n": 2})) == {"n": 2}
+    assert journal.append({"n": 2}) == 0
     assert read_lines("log.jsonl") == [{"n": 2}]
+
+
+def test_a_journal_that_was_edited_is_still_cut_back_to_a_whole_line():
+    Path("log.jsonl").write_text('{"n": 1}\n{"n": 2}\n')
+    with closing(Journal(Path("log.jsonl"))) as journal:
+        journal.truncate(12)
+        journal.append({"n": 3})
+    assert read_lines("log.jsonl") == [{"n": 1}, {"n": 3}]
+
+
+def test_a_run_resumes_though_its_environment_requires_secrets_that_were_left_out():
+    class Settings(BaseModel):
+        tasks: int = 24
+        dsn: SecretStr
+        headers: dict[str, str]
+        api_keys: list[str]
+
+    clawloop.register_env("guarded", config_model=Settings)(lambda config, clients: build(config, clients))
+    secrets = {"dsn": "SECRET", "headers": {"Authorization": "SECRET"}, "api_keys": ["SECRET"]}
+    settings = {"env_type": "guarded", "env_config": secrets}
+    train_in(lambda body: "", n_iterations=1, **settings)
+    assert "SECRET" not in Path("run/config.yaml").read_text()
+    assert train_in(lambda body: "", n_iterations=2, resume=True, **settings).iterations == 2
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import pytest
 
 import clawloop
 from clawloop.agent.playbook import Example, Playbook
+from clawloop.config.train import PlaybookConfig
+from clawloop.runs.starting import starting_playbook
 from tests.world import World, train_in
 
 
@@ -32,13 +34,29 @@ def test_a_run_goes_on_from_rules_written_by_hand_and_then_from_that_run():
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "  #1 is best.\n\xa0\xa0Be\xa0brief.\n",
+        "Follow these rules:\n\t+ #1 is\n\t  best.\n\t- \n\t– Be brief.",
+        "#Mine\n---\n```text\n#1 is best.\n* * *\nBe brief.\n```\n",
+    ],
+    ids=["indented", "markers", "markdown"],
+)
+def test_the_layout_of_a_list_is_no_part_of_its_rules(text):
+    Path("rules.txt").write_text(text, encoding="utf-8")
+    rules = starting_playbook(PlaybookConfig(start_from="rules.txt")).rules
+    assert [rule.text for rule in rules] == ["#1 is best.", "Be brief."]
+
+
+@pytest.mark.parametrize(
     ("name", "text", "problem"),
     [
         ("a.txt", "word " * 2000, "raise it to"),
         ("a.json", '{"rules": []}', "no entries"),
-        ("a.json", "{", "line 1"),
+        ("a.json", "{", r"line 1: damaged \(Expecting property name"),
+        ("a.json", '{"entries": [{"kind": "rule", "id": "r1", "text": " "}]}', "r1 of .* has no text"),
     ],
-    ids=["long", "other shape", "broken"],
+    ids=["long", "other shape", "broken", "blank"],
 )
 def test_a_start_that_cannot_be_used_is_refused_and_leaves_nothing(name, text, problem):
     Path(name).write_text(text)
