@@ -19,6 +19,7 @@ FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.p
 DEMO = FOLDER / "math.yaml"
 SCHEMA_FILE = "clawloop.schema.json"
 
+_PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 _TEMPLATE = """\
 env_type: {env_type}
 {env_config}
@@ -53,6 +54,8 @@ def json_schema() -> dict[str, Any]:
 def write_starter(env_type: str, target: Path) -> list[Path]:
     """Write a commented config, the data that it names and the schema. Never overwrites the user's files."""
     spec = spec_of(find_builder(env_type))
+    if target.suffix.lower() not in ("", ".yaml", ".yml") or target.is_dir():
+        raise ConfigError(f"--output: {target} is no YAML file; give a name that ends in .yaml")
     packaged = {file.name: file for file in FOLDER.iterdir() if file.stem == env_type and file.is_file()}
     example = packaged.pop(f"{env_type}.yaml", None)
     text = example.read_text(encoding="utf-8") if example else _generic_config(env_type, spec)
@@ -70,22 +73,14 @@ def write_starter(env_type: str, target: Path) -> list[Path]:
 
 
 def _generic_config(env_type: str, spec: EnvSpec) -> str:
-    properties = spec.config_model.model_json_schema(by_alias=True) if spec.config_model else {}
-    required = properties.get("required", [])
+    schema = spec.config_model.model_json_schema(by_alias=True) if spec.config_model else {}
+    required = schema.get("required", [])
     lines = ["env_config:" if required else "env_config: {}  # to set a key below, remove the {} and its #"]
-    for name, field in properties.get("properties", {}).items():
-        placeholder = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}.get(
-            field.get("type")
-        )
-        value = (
-            field.get("default")
-            if name not in required
-            else "change-me"
-            if placeholder is None
-            else placeholder
-        )
+    for name, field in schema.get("properties", {}).items():
+        if name in required:
+            setting = f"{name}: {json.dumps(_PLACEHOLDERS.get(field.get('type'), 'change-me'))}"
+        else:
+            setting = f"# {name}: {json.dumps(field.get('default'))}"
         help_text = " ".join(field.get("description", "").split())
-        lines.append(
-            f"  {'' if name in required else '# '}{name}: {json.dumps(value)}  # {help_text}".rstrip("# ")
-        )
+        lines.append(f"  {setting}  # {help_text}".rstrip("# "))
     return _TEMPLATE.format(env_type=json.dumps(env_type), env_config="\n".join(lines))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from clawloop import __version__
-from clawloop.cli import configs, probing, reporting, results, serving, sweeping, training
+from clawloop.cli import configs, exporting, probing, reporting, serving, sweeping, training
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
 from clawloop.core.errors import ClawloopError, ConfigError
 from clawloop.core.messages import shorten
@@ -16,19 +16,12 @@ from clawloop.core.messages import shorten
 # Pretty tracebacks are off because they can show local variables, and so keys.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-app.command()(training.run)
-app.command("eval")(training.evaluate)
-app.command()(results.export)
-app.command()(configs.validate)
-app.command()(configs.init)
-app.command()(configs.envs)
-app.command()(configs.schema)
-for group in (reporting, probing, serving, sweeping):
+for group in (training, reporting, exporting, configs, probing, serving, sweeping):
     app.add_typer(group.commands)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(context: typer.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:  # as it is when a shell asks for completions
         print(f"clawloop {__version__}")
         raise typer.Exit
 

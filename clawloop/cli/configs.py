@@ -13,26 +13,31 @@ from clawloop.core.errors import ConfigError
 from clawloop.envs.registry import env_names, find_builder
 from clawloop.presets import json_schema, write_starter
 from clawloop.serve.config import load_live_config
-from clawloop.validation import draft_of, load_config
+from clawloop.validation import check_draft, draft_of
+
+commands = typer.Typer()
 
 
+@commands.command()
 def validate(config: ConfigPath, overrides: Overrides = None) -> None:
     """Report every problem in a config at once. Calls nothing, and needs no key.
 
-    Example: clawloop validate config.yaml mode=full
+    Example: clawloop validate dataset.yaml n_iterations=5
     """
-    keys = draft_of(config, overrides or []).data
-    if "serve" in keys:
+    draft = draft_of(config, overrides or [])
+    only_serves = "serve" in draft.data and "env_type" not in draft.data
+    if not only_serves:
+        check_draft(draft)
+    if only_serves or draft.data.get("serve") is not None:
         load_live_config(config, overrides or [])
-    if "env_type" in keys or "serve" not in keys:
-        load_config(config, overrides or [])
-    if keys.get("sweep") and config.is_file():
+    if draft.data.get("sweep") and config.is_file():
         from clawloop.sweep.definition import read_definition
 
         read_definition(config, overrides or [])
     print(f"{config} is valid.")
 
 
+@commands.command()
 def envs() -> None:
     """List the environments, those of other installed packages too.
 
@@ -46,15 +51,19 @@ def envs() -> None:
         print(f"{name:<12}{summary}".rstrip())
 
 
+@commands.command()
 def init(
     env: Annotated[
-        str, typer.Argument(metavar="ENV", help="A name from `clawloop envs`, or module:function.")
+        str,
+        typer.Argument(
+            metavar="ENV", help="A name from `clawloop envs`, or module:function.", autocompletion=env_names
+        ),
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Where to write. Unset, ENV.yaml.")
     ] = None,
 ) -> None:
-    """Write a commented config, and the JSON Schema that editors check it with.
+    """Write a commented config. Beside it goes the JSON Schema that editors check it with.
 
     Example: clawloop init dataset -o tickets.yaml
     """
@@ -63,6 +72,7 @@ def init(
     print(f"Try it: clawloop run {shlex.quote(str(target))} --dry-run")
 
 
+@commands.command()
 def schema() -> None:
     """Print the JSON Schema of a config.
 

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from clawloop.core.events import EpisodeFinished, Event, PhaseStarted, Planned, printable
+from clawloop.core.wording import counted
 
 
 class LiveDisplay:
@@ -44,6 +45,6 @@ class LiveDisplay:
             mean = f"reward {self._total / self._rewards:.2f}, " if self._rewards else ""
             calls = event.spent.calls
             expected = f" of about {self._expected_calls:,}" if calls < self._expected_calls else ""
-            self._progress.update(self._bar, advance=1, counts=f"{mean}{calls:,}{expected} calls")
+            self._progress.update(self._bar, advance=1, counts=f"{mean}{counted(calls, 'call')}{expected}")
         if line := str(event):
             self._progress.console.out(printable(line), highlight=False)

@@ -1,5 +1,6 @@
 """What the commands print. Results go to stdout; progress and errors go to stderr."""
 
+import json
 import shlex
 import sys
 from collections.abc import Callable, Coroutine, Iterator
@@ -13,7 +14,8 @@ from clawloop.core.blocking import run_blocking
 from clawloop.core.episode import Usage
 from clawloop.core.events import Listener, print_event, printable
 from clawloop.core.messages import shorten
-from clawloop.runs.directory import REPORT
+from clawloop.core.wording import counted
+from clawloop.runs.directory import REPORT, RESULT
 from clawloop.runs.result import Evaluation, Gain, Result, Score
 
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INTERRUPTED = 1, 2, 130
@@ -53,23 +55,25 @@ def run_and_report(
     summary = printable(summarise_run(result) if isinstance(result, Result) else summarise_evaluation(result))
     print(summary, file=sys.stderr if as_json else sys.stdout)
     if as_json:
-        print(result.model_dump_json(indent=2))
+        print(json.dumps(result.model_dump(), indent=2))  # in ASCII, so that any text survives any stdout
     raise typer.Exit(_EXIT_CODES.get(result.status, 0))
 
 
 def summarise_run(result: Result) -> str:
+    iterations = counted(result.iterations, "iteration")
     rows = {
-        "Baseline": result.baseline and _score(result.baseline),
-        "Final": result.final and _score(result.final),
+        "Baseline": result.baseline and _score(result.baseline, result.split),
+        "Final": result.final and _score(result.final, result.split),
         "Gain": result.gain
         and _gain(result.gain, kept=result.final != result.baseline or result.edits.kept > 0),
         **_context(result.baseline),
-        "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {result.iterations} iterations",
+        "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {iterations}",
         "Episodes": f"{result.episodes.total:,}, of which {result.episodes.errors:,} errored",
-        "Skipped": result.skipped_groups and f"{result.skipped_groups:,} groups with no finished rollout",
+        "Skipped": result.skipped_groups
+        and f"{counted(result.skipped_groups, 'group')} with no finished rollout",
         "Cost": _cost(result.usage),
         "Weights": result.run_dir and result.weights and f"{result.run_dir}/{result.weights}",
-        "Result": result.run_dir and f"{result.run_dir}/result.json",
+        "Result": result.run_dir and f"{result.run_dir}/{RESULT}",
         "Report": result.run_dir and (report := Path(result.run_dir, REPORT)).is_file() and report,
     }
     if result.run_dir and result.status != "completed":
@@ -81,7 +85,7 @@ def summarise_run(result: Result) -> str:
 
 
 def summarise_evaluation(evaluation: Evaluation) -> str:
-    score = _score(evaluation, f"tasks ({evaluation.split})") if evaluation.n else None
+    score = _score(evaluation, evaluation.split) if evaluation.n else None
     rows = {"Reward": score, **_context(evaluation), "Cost": _cost(evaluation.usage)}
     return _table(evaluation, rows) + _categories({"reward": evaluation})
 
@@ -95,11 +99,12 @@ def _table(result: Result | Evaluation, rows: dict[str, Any]) -> str:
     return "\n".join(["", title, *(f"  {name:<12}{text}" for name, text in rows.items() if text)])
 
 
-def _score(score: Score, tasks: str = "test tasks") -> str:
-    errors = f" ({score.errors:,} errored episodes left out)" if score.errors else ""
+def _score(score: Score, split: str) -> str:
+    tasks = counted(score.n, "task" if split == "all" else f"{split} task")
+    errors = f" ({counted(score.errors, 'errored episode')} left out)" if score.errors else ""
     passes = [f"pass^{k} {chance:.3f}" for k, chance in (score.pass_hat_k or {}).items()]
     reliability = f"; {', '.join(passes)}" if len(passes) > 1 else ""
-    return f"{score.reward:.3f} on {score.n:,} {tasks}{errors}{reliability}"
+    return f"{score.reward:.3f} on {tasks}{errors}{reliability}"
 
 
 def _context(score: Score | None) -> dict[str, str | None]:
@@ -149,4 +154,5 @@ def _gain(gain: Gain, *, kept: bool) -> str:
 
 def _cost(usage: Usage) -> str:
     dollars = f", ${usage.usd:,.4f}" if usage.usd else ""
-    return f"{usage.calls:,} calls, {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{dollars}"
+    calls, tokens = counted(usage.calls, "call"), counted(usage.input_tokens, "token")
+    return f"{calls}, {tokens} in, {usage.output_tokens:,} out{dollars}"

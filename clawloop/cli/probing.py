@@ -25,7 +25,7 @@ def probe(
 ) -> None:
     """Check that the environment and each model answer. Makes one short call to each model.
 
-    Example: clawloop probe waa.yaml env_config.base_url=http://127.0.0.1:5001
+    Example: clawloop probe dataset.yaml --timeout 10
     """
     from clawloop.probe import probe
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from clawloop.core.errors import ConfigError
+from clawloop.core.files import expand_home
 from clawloop.runs.directory import REPORT
 
 commands = typer.Typer()
@@ -24,13 +25,13 @@ def report(
         typer.Option("--output", "-o", help=f"The page. Unset, RUN_DIR/{REPORT}, or {_COMPARISON}."),
     ] = None,
 ) -> None:
-    """Write an HTML report on a run, even one still going, or compare runs.
+    """Write an HTML report on a run, or compare runs. A run may still be going.
 
-    Example: clawloop report runs/small-model runs/large-model
+    Example: clawloop report runs/tickets -o tickets.html
     """
     from clawloop.report.page import write_report
 
-    file = (output or (run_dirs[0] / REPORT if len(run_dirs) == 1 else _COMPARISON)).expanduser()
+    file = expand_home(output or (run_dirs[0] / REPORT if len(run_dirs) == 1 else _COMPARISON))
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise ConfigError(f"--output: {file} is no HTML file; give a name that ends in .html")
     if output and not file.parent.is_dir():

@@ -10,6 +10,7 @@ import typer
 
 from clawloop.cli.arguments import AsJson, DryRun, Overrides
 from clawloop.cli.output import run_and_report
+from clawloop.core.errors import ConfigError
 from clawloop.evaluate import evaluate_into
 from clawloop.presets import DEMO
 from clawloop.runs.directory import RunDir
@@ -17,7 +18,10 @@ from clawloop.runs.result import Evaluation, Result
 from clawloop.train import train_into
 from clawloop.validation import load_config
 
+commands = typer.Typer()
 
+
+@commands.command()
 def run(
     config: Annotated[
         str | None,
@@ -32,8 +36,10 @@ def run(
 ) -> None:
     """Train an agent, and measure its gain on held-out tasks.
 
-    Example: clawloop run config.yaml n_iterations=5 budget.max_calls=2000
+    Example: clawloop run dataset.yaml output_dir=runs/tickets n_iterations=2
     """
+    if config == "":  # as from a variable that is not set
+        raise ConfigError("CONFIG: is empty; name a config, or leave it out for the math demo")
     overrides = overrides or []
     if config and "=" in config and not os.path.exists(config):  # noqa: PTH110 (Path's raises on a long name)
         overrides = [config, *overrides]
@@ -46,6 +52,7 @@ def run(
     )
 
 
+@commands.command("eval")
 def evaluate(
     source: Annotated[
         Path, typer.Argument(metavar="CONFIG|RUN_DIR", help="A config's bare agent, or a run's.")
@@ -61,7 +68,7 @@ def evaluate(
 ) -> None:
     """Score an agent without training it. Writes nothing.
 
-    Example: clawloop eval runs/tickets llm_clients.task.model=gpt-4o --min-reward 0.8
+    Example: clawloop eval runs/tickets --split val --min-reward 0.8
     """
     run_dir = RunDir(source) if source.is_dir() else None
     with redirect_stdout(sys.stderr):

@@ -2,30 +2,15 @@ import json
 import os
 import pty
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
 
-from clawloop import ENV_BUILDERS, Outcome, __version__, register_env
-from clawloop.cli.app import main
+from clawloop import ENV_BUILDERS, Outcome, Task, __version__, register_env
 from tests.commands import CLAWLOOP, clawloop, write_config
 from tests.model_server import refusal
 from tests.world import World, scripted, world_config
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def invoke(*args, code=0):
-        monkeypatch.setattr(sys, "argv", ["clawloop", *args])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        printed = capsys.readouterr()
-        assert stopped.value.code == code, printed.err
-        return printed
-
-    return invoke
 
 
 def test_run_eval_and_export(cli):
@@ -73,6 +58,7 @@ def test_a_run_finds_the_module_beside_its_config_and_its_tasks_keep_their_types
 def test_exit_codes(cli, model_server):
     config = write_config(world_config(model_server(lambda body: refusal(401, "bad key\x1b[2J"))))
     assert "n_iterations: must be" in cli("run", config, "n_iterations=0", code=2).err
+    assert "CONFIG: is empty" in cli("run", "", "--dry-run", code=2).err
     assert "no such file" in cli("validate", "missing.yaml", code=2).err
     assert "check the path" in cli("validate", "x" * 300, code=2).err
     assert "not a run directory" in cli("export", ".", code=2).err
@@ -87,7 +73,30 @@ def test_exit_codes(cli, model_server):
 def test_with_no_config_overrides_go_to_the_preset(cli):
     printed = cli("run", "n_iterations=1", "--dry-run")
     assert "dry run" in printed.out
-    assert "in 1 iteration" in printed.out
+    assert "in 1 iteration\n" in printed.out
+
+
+def test_json_is_the_stored_result_whatever_text_it_holds(cli):
+    tasks = [Task(name, name, category="caf\xe9\ud83d") for name in "abcdefgh"]
+    register_env("odd")(lambda config, clients: (_Half(), tasks))
+    with scripted(lambda body: ""):
+        printed = cli("run", write_config(world_config(env_type="odd", n_iterations=1)), "--json").out
+    assert printed.isascii()
+    assert json.loads(printed) == json.loads(Path("run/result.json").read_bytes())
+
+
+def test_a_run_is_valid_though_its_model_is_on_the_port_that_serve_would_take(cli):
+    with scripted(lambda body: ""):
+        cli("run", write_config(world_config(n_iterations=1, env_config={"tasks": 12})))
+    on_that_port = "llm_clients.task.api_base=http://127.0.0.1:30000/v1"
+    assert cli("validate", "run", on_that_port).out == "run is valid.\n"
+    assert "own address" in cli("validate", "run", on_that_port, "serve.port=30000", code=2).err
+
+
+@pytest.mark.parametrize("target", [".", "config.json", "dataset.csv"])
+def test_init_writes_only_yaml(cli, target):
+    assert "no YAML file" in cli("init", "dataset", "-o", target, code=2).err
+    assert list(Path().iterdir()) == []
 
 
 def test_validate_needs_no_key(cli):

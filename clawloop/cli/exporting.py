@@ -9,9 +9,12 @@ import typer
 
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import printable
+from clawloop.core.files import expand_home
 from clawloop.runs import export as exports
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export import MESSAGES_FILE, Format
+
+commands = typer.Typer()
 
 _FORMATS = (
     "prompt: one system prompt. messages: the JSON that training sent. skill: an Agent Skills folder. "
@@ -20,8 +23,9 @@ _FORMATS = (
 _OUTPUT = "A new file or folder. Unset, text is printed, and a folder is named after the run."
 
 
+@commands.command()
 def export(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR")],
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run, or a served directory.")],
     form: Annotated[Format, typer.Option("--format", help=_FORMATS)] = "prompt",
     output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT)] = None,
     description: Annotated[
@@ -30,12 +34,12 @@ def export(
 ) -> None:
     """Export what a run learned, for use elsewhere.
 
-    Example: clawloop export runs/tickets --format skill -o skills/route-tickets
+    Example: clawloop export runs/tickets --format skill -o skills/tickets
     """
     run = RunDir(run_dir)
     if description is not None and form != "skill":
         raise ConfigError("--description: only a skill has one; add --format skill")
-    target = output.expanduser() if output else exports.default_folder(run, form)
+    target = expand_home(output) if output else exports.default_folder(run, form)
     printed = str(target)
     if form == "skill":
         exports.export_skill(run, target, description)
@@ -49,7 +53,10 @@ def export(
             exports.export_text(text, target)
         else:
             printed = text
-    print(printed.encode(errors="backslashreplace").decode())
+    if sys.stdout.isatty():
+        print(printable(printed))
+    else:  # the bytes that --output would write, whatever the locale
+        typer.echo(printed.encode(errors="backslashreplace"))
     for note in _notes(run, form):
         print(printable(f"Note: {note}"), file=sys.stderr)
 
