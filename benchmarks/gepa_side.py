@@ -1,19 +1,23 @@
 """GEPA on clawloop's own environment, clients and splits, so that only the learner differs."""
 
 import asyncio
+from itertools import islice
 from pathlib import Path
 
 import gepa
 from gepa.core.adapter import EvaluationBatch
+from gepa.strategies.eval_policy import FullEvaluationPolicy
+from gepa.strategies.proposal_sampling import IndependentSampling
 
 from clawloop import Task, TrainConfig
 from clawloop.agent.policy import Policy
 from clawloop.config.train import BudgetConfig
-from clawloop.core.concurrency import in_thread
+from clawloop.core.concurrency import gather, in_thread
 from clawloop.core.episode import Episode
 from clawloop.core.messages import text_of
 from clawloop.learn.measure import Measurement, Played
-from clawloop.llm.factory import Clients, open_clients
+from clawloop.llm.client import LLMClient
+from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.resume import new_splits
 from clawloop.rollout.engine import Engine, Job
@@ -22,32 +26,40 @@ from clawloop.validation import set_up
 
 
 class Bridge:
-    """A GEPA adapter that plays each batch concurrently, which its default one does not."""
+    """A GEPA adapter that plays everything it is given concurrently, which the default one does not."""
 
     propose_new_texts = None
 
-    def __init__(self, engine: Engine, clients: Clients) -> None:
+    def __init__(self, engine: Engine, client: LLMClient) -> None:
         self.episodes = 0
-        self._engine, self._clients = engine, clients
+        self._engine, self._client = engine, client
         self._slots = asyncio.Semaphore(engine.max_concurrency)
 
-    async def play(self, tasks: list[Task], prompt: str) -> list[Episode]:
-        async def one(task: Task) -> Episode:
+    async def play(self, work: list[tuple[Task, str]]) -> list[Episode]:
+        async def one(task: Task, prompt: str) -> Episode:
             self.episodes += 1
+            job = Job(task, Policy(prompt), self.episodes)
             async with self._slots:
-                return await self._engine.play(Job(task, Policy(prompt), self.episodes))
+                return await self._engine.play(job)
 
-        return await asyncio.gather(*map(one, tasks))
+        return await gather(one(*each) for each in work)
+
+    def batch_evaluate(self, items: list[tuple[dict, list[Task]]]) -> list[EvaluationBatch]:
+        work = [(task, candidate["prompt"]) for candidate, tasks in items for task in tasks]
+        played = iter(self._client.wait_for(self.play(work)))
+        batches = [list(islice(played, len(tasks))) for _, tasks in items]
+        return [
+            EvaluationBatch([text_of(e.messages[-1]) for e in batch], [e.reward or 0.0 for e in batch], batch)
+            for batch in batches
+        ]
 
     def evaluate(self, batch: list[Task], candidate: dict, capture_traces: bool = False) -> EvaluationBatch:
-        episodes = self._clients["task"].wait_for(self.play(batch, candidate["prompt"]))
-        outputs, scores = [text_of(e.messages[-1]) for e in episodes], [e.reward or 0.0 for e in episodes]
-        return EvaluationBatch(outputs, scores, episodes if capture_traces else None)
+        return self.batch_evaluate([(candidate, batch)])[0]
 
     def make_reflective_dataset(self, candidate: dict, batch: EvaluationBatch, components: list) -> dict:
         rows = [
             {
-                "Inputs": text_of(episode.messages[0]),
+                "Inputs": text_of(episode.messages[-2]),
                 "Generated Outputs": output,
                 "Feedback": episode.feedback or "Correct.",
             }
@@ -55,8 +67,16 @@ class Bridge:
         ]
         return {"prompt": rows}
 
-    def reflect(self, prompt: str) -> str:
-        return self._clients["reflector"].chat_sync([{"role": "user", "content": prompt}]).content
+
+class Reflector:
+    def __init__(self, client: LLMClient) -> None:
+        self._client = client
+
+    def __call__(self, prompt: str) -> str:
+        return self.batch_complete([[{"role": "user", "content": prompt}]])[0]
+
+    def batch_complete(self, chats: list[list[dict]]) -> list[str]:
+        return [reply.content for reply in self._client.wait_for(gather(map(self._client.chat, chats)))]
 
 
 class Silent:
@@ -64,27 +84,39 @@ class Silent:
         pass
 
 
-async def run_gepa(config: TrainConfig, calls: int, **settings: object) -> dict:
-    """Optimise until `calls` are spent (it may overshoot), then play the test split."""
+async def run_gepa(config: TrainConfig, calls: int, proposals: int = 1, **settings: object) -> dict:
+    """Optimise, then play the test split with the best prompt found within `calls`.
+
+    GEPA looks at its budget only between iterations. What the last one finds past the budget is not used.
+    """
     setup, ledger = set_up(config), Ledger(BudgetConfig())
+    prompts = [config.system_prompt]
+
+    def is_spent(state: object) -> bool:
+        if ledger.usage.calls <= calls:
+            prompts.append(state.program_candidates[FullEvaluationPolicy().get_best_program(state)]["prompt"])
+        return ledger.usage.calls >= calls
+
     async with (
         open_clients(setup.clients(), ledger) as clients,
         open_local_engine(setup.builder, setup.config, clients, Path()) as engine,
     ):
-        splits, bridge = new_splits(setup, engine.tasks), Bridge(engine, clients)
-        result = await in_thread(
+        splits, bridge = new_splits(setup, engine.tasks), Bridge(engine, clients["task"])
+        await in_thread(
             lambda: gepa.optimize(
                 {"prompt": config.system_prompt},
                 splits["train"],
                 splits["val"],
                 adapter=bridge,
-                reflection_lm=bridge.reflect,
-                stop_callbacks=lambda state: ledger.usage.calls >= calls,
+                reflection_lm=Reflector(clients["reflector"]),
+                sampling_strategy=IndependentSampling(proposals),
+                stop_callbacks=is_spent,
                 logger=Silent(),
                 seed=config.seed,
                 **settings,
             )
         )
-        prompt, spent = result.best_candidate["prompt"], ledger.usage.calls
-        test = Measurement(splits["test"], list(map(Played.of, await bridge.play(splits["test"], prompt))))
-    return {"prompt": prompt, "test": test.score.reward, "calls": spent, "episodes": bridge.episodes}
+        spent = ledger.usage.calls
+        played = await bridge.play([(task, prompts[-1]) for task in splits["test"]])
+    test = Measurement(splits["test"], list(map(Played.of, played))).score.reward
+    return {"prompt": prompts[-1], "test": test, "calls": spent, "episodes": bridge.episodes}

@@ -31,17 +31,16 @@ GRIDS = {
     "gepa": {
         "reflection_minibatch_size": [3, 6, 12, 24],
         "candidate_selection_strategy": ["pareto", "current_best"],
+        "proposals": [1, 4],
+        "cache_evaluation": [False, True],
     },
-    "clawloop": {
-        "episodes_per_iter": [4, 8, 16],
-        "playbook": [{"max_examples": 0}],
-        "gate": [{"max_episodes": 120}, {"max_episodes": 240}, {}],
-    },
+    "clawloop": {"episodes_per_iter": [8, 12, 16, 24, 32]},
 }
 BEST = {
     "gepa": {"reflection_minibatch_size": 3, "candidate_selection_strategy": "pareto"},
-    "clawloop": {"episodes_per_iter": 8, "playbook": {"max_examples": 0}, "gate": {"max_episodes": 240}},
+    "clawloop": {"episodes_per_iter": 16},
 }
+"""The highest mean score over the budgets in `tune`."""
 FASTEST = {"gepa": {"reflection_minibatch_size": 64}, "clawloop": {"episodes_per_iter": 64}}
 """Batches that fill every slot: more episodes a second, and less learned from each."""
 
@@ -78,32 +77,35 @@ def run(side: str, seed: int, calls: int, settings: dict, delay: float = 0.0) ->
     world = SharedReflector(seed)
     with scripted(world.respond, delay), TemporaryDirectory() as folder:
         base = world_config(seed=seed, system_prompt="Answer.", max_concurrency=64, output_dir=folder)
-        started = time.perf_counter()
         if side == "gepa":
             from benchmarks.gepa_side import run_gepa
 
+            started = time.perf_counter()
             figures = asyncio.run(run_gepa(clawloop.TrainConfig(**base), calls, **settings))
         else:
-            config = clawloop.TrainConfig(
-                **base, **settings, n_iterations=1000, budget={"max_calls": calls + TEST_CALLS}
-            )
+            limits = {"n_iterations": calls, "budget": {"max_calls": calls + TEST_CALLS}}
+            config = clawloop.TrainConfig(**base, **settings, **limits, playbook={"max_examples": 0})
+            started = time.perf_counter()
             result = clawloop.train(config, on_event=lambda event: None)
             figures = {"prompt": clawloop.load(folder).playbook.text, "episodes": result.episodes.total}
-        rate = figures["episodes"] / (time.perf_counter() - started)
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"score": true_reward(figures["prompt"], world.failure_rate), "episodes/s": rate, "MiB": memory}
+        seconds = time.perf_counter() - started
+    return {
+        "score": true_reward(figures["prompt"], world.failure_rate),
+        "seconds": seconds,
+        "episodes/s": figures["episodes"] / seconds,
+        "MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
 
 
-def score(side: str, seeds: range, calls: int, settings: dict) -> str:
-    scores = [run(side, seed, calls, settings)["score"] for seed in seeds]
-    return f"{fmean(scores):.3f} ± {stdev(scores) / len(scores) ** 0.5:.3f}"
+def scores(side: str, seeds: range, calls: int, settings: dict) -> list[float]:
+    return [run(side, seed, calls, settings)["score"] for seed in seeds]
 
 
-def speed(side: str, settings: dict) -> dict:
+def speed(side: str, calls: int, settings: dict) -> dict:
     """At 200 ms a call, each seed in a process of its own."""
-    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        runs = [pool.submit(run, side, seed, BUDGETS[-1], settings, 0.2) for seed in range(3)]
-        return {key: round(fmean(each.result()[key] for each in runs)) for key in ("episodes/s", "MiB")}
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        runs = [pool.submit(run, side, seed, calls, settings, 0.2) for seed in range(4)]
+        return {key: round(fmean(each.result()[key] for each in runs), 2) for key in runs[0].result()}
 
 
 def main(part: str) -> None:
@@ -111,17 +113,15 @@ def main(part: str) -> None:
         if part == "tune":
             for values in product(*grid.values()):
                 settings = dict(zip(grid, values, strict=True))
-                print(
-                    side,
-                    settings,
-                    *(score(side, range(100, 110), calls, settings) for calls in (1000, 2000)),
-                    sep="  ",
-                )
+                means = [fmean(scores(side, range(100, 120), calls, settings)) for calls in BUDGETS]
+                print(f"{fmean(means):.3f}", side, settings, *(f"{mean:.3f}" for mean in means))
         elif part == "score":
-            print(side, {calls: score(side, range(20), calls, BEST[side]) for calls in BUDGETS})
+            for calls in BUDGETS:
+                found = scores(side, range(50), calls, BEST[side])
+                print(f"{side}, {calls} calls: {fmean(found):.3f} ± {stdev(found) / len(found) ** 0.5:.3f}")
         else:
-            for settings in (BEST[side], FASTEST[side]):
-                print(side, settings, speed(side, settings))
+            for calls, settings in product((1000, 2000), (BEST[side], FASTEST[side])):
+                print(f"{side}, {calls} calls, {settings}: {speed(side, calls, settings)}")
 
 
 if __name__ == "__main__":

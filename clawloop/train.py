@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -16,6 +16,7 @@ from clawloop.core.blocking import run_blocking
 from clawloop.core.errors import BudgetExhausted, RunFailed, RunStopped
 from clawloop.core.events import Listener, Notice, Planned, print_event
 from clawloop.core.messages import count_tokens
+from clawloop.core.task import Task
 from clawloop.dry_run import NOTICE, as_dry_run, uses_mocks
 from clawloop.envs.registry import ENV_BUILDERS
 from clawloop.envs.splits import Splits, target_sizes
@@ -31,6 +32,7 @@ from clawloop.report import try_to_report
 from clawloop.resume import latest_run_of, new_splits, refuse_changes, resumed_splits
 from clawloop.rollout.factory import open_engine
 from clawloop.rollout.runner import Runner
+from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.directory import RESULT, refuse_if_served
 from clawloop.runs.journal import read_records
 from clawloop.runs.result import Evaluation, Result
@@ -77,7 +79,7 @@ async def train_into(
             refuse_if_served(path)
             run = stack.enter_context(claim(path, resume=resume))
             ledger.attach((record for _, record in read_records(run.calls.path)), run.calls.append)
-            if resumed := run.has_rewards:
+            if run.has_rewards:
                 refuse_changes(run, setup)
             if config.tensorboard and not dry_run:
                 emit = stack.enter_context(also_to_tensorboard(path, emit))
@@ -86,36 +88,51 @@ async def train_into(
             engine = await stack.enter_async_context(
                 open_engine(setup.builder, config, clients, ledger, path)
             )
-            splits = resumed_splits(run, setup, engine.tasks) if resumed else new_splits(setup, engine.tasks)
-            plan = _plan(setup, splits)
-            if not resumed:
-                plan.check_budget()
-            text = f"{NOTICE}\n{plan}" if result.dry_run else str(plan)
-            emit(Planned(text, dict(plan.sizes), plan.expected_calls))
-
-            state = run.begin(config, chain(*splits.values()))
-            run.remember_modules([config.env_type, *(config.env_config or {}).values()])
+            splits, state = _begin(setup, run, engine.tasks, emit)
             result.run_dir = None if dry_run else str(path)
-            if resumed:
-                emit(Notice(f"Resuming {path}: {run.episodes.count.total:,} episodes are already paid for."))
-            _warn_of_held_out_examples(state.start, splits, emit)
-            runner = Runner(engine, run.episodes, ledger, emit)
-            runner.skipped_groups, runner.watches_rewards = state.skipped_groups, not result.dry_run
-            gate = Gate(runner, splits["val"], config.gate)
-            bench = Workbench(
-                config,
-                run,
-                state,
-                clients,
+            runner = Runner(
+                engine,
+                run.episodes,
                 ledger,
-                runner,
-                gate,
                 emit,
-                splits["train"],
-                config.episodes_per_iter,
+                watches_rewards=not result.dry_run,
+                skipped_groups=state.skipped_groups,
+            )
+            bench = Workbench(
+                config=config,
+                run=run,
+                state=state,
+                clients=clients,
+                ledger=ledger,
+                runner=runner,
+                gate=Gate(runner, splits["val"], config.gate),
+                emit=emit,
+                train_tasks=splits["train"],
+                episodes_per_step=config.episodes_per_iter,
+                playbook_only_steps=0 if config.learns_weights else config.n_iterations,
             )
             with _storing(result, run, ledger, runner), recording_stops(result):
                 await learn(bench, splits[result.split], setup.needs.trials, config.n_iterations, result)
+
+
+def _begin(
+    setup: Setup, run: RunWriter, tasks: Iterable[Task | str], emit: Listener
+) -> tuple[Splits, Checkpoint]:
+    """Split the tasks, say what the run will cost, and store what resuming it takes."""
+    config, resumed = setup.config, run.has_rewards
+    splits = resumed_splits(run, setup, tasks) if resumed else new_splits(setup, tasks)
+    plan = _plan(setup, splits)
+    if not resumed:
+        plan.check_budget()
+    text = f"{NOTICE}\n{plan}" if uses_mocks(setup) else str(plan)
+    emit(Planned(text, dict(plan.sizes), plan.expected_calls))
+
+    state = run.begin(config, chain(*splits.values()))
+    run.remember_modules([config.env_type, *(config.env_config or {}).values()])
+    if resumed:
+        emit(Notice(f"Resuming {run.path}: {run.episodes.count.total:,} episodes are already paid for."))
+    _warn_of_held_out_examples(state.start, splits, emit)
+    return splits, state
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.task import Split
 from clawloop.envs.protocol import Needs
-from clawloop.learn.gate import FEWEST_WINS, fewest_episodes, look_counts, smallest_visible_gain
+from clawloop.learn.gate import FEWEST_WINS, Looks
 
 RESERVE_MARGIN = 1.2
 """The final test is given this many times the baseline's cost."""
@@ -16,7 +16,7 @@ TYPICAL_LOOKS_PER_STEP = 2
 
 def closing_episodes(n_val: int, config: AgentConfig) -> int:
     """Choosing between the last adapter and the best so far, and gating the winner."""
-    return 2 * min(n_val, config.gate.max_episodes) + fewest_episodes(n_val, config.gate)
+    return 2 * min(n_val, config.gate.max_episodes) + Looks(n_val, config.gate.max_episodes).fewest_episodes
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Plan:
         """Both tests, and one step with one gated change."""
         config, test = self.config, self.sizes["test"] * self.needs.trials
         val = self.sizes["val"]
-        step = config.learns_playbook * (config.episodes_per_iter + fewest_episodes(val, config.gate))
+        step = config.learns_playbook * (config.episodes_per_iter + self._looks.fewest_episodes)
         step += config.learns_weights * (config.episodes_per_iter + closing_episodes(val, config))
         return self._calls(test + step) + self._calls(test * RESERVE_MARGIN) + config.learns_playbook
 
     @property
     def expected_calls(self) -> int:
         config = self.config
-        look = look_counts(self.sizes["val"], config.gate)[0]
+        look = self._looks.panel
         steps = config.n_iterations * config.learns_playbook
         episodes = 2 * self.sizes["test"] * self.needs.trials + look
         episodes += steps * (config.episodes_per_iter + TYPICAL_LOOKS_PER_STEP * look)
@@ -53,10 +53,14 @@ class Plan:
         return min(calls, config.budget.max_calls or calls)
 
     @property
+    def _looks(self) -> Looks:
+        return Looks(self.sizes["val"], self.config.gate.max_episodes)
+
+    @property
     def _calls_if_all_close(self) -> int:
         config = self.config
         trials = config.n_iterations * (config.playbook.max_edits + 1)
-        return self.expected_calls + self._calls(trials * look_counts(self.sizes["val"], config.gate)[-1])
+        return self.expected_calls + self._calls(trials * self._looks.most)
 
     def check_budget(self) -> None:
         tokens = math.ceil(self.least_calls * self.tokens_per_call)
@@ -86,7 +90,7 @@ class Plan:
         limit = f"never more than {cap:,}" if cap else "budget.max_calls sets a cap"
         if self.config.learns_playbook and not cap:
             limit = f"if every edit is a close call, {self._calls_if_all_close:,}. {limit}"
-        gain = smallest_visible_gain(self.sizes["val"], self.config.gate)
+        gain = self._looks.smallest_visible_gain
         sight = f"The gate can see gains of about {gain:.2f} or more; more val tasks would show smaller ones."
         if self.sizes["val"] < FEWEST_WINS:
             sight = f"The gate can see no gain on fewer than {FEWEST_WINS} val tasks: nothing will be kept."

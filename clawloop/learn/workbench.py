@@ -34,7 +34,7 @@ class Learner(Protocol):
         """The agent to hand back, given the one in force. Learning may be resumed after this."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Workbench:
     config: AgentConfig
     run: RunWriter
@@ -46,6 +46,8 @@ class Workbench:
     emit: Listener
     train_tasks: list[Task]
     episodes_per_step: int
+    playbook_only_steps: int = 0
+    """The length of the run, if the playbook alone can change: then the next step can be foreseen."""
     baseline: Measurement | None = None
     """What the final test is expected to cost, if there will be one."""
     closing_episodes: int = 0
@@ -60,33 +62,32 @@ class Workbench:
         self.run.save(self.state)
 
     async def practise(self, group_size: int = 1, *, keep_turns: bool = False) -> list[Episode]:
-        """This step's train episodes, `group_size` in a row for each task. Every epoch has its own order."""
-        policy, step, count = self.policy, self.state.steps, self.episodes_per_step // group_size
-        size = len(self.train_tasks)
-        orders: dict[int, list[Task]] = {}
-        jobs: list[Job] = []
-        for position in range(step * count, (step + 1) * count):
-            epoch, index = divmod(position, size)
-            if epoch not in orders:
-                orders[epoch] = random.Random(seed_from(self.config.seed, epoch)).sample(
-                    self.train_tasks, size
-                )
-            for _ in range(group_size):
-                sample = step * self.episodes_per_step + len(jobs)
-                jobs.append(Job(orders[epoch][index], policy, sample, keep_turns=keep_turns))
+        """This step's train episodes, `group_size` in a row for each task."""
+        jobs = [job._replace(keep_turns=keep_turns) for job in self._practice(self.state.steps, group_size)]
         return await self.runner.episodes(jobs, group_size if group_size > 1 else None)
+
+    async def practise_ahead(self) -> None:
+        """Play the next step's episodes now. It will find them on disk, if the agent is still the same."""
+        step = self.state.steps + 1
+        jobs = self._practice(step, 1) if step < self.playbook_only_steps else []
+        if self.runner.affords(jobs, and_then=self.gate.looks.fewest_episodes):
+            await self.runner.rewards(jobs)
 
     async def judge(self, current: Policy, candidate: Policy) -> Verdict:
         """The gate's verdict. A winner whose final test the budget cannot cover ends learning instead."""
-        self.reserve_final_test(max(current, candidate, key=lambda policy: policy.playbook.tokens))
+        self.reserve_final_test(current, candidate)
         verdict = await self.gate.judge(current, candidate)
         if verdict.kept:
-            cost = self.runner.typical_cost(candidate)
-            self._reserve(candidate, cost, margin=1.0)
-            self.ledger.require(calls=0)
-            self.state.episode_cost = cost
-            self.reserve_final_test(candidate)
+            self.afford(candidate)
         return verdict
+
+    def afford(self, winner: Policy) -> None:
+        """Set aside its final test at what it cost on val, or raise `BudgetExhausted`."""
+        cost = self.runner.typical_cost(winner)
+        self._reserve(winner, cost, margin=1.0)
+        self.ledger.require(calls=0)
+        self.state.episode_cost = cost
+        self.reserve_final_test(winner)
 
     def record_edit(self, change: str, edit: dict[str, Any], candidate: Policy, verdict: Verdict) -> None:
         """Log a gated change. It stands once the state is saved."""
@@ -104,8 +105,23 @@ class Workbench:
     def log_edit(self, edit: dict[str, Any], verdict: str, **details: Any) -> None:
         self.run.edits.append({"step": self.state.steps + 1, **edit, "verdict": verdict, **details})
 
-    def reserve_final_test(self, policy: Policy) -> None:
-        self._reserve(policy, self.state.episode_cost, RESERVE_MARGIN)
+    def reserve_final_test(self, *policies: Policy) -> None:
+        """For whichever of them has the longest playbook."""
+        longest = max(policies, key=lambda policy: policy.playbook.tokens)
+        self._reserve(longest, self.state.episode_cost, RESERVE_MARGIN)
+
+    def _practice(self, step: int, group_size: int) -> list[Job]:
+        """Every epoch has its own order."""
+        policy, count, size = self.policy, self.episodes_per_step // group_size, len(self.train_tasks)
+        orders: dict[int, list[Task]] = {}
+        tasks: list[Task] = []
+        for position in range(step * count, (step + 1) * count):
+            epoch, index = divmod(position, size)
+            if epoch not in orders:
+                dice = random.Random(seed_from(self.config.seed, epoch))
+                orders[epoch] = dice.sample(self.train_tasks, size)
+            tasks += [orders[epoch][index]] * group_size
+        return [Job(task, policy, step * self.episodes_per_step + n) for n, task in enumerate(tasks)]
 
     def _reserve(self, policy: Policy, measured: Cost, margin: float) -> None:
         """Set aside the baseline's cost grown by the playbook, or what the agent has cost since if more."""

@@ -229,8 +229,7 @@ class Coach:
         conditions = digest(models, config.serve.rubric)
         practice = [as_task(each, conditions) for each in sorted(train, key=lambda s: s.reward)[:MAX_GROUPS]]
         engine = ReplayEngine(judge, [], self.clients["task"], config, home.run.path)
-        runner = Runner(engine, log, self._ledger, self._emit)
-        runner.watches_rewards = False
+        runner = Runner(engine, log, self._ledger, self._emit, watches_rewards=False)
         if not config.serve.examples_from_traffic:
             config = config.model_copy(deep=True)
             config.playbook.max_examples = 0

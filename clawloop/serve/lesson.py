@@ -8,8 +8,9 @@ from pydantic import BaseModel, Field
 from clawloop.agent.playbook import Example, Playbook
 from clawloop.core.episode import Episode
 from clawloop.learn.playbook.edits import Edit
-from clawloop.learn.playbook.learner import Memory as PlaybookMemory
-from clawloop.learn.playbook.learner import PlaybookLearner, Rejection
+from clawloop.learn.playbook.learner import PlaybookLearner
+from clawloop.learn.playbook.memory import Memory as PlaybookMemory
+from clawloop.learn.playbook.memory import Rejection
 from clawloop.learn.weights.samples import samples_of
 from clawloop.learn.weights.trainer import Trainer
 from clawloop.learn.workbench import Metrics, Workbench

@@ -45,7 +45,7 @@ def test_an_agent_that_learns_to_cost_more_still_gets_its_final_test(cap):
 
     result = train_in(respond, budget={"max_tokens": cap}, n_iterations=50)
     assert (result.status, result.final.n) == ("budget_exhausted", 60)
-    assert result.edits.kept == (cap > 50_000)
+    assert result.edits.kept == (cap > 20_000)
 
 
 def test_max_calls_counts_earlier_sittings_and_may_be_raised():

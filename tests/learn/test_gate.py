@@ -6,7 +6,7 @@ import pytest
 from benchmarks.gate import measure
 from clawloop import Task
 from clawloop.config.train import GateConfig
-from clawloop.learn.gate import Gate, bounds, look_counts, smallest_visible_gain
+from clawloop.learn.gate import Gate, Looks, Shortlist
 
 
 class Table:
@@ -15,19 +15,24 @@ class Table:
     def __init__(self):
         self.played = {}
 
-    async def rewards(self, jobs, errors_expected=False):
+    async def rewards(self, jobs, trusted=None):
         keys = [(job.policy, job.task.input, job.sample, job.attempt) for job in jobs]
         for key in keys:
             if key not in self.played:
                 self.played[key] = key[0](key[1])
         return [self.played[key] for key in keys]
 
+    def affords(self, jobs, and_then):
+        return True
+
+
+def gate_on(table, tasks=60):
+    return Gate(table, [Task(str(n), n) for n in range(tasks)], GateConfig())
+
 
 def judge(current, candidate, tasks=60):
     table = Table()
-    verdict = asyncio.run(
-        Gate(table, [Task(str(n), n) for n in range(tasks)], GateConfig()).judge(current, candidate)
-    )
+    verdict = asyncio.run(gate_on(table, tasks).judge(current, candidate))
     return verdict, sum(key[0] is candidate for key in table.played)
 
 
@@ -40,27 +45,53 @@ def coin(chance, rng):
 
 
 def test_looks_and_bounds():
-    assert look_counts(12, GateConfig()) == [12, 24, 36, 48, 60, 72, 84, 96]
-    assert look_counts(1000, GateConfig(max_episodes=200)) == [64, 128, 192]
-    assert bounds(0, 3) == pytest.approx((-0.3, 2.0))
-    assert bounds(2, 3) == bounds(0, 1) == (1.7, 1.7)
-    assert smallest_visible_gain(12, GateConfig()) == pytest.approx(0.387, abs=0.001)
+    assert [look.episodes for look in Looks(12, 384).trial] == [12, 24, 36, 48, 60, 72, 84, 96]
+    assert Looks(1000, 200).trial == [
+        (20, -1.73, 2.4),
+        pytest.approx((64, -0.3, 2.2)),
+        pytest.approx((128, 0.715, 1.965)),
+        (192, 1.73, 1.73),
+    ]
+    assert Looks(5, 5).trial == [(5, 1.73, 1.73)]
+    assert [Looks(n, 384).screen for n in (29, 30, 60, 1000)] == [[29], [20, 30], [20, 40, 60], [20, 40, 64]]
+    assert Looks(12, 384).smallest_visible_gain == pytest.approx(0.387, abs=0.001)
 
 
-def test_a_harmful_edit_is_dropped_after_a_few_episodes():
-    verdict, episodes = judge(solves(lambda n: n % 2), solves(lambda n: False))
-    assert (verdict.finding, episodes) == ("worse", 12)
+@pytest.mark.parametrize("candidate", [solves(lambda n: False), solves(lambda n: n % 2)])
+def test_an_edit_that_mends_nothing_meets_only_some_of_the_failed_tasks(candidate):
+    verdict, episodes = judge(solves(lambda n: n % 2), candidate)
+    assert (verdict.finding, episodes) == ("no gain", 20)
 
 
-def test_a_useless_edit_never_meets_all_of_val():
-    verdict, episodes = judge(solves(lambda n: n % 2), solves(lambda n: n % 2))
-    assert (verdict.finding, episodes) == ("no gain", 21)
+def test_an_edit_that_breaks_far_more_than_it_mends_is_dropped_at_a_glance():
+    verdict, episodes = judge(solves(lambda n: n >= 3), solves(lambda n: n < 3))
+    assert (verdict.finding, episodes) == ("worse", 20)
+
+
+def test_a_large_gain_is_kept_at_a_glance():
+    verdict, episodes = judge(solves(lambda n: n % 2), solves(lambda n: True))
+    assert (verdict.kept, verdict.wins, episodes) == (True, 10, 20)
 
 
 def test_a_clear_gain_is_kept_after_one_pass():
     verdict, episodes = judge(solves(lambda n: n < 30), solves(lambda n: n < 39))
     assert (verdict.kept, verdict.wins, verdict.losses, episodes) == (True, 9, 0, 60)
     assert (verdict.gain, verdict.z) == pytest.approx((0.15, 3))
+
+
+def test_a_team_holds_only_edits_that_each_mend_something_of_their_own():
+    kinds = [(), (0,), (1, 2), (2,), (3,)]  # useless, good, best, a twin of the best, good
+    candidates = [solves(lambda n, mended=mended: n % 5 in mended) for mended in kinds]
+    shortlist = asyncio.run(gate_on(Table()).screen(solves(lambda n: False), candidates))
+    assert list(shortlist.team.items()) == [(2, 8), (1, 4), (4, 4)]
+    assert not shortlist.dropped
+
+
+@pytest.mark.parametrize(("broken", "kept"), [(1, True), (2, False)])
+def test_a_team_is_not_kept_if_one_member_could_break_half_as_much_as_it_mends(broken, kept):
+    current, team = solves(lambda n: n < 4), solves(lambda n: n >= broken)
+    verdict = asyncio.run(gate_on(Table()).team_trial(current, team, Shortlist(team={0: 9, 1: 3}, seen=20)))
+    assert (verdict is not None and verdict.kept) == kept
 
 
 def test_an_edit_that_breaks_as_much_as_it_fixes_is_dropped():
@@ -93,6 +124,16 @@ def test_few_noisy_tasks_are_repeated_until_a_gain_shows():
     verdicts = [judge(coin(0.4, rng), coin(0.7, rng), tasks=12)[0] for _ in range(60)]
     assert sum(verdict.kept for verdict in verdicts) >= 45
     assert max(verdict.episodes for verdict in verdicts) > 36
+
+
+def test_a_narrow_gain_under_noise_is_kept_unless_it_costs_as_much_elsewhere():
+    rng = random.Random(0)
+
+    def agent(on_a_sixth, elsewhere):
+        return lambda n: float(rng.random() < (elsewhere if n % 6 else on_a_sixth))
+
+    assert sum(judge(agent(0, 0.85), agent(0.85, 0.85))[0].kept for _ in range(100)) >= 95
+    assert sum(judge(agent(0, 0.85), agent(0.85, 0.56))[0].kept for _ in range(100)) <= 2
 
 
 def test_pure_noise_is_kept_less_than_one_time_in_ten():

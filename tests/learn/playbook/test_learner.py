@@ -8,6 +8,7 @@ from clawloop.agent.policy import Policy
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError
+from clawloop.core.events import EpisodeFinished, StepFinished
 from clawloop.learn.playbook.reflector import build_prompt
 from clawloop.llm.protocol import Reply, TransientError
 from tests.commands import read_lines
@@ -31,21 +32,60 @@ def adds(*texts):
     return lambda body: json.dumps({"edits": [{"op": "add", "text": text} for text in texts]})
 
 
-def test_the_good_edit_in_a_bad_batch_is_kept_and_no_edit_is_tried_twice():
+def test_the_good_edit_in_a_bad_batch_is_kept_and_no_edit_meets_one_agent_twice():
     prompts = []
     respond = with_reflector(
         adds("Useless advice.", "Follow rule 1.", "Harmful advice.", "follow rule 1"), prompts
     )
     result = train_in(respond, n_iterations=3, playbook={"max_examples": 0})
     assert [rule.text for rule in clawloop.load("run").playbook.rules] == ["Follow rule 1."]
-    assert (result.edits.tried, result.edits.kept) == (3, 1)
-    assert [edit["verdict"] for edit in read_lines("run/edits.jsonl")] == ["rejected", "kept", "rejected"] + [
-        "skipped"
-    ] * 6
+    assert (result.edits.tried, result.edits.kept) == (5, 1)
+    verdicts = [edit["verdict"] for edit in read_lines("run/edits.jsonl")]
+    assert verdicts == ["rejected", "rejected", "kept", "skipped", "rejected", "rejected", *["skipped"] * 3]
     assert re.search(r"already rejected\n.*Useless advice.*\n.*Harmful advice", prompts[1])
     assert all(
         part in prompts[1] for part in ("[r1] Follow rule 1.", "## Success", "Feedback: It needed rule")
     )
+
+
+def test_good_edits_share_one_trial_and_a_bad_one_does_not_ride_with_them():
+    rules = [f"Follow rule {kind}." for kind in range(4)]
+    twin = "When in doubt: Follow rule 0."
+    respond = with_reflector(adds("Harmful advice.", *rules, twin))
+    train_in(respond, n_iterations=1, playbook={"max_examples": 0})
+    assert {rule.text for rule in clawloop.load("run").playbook.rules} == set(rules)
+    together = [edit for edit in read_lines("run/edits.jsonl") if "pooled" in edit]
+    assert len({edit["policy"] for edit in together}) < len(together)
+    assert all(edit["verdict"] == "kept" and edit["own_wins"] >= 2 for edit in together)
+
+
+def test_an_edit_that_breaks_more_than_it_mends_is_not_carried_by_its_team():
+    def respond(body):
+        if body["model"] == "reflector":
+            return adds("Mend 012.", "Mend 3 and break 45.")(body)
+        prompt, kind = body["messages"][0]["content"], body["messages"][-1]["content"][-1]
+        solved = ("3" if "Mend 3" in prompt else "45") + ("012" if "Mend 012" in prompt else "")
+        return "right" if kind in solved else "wrong"
+
+    result = train_in(respond, n_iterations=1, playbook={"max_examples": 0})
+    assert [rule.text for rule in clawloop.load("run").playbook.rules] == ["Mend 012."]
+    assert result.edits.tried == 2
+
+
+def test_a_tight_budget_proves_one_edit_rather_than_screen_them_all():
+    respond = with_reflector(adds(*(f"Follow rule {kind}." for kind in range(6))))
+    assert train_in(respond, budget={"max_calls": 290}).edits.kept >= 1
+
+
+def test_while_nothing_is_kept_the_next_practice_overlaps_reflection_and_is_not_paid_twice():
+    events = []
+    train_in(with_reflector(adds()), events=events, n_iterations=4, episodes_per_iter=5)
+    practised = 0
+    by_step = []
+    for event in events:
+        practised += isinstance(event, EpisodeFinished) and event.episode.split == "train"
+        by_step += [practised] * isinstance(event, StepFinished)
+    assert by_step == [5, 15, 20, 20]
 
 
 def test_rules_too_narrow_for_a_small_val_are_kept_together():

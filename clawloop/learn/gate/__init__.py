@@ -1,0 +1,61 @@
+"""The one test that every change must pass: does it beat the current agent on val, by more than noise?
+
+A cheap screen drops most changes, and can keep none. A paired trial then decides at fixed counts, and
+goes on only while the call is close. docs/learning.md gives the reasons and the measured error rates.
+"""
+
+from collections.abc import Sequence
+
+from clawloop.agent.policy import Policy
+from clawloop.config.train import GateConfig
+from clawloop.core.task import Task
+from clawloop.learn.gate.looks import CLOSE_CALL_Z, FEWEST_WINS, MAX_REPEATS, PANEL_SIZE, Looks
+from clawloop.learn.gate.pairs import Arena
+from clawloop.learn.gate.screen import Shortlist, screen
+from clawloop.learn.gate.trial import team_trial, trial
+from clawloop.learn.gate.verdict import Verdict
+from clawloop.rollout.runner import Runner
+
+__all__ = [
+    "CLOSE_CALL_Z",
+    "FEWEST_WINS",
+    "MAX_REPEATS",
+    "PANEL_SIZE",
+    "PROBE_SIZE",
+    "Gate",
+    "Looks",
+    "Shortlist",
+    "Verdict",
+]
+
+PROBE_SIZE = 6
+
+
+class Gate:
+    def __init__(self, runner: Runner, val: Sequence[Task], config: GateConfig) -> None:
+        self.val = val
+        self.looks = Looks(len(val), config.max_episodes)
+        self._runner = runner
+
+    async def has_room(self, current: Policy) -> bool:
+        """False if the agent is perfect over two panels: then nothing can beat it."""
+        for look in self.looks.trial:
+            if look.episodes <= 2 * self.looks.panel and await self._against(current).failures(look.episodes):
+                return True
+        return False
+
+    async def judge(self, current: Policy, candidate: Policy) -> Verdict:
+        dropped = (await self.screen(current, [candidate])).dropped
+        return dropped[0] if dropped else await self.trial(current, candidate)
+
+    async def screen(self, current: Policy, candidates: Sequence[Policy]) -> Shortlist:
+        return await screen(self._against(current), self.looks, candidates)
+
+    async def trial(self, current: Policy, candidate: Policy) -> Verdict:
+        return await trial(self._against(current), self.looks, candidate)
+
+    async def team_trial(self, current: Policy, candidate: Policy, shortlist: Shortlist) -> Verdict | None:
+        return await team_trial(self._against(current), self.looks, candidate, shortlist)
+
+    def _against(self, current: Policy) -> Arena:
+        return Arena(self._runner, self.val, current)

@@ -1,0 +1,70 @@
+"""When the gate decides, and on how much evidence. All of it is fixed before an episode is played."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+GLANCE_SIZE = 20
+"""Enough tasks to show a large gain or loss."""
+PANEL_SIZE = 64
+"""The most tasks that are screened on, and the step between a trial's looks."""
+MAX_REPEATS = 8
+KEEP_Z = 1.73
+FIRST_KEEP_Z = 2.2
+FIRST_DROP_Z = -0.3
+GLANCE_KEEP_Z = 2.4
+CLOSE_CALL_Z = 1.2
+FEWEST_WINS = math.ceil(KEEP_Z**2)
+"""With fewer tasks won, no change can reach KEEP_Z."""
+
+
+class Look(NamedTuple):
+    episodes: int
+    drop_z: float
+    keep_z: float
+
+
+@dataclass(frozen=True)
+class Looks:
+    n_val: int
+    max_episodes: int
+
+    @property
+    def panel(self) -> int:
+        return min(self.n_val, PANEL_SIZE, self.max_episodes)
+
+    @property
+    def most(self) -> int:
+        """The paired episodes of the closest call. Val is repeated when it runs out."""
+        return min(self.max_episodes, self.n_val * MAX_REPEATS) // self.panel * self.panel
+
+    @property
+    def screen(self) -> list[int]:
+        """How many of val's first tasks have been seen at each look."""
+        return [*range(GLANCE_SIZE, self.panel - GLANCE_SIZE // 2 + 1, GLANCE_SIZE), self.panel]
+
+    @property
+    def trial(self) -> list[Look]:
+        glance = [Look(count, -KEEP_Z, GLANCE_KEEP_Z) for count in self.screen[:-1][:1]]
+        return [*glance, *map(self.at, range(self.panel, self.most + 1, self.panel))]
+
+    def at(self, episodes: int) -> Look:
+        """The bounds close in, and meet at the last look."""
+        left = (self.most - episodes) / (self.most - self.panel or 1)
+        return Look(episodes, *(KEEP_Z + (z - KEEP_Z) * left for z in (FIRST_DROP_Z, FIRST_KEEP_Z)))
+
+    @property
+    def panel_is_most_of_val(self) -> bool:
+        """If not, a trial goes on to other tasks, and could prove a gain too thin for the screen to see."""
+        return self.most == self.panel or self.n_val < 2 * self.panel
+
+    @property
+    def fewest_episodes(self) -> int:
+        """What keeping a clearly good change takes: the panel for both agents, and some second tries."""
+        return 2 * self.panel + min(self.panel, 12)
+
+    @property
+    def smallest_visible_gain(self) -> float:
+        """The gain at which z is expected to be 2, for 0-or-1 rewards that differ by chance half the time."""
+        half = 2 / min(self.n_val, self.most)  # solves gain² = 4 (gain / tasks + 0.5 / episodes)
+        return min(1.0, half + math.sqrt(half**2 + 2 / self.most))

@@ -1,0 +1,150 @@
+"""Taking a step's edits through the gate, and entering each verdict in the playbook and the memory."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from clawloop.agent.policy import Policy
+from clawloop.core.events import PhaseStarted
+from clawloop.learn.gate import CLOSE_CALL_Z, FEWEST_WINS, Shortlist, Verdict
+from clawloop.learn.playbook.edits import Edit, Inapplicable, apply_edit
+from clawloop.learn.playbook.memory import Memory, Rejection
+from clawloop.learn.workbench import Workbench
+
+NEAR_MISS_SHARE = 0.05
+"""Of val. So only a val too small to prove each rule alone has near misses."""
+
+
+class Change(NamedTuple):
+    """The agent with some edits made."""
+
+    policy: Policy
+    edits: list[tuple[Edit, str]]
+    """Each with the id of its entry."""
+
+
+class Jury:
+    def __init__(self, bench: Workbench, memory: Memory) -> None:
+        self._bench, self._memory = bench, memory
+
+    async def hear(self, edits: Sequence[Edit]) -> list[Edit]:
+        """Screen all the edits, and try the most promising. Returns those that are still undecided."""
+        bench, current = self._bench, self._bench.policy
+        has_room = await bench.gate.has_room(current)
+        changes = [change for edit in edits if (change := self._admit(edit, has_room))]
+        if not changes:
+            return []
+        edits, candidates = [each.edits[0][0] for each in changes], [each.policy for each in changes]
+        bench.emit(PhaseStarted(f"Testing: {edits[0].describe(40) if len(edits) == 1 else 'edits'}"))
+        bench.reserve_final_test(current, *candidates)
+        shortlist = await bench.gate.screen(current, candidates)
+        for position, verdict in shortlist.dropped.items():
+            self._reject(changes[position], verdict)
+        decided = [edits[position] for position in shortlist.dropped]
+        if shortlist.team:
+            decided += await self._try([edits[position] for position in shortlist.team], shortlist)
+        return [edit for edit in edits if edit not in decided]
+
+    async def hear_near_misses(self) -> None:
+        """Gate them as one change: together they may win enough tasks."""
+        bench, memory = self._bench, self._memory
+        change = self._combine([edit for edit, _ in memory.near_misses])
+        if len(change.edits) < 2 or sum(wins for _, wins in memory.near_misses) < FEWEST_WINS:
+            return
+        verdict = await bench.judge(bench.policy, change.policy)
+        memory.pooled = len(memory.near_misses)
+        if verdict.kept:
+            self._keep(change, verdict)
+            memory.near_misses, memory.pooled = [], 1
+        else:
+            self._record(change, verdict)
+
+    async def _try(self, team: list[Edit], shortlist: Shortlist) -> list[Edit]:
+        """All at once, or failing that the first alone. Returns those that now have their verdict."""
+        bench, current, verdict = self._bench, self._bench.policy, None
+        change = self._combine(team)
+        if len(change.edits) > 1:
+            bench.reserve_final_test(current, change.policy)
+            verdict = await bench.gate.team_trial(current, change.policy, shortlist)
+        if verdict is None:
+            change = self._combine(team[:1])
+            verdict = await bench.gate.trial(current, change.policy)
+        if verdict.kept:
+            bench.afford(change.policy)
+            own_wins = {edit.key: wins for edit, wins in zip(team, shortlist.team.values(), strict=True)}
+            self._keep(change, verdict, own_wins)
+        else:
+            self._reject(change, verdict)
+        return [edit for edit, _ in change.edits]
+
+    def _admit(self, edit: Edit, has_room: bool) -> Change | None:
+        """The change that it makes; or None, with the reason logged, if it is not worth a call."""
+        current, earlier = self._bench.policy, self._memory.rejected.get(edit.key)
+        if not has_room:
+            reason = "val is already perfect"
+        elif earlier and not earlier.may_return(current):
+            reason = "it was already rejected"
+        else:
+            try:
+                return self._extend(Change(current, []), edit)
+            except Inapplicable as error:
+                reason = str(error)
+                if earlier:
+                    earlier.close_call_against = None
+        self._bench.log_edit(edit.model_dump(exclude_none=True), "skipped", reason=reason)
+        return None
+
+    def _combine(self, edits: Sequence[Edit]) -> Change:
+        """Those that still apply after the ones before them."""
+        change = Change(self._bench.policy, [])
+        for edit in edits:
+            with suppress(Inapplicable):
+                change = self._extend(change, edit)
+        return change
+
+    def _extend(self, change: Change, edit: Edit) -> Change:
+        if any(edit.id == entry_id for _, entry_id in change.edits):
+            raise Inapplicable("another edit changes the same entry")
+        number = self._memory.entries_made + sum(each.op == "add" for each, _ in change.edits) + 1
+        playbook = apply_edit(change.policy.playbook, edit, self._bench.config.playbook, number)
+        entry_id = edit.id or playbook.entries[-1].id
+        return Change(replace(change.policy, playbook=playbook), [*change.edits, (edit, entry_id)])
+
+    def _keep(self, change: Change, verdict: Verdict, own_wins: dict[str, int] | None = None) -> None:
+        state, memory = self._bench.state, self._memory
+        state.playbook = change.policy.playbook
+        memory.metrics["val_reward"], memory.last_kept_step = verdict.val_reward, state.steps
+        for edit, _ in change.edits:
+            memory.entries_made += edit.op == "add"
+            memory.rejected.pop(edit.key, None)
+        self._record(change, verdict, own_wins)
+
+    def _reject(self, change: Change, verdict: Verdict) -> None:
+        bench, memory = self._bench, self._memory
+        [(edit, _)] = change.edits
+        earlier, version = memory.rejected.get(edit.key), bench.policy.version
+        memory.rejected[edit.key] = Rejection(
+            edit=edit,
+            reason=verdict.finding,
+            tries=earlier.tries + 1 if earlier else 1,
+            close_call_against=version if (verdict.z or 0) >= CLOSE_CALL_Z else None,
+            harmless_against=None if verdict.finding == "worse" else version,
+        )
+        is_near = not verdict.losses and FEWEST_WINS > verdict.wins >= NEAR_MISS_SHARE * len(bench.gate.val)
+        if is_near and edit.op == "add" and not edit.messages and not earlier:
+            memory.near_misses.append((edit, verdict.wins))
+        if edit.messages:
+            memory.examples_rejected += 1
+            memory.next_example_step = bench.state.steps + 2**memory.examples_rejected
+        self._record(change, verdict)
+
+    def _record(self, change: Change, verdict: Verdict, own_wins: dict[str, int] | None = None) -> None:
+        for edit, entry_id in change.edits:
+            record, label = edit.model_dump(exclude_none=True), edit.describe(100)
+            if verdict.kept:
+                record["id"] = entry_id
+            if (count := len(change.edits)) > 1:
+                record |= {"pooled": count} | ({"own_wins": own_wins[edit.key]} if own_wins else {})
+                label += f", one of {count} tried together"
+            self._bench.record_edit(label, record, change.policy, verdict)
