@@ -128,6 +128,20 @@ def test_a_loopback_cluster_gives_the_local_result(model_server, sockets):
     assert not any(map(psutil.pid_exists, workers))
 
 
+def test_a_task_that_cannot_be_sent_is_explained(model_server):
+    Path("locked.py").write_text(
+        "import dataclasses, threading, tests.traced_env\n"
+        "def build(*given):\n"
+        "    adapter, tasks = tests.traced_env.build(*given)\n"
+        "    return adapter, [dataclasses.replace(t, metadata={'lock': threading.Lock()}) for t in tasks]\n"
+    )
+    rollout = {"engine": "dask", "workers": 1}
+    config = config_for(model_server(respond), rollout=rollout, env_type="locked:build")
+    done = clawloop("eval", write_config(config))
+    assert done.returncode == 2, done.stderr
+    assert "a task or env_config cannot be sent to workers (TypeError: cannot pickle" in done.stderr
+
+
 def test_an_episode_that_kills_workers_takes_no_other_along(model_server):
     rollout = {"engine": "dask", "workers": 1}
     config = config_for(model_server(respond), rollout=rollout, env_config={"fatal_task": "t7"})

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from clawloop.core.errors import ClawloopError, RunFailed, describe
+from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, describe
 
 Methods = Mapping[str, Callable[..., Awaitable[Any]]]
 
@@ -45,7 +45,13 @@ class Channel:
         """Run one of the peer's methods. Its errors arrive as ours, or else as `RunFailed`."""
         if self.closed:
             raise ChannelClosed
-        self._post(method, number := next(self._numbers), args)
+        try:
+            self._post(method, number := next(self._numbers), args)
+        except Exception as error:
+            raise ConfigError(
+                f"rollout.engine: a task or env_config cannot be sent to workers ({describe(error)}); "
+                "keep them to plain data, or use engine local"
+            ) from None
         self._answers[number] = answer = asyncio.get_running_loop().create_future()
         try:
             return await answer
