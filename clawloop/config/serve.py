@@ -9,6 +9,7 @@ from pydantic import Field, SecretStr
 from clawloop.config.fields import PositiveFloat, PositiveInt, Section, Text
 
 MAX_BODY_MB = 32.0
+TOKEN_VARIABLE = "CLAWLOOP_TOKEN"
 
 
 @lru_cache(maxsize=64)
@@ -19,13 +20,19 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def address_of(host: str, port: int) -> str:
+    """Where this machine reaches a server that listens there."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 class ServeConfig(Section):
     """Settings of `clawloop serve`."""
 
     host: Text = "127.0.0.1"
     """The address to listen on. Any but loopback requires a token."""
     port: Annotated[int, Field(strict=True, ge=0, le=65535)] = 30000
-    """0 takes a free one."""
+    """0 takes a free one. SGLang has the same default."""
     token: SecretStr | None = None
     """Required on every route but /health, once set. Best written as ${oc.env:CLAWLOOP_TOKEN}."""
     api_key: SecretStr | None = None
@@ -43,6 +50,6 @@ class ServeConfig(Section):
     conversation_minutes: PositiveFloat = 30.0
     """A conversation that is silent for this long has ended, and no longer holds on to its version."""
     max_body_mb: PositiveFloat = MAX_BODY_MB
-    """The largest request."""
+    """A larger request gets a 413."""
     max_stored_mb: Annotated[float, Field(ge=1)] = 512.0
-    """Room for stored traffic. The oldest goes first, and what has a reward last."""
+    """Room for traffic.db and episodes.jsonl. The oldest goes first, and what learning still needs last."""

@@ -54,8 +54,8 @@ async def listening(
     try:
         try:
             await web.TCPSite(runner, host, port, backlog=1024).start()
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        except (OSError, UnicodeError) as error:  # the second is for a name that no host can have
+            reason = os.strerror(code) if (code := getattr(error, "errno", None) or 0) > 0 else error
             raise RunFailed(
                 f"cannot listen on {host}:{port} ({reason}); stop what is there, "
                 "or set another serve.port or serve.host"

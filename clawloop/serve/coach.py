@@ -7,7 +7,6 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import asdict
 from statistics import fmean
 
-from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest
 from clawloop.core.errors import ClawloopError, describe
 from clawloop.core.events import Listener, Notice
@@ -28,7 +27,7 @@ from clawloop.serve.home import Home
 from clawloop.serve.judging import LiveJudge, ReplayEngine, as_episode, as_task
 from clawloop.serve.lesson import learn_playbook, learn_weights, memories, unlearn
 from clawloop.serve.samples import LiveSample
-from clawloop.serve.schedule import Activity, step_when_due
+from clawloop.serve.schedule import Activity, StepQueue, step_when_due
 from clawloop.serve.store import stored_bytes
 from clawloop.serve.versions import now
 from clawloop.serve.wording import describe_outcome
@@ -52,38 +51,16 @@ class Coach:
         self._ledger = ledger
         self._emit = emit
         self._trainer = make_trainer(clients["task"].backend, config.weights, config.seed)
-        self._turn = asyncio.Lock()
-        self._running: asyncio.Task[Json] | None = None
-        self._interrupters = 0
-        self._closed = False
+        self._steps = StepQueue()
         self._learning_minutes = ledger.spent.minutes
 
     async def step(self, fewest: int = 1) -> Json:
         """Learn from the rewarded episodes that wait. After an error they are still waiting."""
-        async with self._turn:
-            if not (self._interrupters or self._closed):
-                self._running = running = asyncio.create_task(self._timed_step(fewest))
-                await asyncio.wait([running])
-                self._running = None
-                if not running.cancelled():
-                    return running.result()
-        return _failed("a rollback or shutdown cut the step off; its episodes still wait")
+        reply = await self._steps.run(lambda: self._timed_step(fewest))
+        return reply or _failed("a rollback or shutdown cut the step off; its episodes still wait")
 
     async def close(self) -> None:
-        async with self._interrupting():
-            self._closed = True
-
-    @asynccontextmanager
-    async def _interrupting(self) -> AsyncIterator[None]:
-        """Take the next turn, at the cost of the step in progress and of those that queue."""
-        self._interrupters += 1
-        try:
-            if self._running:
-                self._running.cancel()
-            async with self._turn:
-                yield
-        finally:
-            self._interrupters -= 1
+        await self._steps.close()
 
     async def roll_back(self, number: int | None) -> Json:
         versions, state = self.home.versions, self.home.state
@@ -92,7 +69,7 @@ class Coach:
             return _failed(f"version {bad.number} is the first; there is none before it")
         if (target := versions.by_number.get(number)) is None:
             return _failed(f"there is no version {number}; `clawloop status` lists them")
-        async with self._interrupting():
+        async with self._steps.interrupting():
             unlearn(state, target.playbook, target.weights)
             try:
                 self.home.save()
@@ -119,7 +96,7 @@ class Coach:
             "unjudged_episodes": counts.unjudged if self._config.serve.judge_traffic else 0,
             "held_back": await store.run(samples.count_held_back),
             "stored_mb": round(await store.run(stored_bytes) / 2**20, 1),
-            "stepping": self._running is not None,
+            "stepping": self._steps.is_busy,
             "steps": state.steps,
             "last_step": memories(state)[0].last_step,
             "usage": asdict(self._ledger.usage),
@@ -145,7 +122,9 @@ class Coach:
     async def _step(self, fewest: int) -> Json:
         home, state = self.home, self.home.state
         judge = LiveJudge(self.clients["judge"], self._config.serve.rubric)
-        outage = await self._judge_traffic(judge)
+        outage = None
+        if self._config.serve.judge_traffic:
+            outage = await judge.rate_traffic(home.store, self._config.max_concurrency)
         if (await home.store.run(samples.count)).waiting < fewest:
             if outage:
                 raise outage
@@ -178,23 +157,6 @@ class Coach:
         home.save()
         self._emit(Notice(f"Step {number}: {describe_outcome(reply)}"))
         return reply
-
-    async def _judge_traffic(self, judge: LiveJudge) -> ClawloopError | None:
-        """Rate turns by what followed them. After a failure the rest are left for the next step."""
-        store = self.home.store
-        failures: list[ClawloopError] = []
-        queue = iter(await store.run(samples.turns_to_judge) if self._config.serve.judge_traffic else [])
-
-        async def work() -> None:
-            try:
-                while not failures and (id := next(queue, None)):
-                    if turn := await store.run(samples.read_turn, id):
-                        await store.run(samples.give_verdict, id, await judge.in_hindsight(turn))
-            except ClawloopError as error:
-                failures.append(error)
-
-        await gather(work() for _ in range(self._config.max_concurrency))
-        return failures[0] if failures else None
 
     async def _learn(self, judge: LiveJudge, episode_log: EpisodeLog) -> tuple[Metrics, bool]:
         """The step's metrics, and whether the train samples were studied. If not, a later step gets them."""

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from clawloop.config.check import check
 from clawloop.config.draft import Draft
+from clawloop.config.fields import Url
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.serve import ServeConfig, is_loopback
 from clawloop.config.train import AgentConfig, TrainConfig
@@ -45,6 +46,14 @@ def load_serve_section(path: Path) -> ServeConfig:
     return section
 
 
+def is_url(text: str) -> bool:
+    try:
+        TypeAdapter(Url).validate_python(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _section(draft: Draft) -> object:
     return {} if draft.data.get("serve") is None else draft.data["serve"]
 
@@ -60,6 +69,9 @@ def _conflicts(config: LiveConfig) -> Iterator[str]:
         yield "serve.api_key: limits nothing while the other routes are open; set serve.token too"
     for role, client in config.clients.items():
         if client.provider == "local" or client.dry_run_role:
+            continue
+        if not is_url(client.endpoint.address):  # api_base is checked already
+            yield "OPENAI_BASE_URL: must be an address like http://127.0.0.1:8000/v1, with no password in it"
             continue
         address = urlsplit(client.endpoint.address)
         if address.port == serve.port and (

@@ -1,5 +1,6 @@
 """The served directory: a run directory, with the traffic and the versions beside its usual files."""
 
+import os
 import shutil
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pydantic import SecretStr
 
 from clawloop.config.draft import read_draft
 from clawloop.config.fields import env_reference
+from clawloop.config.serve import TOKEN_VARIABLE
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice
 from clawloop.core.files import write_atomically, writing
@@ -22,7 +24,6 @@ from clawloop.runs.result import Result
 from clawloop.runs.writer import claim, new_run_path
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.lesson import ADAPTER_PREFIX, memories
-from clawloop.serve.remote import TOKEN_VARIABLE
 from clawloop.serve.store import Store
 from clawloop.serve.versions import Versions
 
@@ -32,12 +33,12 @@ EPISODES_SHARE = 0.25
 
 class Home:
     def __init__(self, config: LiveConfig, ledger: Ledger, stack: ExitStack, emit: Listener) -> None:
-        path = Path(config.output_dir).expanduser() if config.output_dir else new_run_path("serve")
+        path = Path(os.path.expanduser(config.output_dir or new_run_path("serve")))  # noqa: PTH111 (Path's raises on ~nobody)
         if is_run(path) and (path / CONFIG).exists():
             _refuse_other_use(RunDir(path), config)
         self._episodes_room = int(config.serve.max_stored_mb * 2**20 * EPISODES_SHARE)
         self.run = stack.enter_context(claim(path, resume=True))
-        self.state = self.run.begin(_still_locked(config), [])
+        self.state = self.run.begin(_for_restarts(config, path), [])
         ledger.attach((record for _, record in read_records(self.run.calls.path)), self.run.calls.append)
         self._ledger = ledger
         self._episode_count = self.run.episodes.count
@@ -109,11 +110,15 @@ class Home:
                 shutil.copytree(earlier.path / policy.weights, self.run.path / name, dirs_exist_ok=True)
 
 
-def _still_locked(config: LiveConfig) -> LiveConfig:
-    """A written-out token is never stored, yet `clawloop serve DIRECTORY` must not start without one."""
+def _for_restarts(config: LiveConfig, path: Path) -> LiveConfig:
+    """The config to store, which `clawloop serve DIRECTORY` starts from."""
+    config = config.model_copy(deep=True)
+    # A written-out token is never stored, yet a restart must not go without one.
     if config.serve.token and not env_reference(config.serve.token):
-        config = config.model_copy(deep=True)
         config.serve.token = SecretStr(f"${{oc.env:{TOKEN_VARIABLE}}}")
+    # Until the first step the starting playbook is read anew. If its file is gone, the one in force stays.
+    if (start := config.playbook.start_from) and not Path(start).exists() and (path / VERSIONS).exists():
+        config.playbook.start_from = str(path.absolute())
     return config
 
 

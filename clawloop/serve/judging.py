@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from clawloop.agent.agent import Agent
+from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest
 from clawloop.core.episode import Episode
-from clawloop.core.errors import EpisodeError
+from clawloop.core.errors import ClawloopError, EpisodeError
 from clawloop.core.messages import SYSTEM_ROLES, Message, render, shorten, text_of
 from clawloop.core.task import Outcome, Task
 from clawloop.llm.client import LLMClient
@@ -15,7 +16,9 @@ from clawloop.proxy.history import as_said
 from clawloop.proxy.wire import without_developer_role
 from clawloop.rollout.engine import Job
 from clawloop.rollout.local import LocalEngine
+from clawloop.serve import samples
 from clawloop.serve.samples import LiveSample, StoredTurn
+from clawloop.serve.store import Store
 from clawloop.serve.versions import Versions
 
 RECENT_MESSAGES = 8
@@ -40,7 +43,23 @@ class LiveJudge:
         self._client = client
         self._wishes = f"\n\nWhat the operator wants of a reply: {rubric}" if rubric else ""
 
-    async def in_hindsight(self, turn: StoredTurn) -> Outcome | None:
+    async def rate_traffic(self, store: Store, concurrency: int) -> ClawloopError | None:
+        """Rate turns by what followed them. Gives the failure that left the rest for the next step."""
+        failures: list[ClawloopError] = []
+        queue = iter(await store.run(samples.turns_to_judge))
+
+        async def work() -> None:
+            try:
+                while not failures and (id := next(queue, None)):
+                    if turn := await store.run(samples.read_turn, id):
+                        await store.run(samples.give_verdict, id, await self._in_hindsight(turn))
+            except ClawloopError as error:
+                failures.append(error)
+
+        await gather(work() for _ in range(concurrency))
+        return failures[0] if failures else None
+
+    async def _in_hindsight(self, turn: StoredTurn) -> Outcome | None:
         """None if there is no signal, or the judge will never read this turn. An outage raises."""
         conversation = [*_excerpt(turn.messages), *map(_brief, [turn.reply, *turn.next[-RECENT_MESSAGES:]])]
         try:

@@ -12,17 +12,10 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from clawloop.config.fields import reveal
-from clawloop.config.serve import ServeConfig
+from clawloop.config.serve import TOKEN_VARIABLE, ServeConfig, address_of
 from clawloop.core.errors import ClawloopError, ConfigError
 from clawloop.core.messages import shorten
-from clawloop.serve.config import load_serve_section
-
-TOKEN_VARIABLE = "CLAWLOOP_TOKEN"
-
-
-def address_of(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+from clawloop.serve.config import is_url, load_serve_section
 
 
 @dataclass(frozen=True)
@@ -53,9 +46,10 @@ class Remote:
             raise ClawloopError(
                 f"{self.address} broke off its answer; see the server's log, and try again"
             ) from None
-        except OSError as error:
+        except (OSError, UnicodeError) as error:  # the second is for a name that no host can have
+            reason = getattr(error, "strerror", None) or error
             raise ClawloopError(
-                f"cannot connect to a server at {self.address} ({error.strerror or error}); "
+                f"cannot connect to a server at {self.address} ({reason}); "
                 "start one with `clawloop serve CONFIG`, or give its --port or --url"
             ) from None
 
@@ -90,19 +84,9 @@ def find_server(config: Path | None, port: int | None, url: str | None) -> Remot
 
 
 def _checked(url: str) -> str:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    try:
-        parts = urlsplit(url)
-        if (
-            parts.scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and "@" not in parts.netloc
-        ):
-            return url
-    except ValueError:
-        pass
-    raise ConfigError("--url: must be an address like http://127.0.0.1:30000, with no password in it")
+    if not is_url(url := url if "://" in url else f"http://{url}"):
+        raise ConfigError("--url: must be an address like http://127.0.0.1:30000, with no password in it")
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def _token(section: ServeConfig) -> str:

@@ -1,9 +1,9 @@
-"""Steps that start by themselves."""
+"""When steps run: one at a time, and by themselves once they are due."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from clawloop.config.serve import ServeConfig
 from clawloop.core.errors import RunFailed
@@ -14,6 +14,44 @@ from clawloop.serve.store import Store
 POLL_SECONDS = 0.5
 FIRST_PAUSE, LONGEST_PAUSE = 30.0, 3600.0
 """Seconds to wait after a step that failed. They double with each failure in a row."""
+
+
+class StepQueue:
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._running: asyncio.Future[Json] | None = None
+        self._interrupters = 0
+        self._closed = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._running is not None
+
+    async def run(self, step: Callable[[], Awaitable[Json]]) -> Json | None:
+        """None if it was cut off, or never got its turn."""
+        async with self._turn:
+            if self._interrupters or self._closed:
+                return None
+            self._running = running = asyncio.ensure_future(step())
+            await asyncio.wait([running])
+            self._running = None
+            return None if running.cancelled() else running.result()
+
+    @asynccontextmanager
+    async def interrupting(self) -> AsyncIterator[None]:
+        """Take the next turn, at the cost of the step in progress and of those that queue."""
+        self._interrupters += 1
+        try:
+            if self._running:
+                self._running.cancel()
+            async with self._turn:
+                yield
+        finally:
+            self._interrupters -= 1
+
+    async def close(self) -> None:
+        async with self.interrupting():
+            self._closed = True
 
 
 class Activity:

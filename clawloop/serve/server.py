@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 from clawloop.config.fields import reveal
-from clawloop.config.serve import ServeConfig
+from clawloop.config.serve import ServeConfig, address_of
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice
 from clawloop.llm.api import find_key
@@ -13,7 +13,6 @@ from clawloop.serve.background import Background
 from clawloop.serve.coach import open_coach
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.recording import Recorder
-from clawloop.serve.remote import address_of
 from clawloop.serve.routes import Keys, Routes
 from clawloop.serve.upstream import Upstream
 

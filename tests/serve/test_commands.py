@@ -81,6 +81,7 @@ def test_no_answer_is_explained(cli, upstream):
         (refused, "clawloop serve"),
         (slow, "--timeout"),
         (other, "check --port"),
+        (cli("status", "--url", f"{upstream.url}/é"), "--port or --url"),
     ]:
         assert (code, out) == (1, "")
         assert remedy in err

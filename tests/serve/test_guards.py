@@ -88,6 +88,14 @@ def test_a_bad_config_is_refused(settings, problem):
         load_live_config(Path(write_config(config)))
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1:1/v1", "http://127.0.0.1:port", "http://me:pw@127.0.0.1:1"])
+def test_a_bad_base_url_is_refused_and_not_shown(address, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", address)
+    with pytest.raises(ConfigError, match=r"^OPENAI_BASE_URL: must be an address") as error:
+        load_live_config(Path(write_config({"llm_clients": {"task": {"model": "m"}}})))
+    assert address not in str(error.value)
+
+
 def test_a_server_that_cannot_start_says_why(serve, monkeypatch):
     monkeypatch.setenv("BLANK", "")
     with pytest.raises(ConfigError, match=r"serve\.token: is empty"):
@@ -97,3 +105,8 @@ def test_a_server_that_cannot_start_says_why(serve, monkeypatch):
         serve()
     with pytest.raises(RunFailed, match=r"set another serve\.port"):
         serve(serve={"port": first.port}, output_dir="other")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_folders_name(serve):
+    serve(output_dir="~nobody9")
+    assert Path("~nobody9/versions.jsonl").is_file()

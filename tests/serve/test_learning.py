@@ -68,6 +68,17 @@ def test_a_step_keeps_only_what_passes_the_gate_and_a_restart_goes_on(serve, ups
     assert signs_off(serve(output_dir="next", playbook={"start_from": "live"}))
 
 
+def test_a_restart_does_not_need_the_starting_playbook(serve):
+    start = {"playbook": {"start_from": "rules.txt"}}
+    Path("rules.txt").write_text(RULE)
+    serve(**start).stop()
+    Path("rules.txt").unlink()
+    assert signs_off(again := serve(**start))
+    assert again.status()["version"] == 0
+    with pytest.raises(ConfigError, match=r"rules\.txt"):
+        serve(**start, output_dir="new")
+
+
 @pytest.mark.slow
 def test_the_reflector_never_sees_a_held_back_turn_again(serve, upstream):
     server = serve()
