@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 
 from clawloop.core.messages import shorten
-from clawloop.sweep.definition import describe_params
 from clawloop.sweep.records import Spread, SweepResult, Trial
+from clawloop.sweep.wording import describe_params
 
 MAX_ROWS = 30
 

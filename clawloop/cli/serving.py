@@ -14,6 +14,7 @@ import typer
 
 from clawloop.cli.arguments import AsJson, ConfigPath, Overrides
 from clawloop.cli.output import EXIT_INTERRUPTED
+from clawloop.cli.torchrun import refuse_torchrun
 from clawloop.core.blocking import run_blocking
 from clawloop.core.events import Notice, print_event, printable
 from clawloop.serve.config import LiveConfig, load_live_config
@@ -45,6 +46,7 @@ def serve(
 
     Example: clawloop serve serve.yaml serve.learn_after_episodes=32
     """
+    refuse_torchrun("serve", "start it by itself")
     loaded = load_live_config(config, overrides or [])
     with ExitStack() as stack:
         if dry_run:

@@ -8,12 +8,14 @@ import typer
 
 from clawloop.cli.arguments import AsJson, ConfigPath, DryRun, Overrides
 from clawloop.cli.output import EXIT_FAILED, EXIT_INTERRUPTED, print_error, progress
+from clawloop.cli.torchrun import refuse_torchrun
 from clawloop.core.blocking import run_blocking
 from clawloop.core.events import printable
 
 commands = typer.Typer()
 
 _STORAGE = "postgresql://user@host/database, or sqlite:///file on one machine."
+_ONE_WORKER_A_DEVICE = "start it by itself, and add a `clawloop worker` for each further device"
 
 
 @commands.command()
@@ -43,6 +45,7 @@ def sweep(
     from clawloop.sweep.records import SweepResult
     from clawloop.sweep.search import Sitting, dry_run_into, sweep_into
 
+    refuse_torchrun("sweep", _ONE_WORKER_A_DEVICE)
     with redirect_stdout(sys.stderr):  # loading imports the user's modules
         definition = read_definition(config, overrides or [], study)
     result, sitting = SweepResult(), Sitting(storage, workers, resume, retry_failed)
@@ -74,6 +77,7 @@ def worker(
     """
     from clawloop.sweep.search import require_optuna
 
+    refuse_torchrun("worker", _ONE_WORKER_A_DEVICE)
     require_optuna()
     from clawloop.sweep.worker import work_on
 

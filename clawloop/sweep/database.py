@@ -1,5 +1,6 @@
 """Optuna's storage on SQLite or PostgreSQL, with several of its calls made one transaction."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -32,12 +33,18 @@ class DatabaseAway(RunFailed):
 class Database:
     def __init__(self, address: str | Path, *, create: bool = False) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._url = url = _parse(address)
+        try:
+            self._url = url = _parse(address)
+            self._options = {"connect_args": _CONNECT_ARGUMENTS[url.get_backend_name()]}
+            self._engine = sqlalchemy.create_engine(url, pool_size=1, max_overflow=-1, **self._options)
+        except (ArgumentError, ValueError):  # their words may hold the password
+            raise ConfigError(
+                "--storage: must be like sqlite:///study.db or postgresql://user@host/database, "
+                "with any password in PGPASSWORD"
+            ) from None
         self._create = create
         self._storage: RDBStorage | None = None
         self._file = Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
-        self._options = {"connect_args": _CONNECT_ARGUMENTS[url.get_backend_name()]}
-        self._engine = sqlalchemy.create_engine(url, pool_size=1, max_overflow=-1, **self._options)
 
     def __str__(self) -> str:
         """The URL without its password."""
@@ -101,15 +108,10 @@ class Database:
 def _parse(address: str | Path) -> sqlalchemy.URL:
     if isinstance(address, Path):
         return sqlalchemy.URL.create("sqlite", database=str(address))
-    try:
-        url = sqlalchemy.make_url(address)
-    except (ArgumentError, ValueError):
-        url = None
-    if url and url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
-        return url.set(database=str(Path(str(url.database)).expanduser().absolute()))
-    if url and url.get_backend_name() in ("postgres", "postgresql") and "@" not in (url.host or ""):
+    url = sqlalchemy.make_url(address)
+    if url.drivername == "sqlite" and url.database and url.database != ":memory:":
+        file = Path(os.path.expanduser(url.database))  # noqa: PTH111 (Path's raises on ~nobody)
+        return url.set(database=str(file.absolute()))
+    if url.get_backend_name() in ("postgres", "postgresql") and "@" not in (url.host or ""):
         return url.set(drivername="postgresql+psycopg")
-    raise ConfigError(
-        "--storage: must be like sqlite:///study.db or postgresql://user@host/database, "
-        "with any password in PGPASSWORD"
-    )
+    raise ValueError("neither SQLite nor PostgreSQL")

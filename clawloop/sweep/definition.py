@@ -1,17 +1,15 @@
 """A sweep as a study holds it: all that a worker needs to make any trial's config, but for the keys."""
 
 import copy
-import filecmp
 import json
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from clawloop.config.check import as_data, check
 from clawloop.config.draft import (
@@ -26,16 +24,13 @@ from clawloop.config.draft import (
 )
 from clawloop.config.fields import Origin, env_reference, is_secret
 from clawloop.config.secrets import secrets_in, without_secrets
-from clawloop.config.stored import differences
 from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
-from clawloop.config.train import TrainConfig
-from clawloop.core.errors import ConfigError, MissingFile
+from clawloop.core.errors import ConfigError
 from clawloop.core.imports import make_importable
-from clawloop.resume import changed_keys
 from clawloop.runs.result import Stored
-from clawloop.runs.starting import starting_playbook
 from clawloop.runs.writer import RUNS_FOLDER
 from clawloop.sweep.records import FORMAT, Params
+from clawloop.sweep.wording import describe_params
 from clawloop.validation import Setup, check_draft
 
 MAX_PROBLEMS = 20
@@ -63,6 +58,8 @@ class Definition(Stored):
     """Each environment's config, with `${…}` unresolved: no variable's value is stored."""
     settings: SweepConfig
     seed: int
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """Digests of the input files, as the study's trials found them."""
 
     @property
     def runs(self) -> list[Run]:
@@ -113,25 +110,6 @@ class Definition(Stored):
         first = {key: options[0] for key, options in values.items()}
         return [first, *(first | {key: value} for key, options in values.items() for value in options[1:])]
 
-    def refuse_changes(self, earlier: Self) -> None:
-        keys = list(differences(earlier.settings, self.settings, ("sweep",)))
-        if list(earlier.settings.space) != list(self.settings.space):
-            keys.append("sweep.space")
-        if list(earlier.documents) != list(self.documents):
-            keys.append("sweep.environments")
-        for run in [] if keys else self.first_runs:
-            old, new = (each.setup(self.probes()[0], run) for each in (earlier, self))
-            keys += [*changed_keys(old, new), *_other_inputs(old.config, new.config)]
-            # A single run may be given more of these, but then trials could not be compared.
-            keys += [
-                k for k in ("n_iterations", "budget") if getattr(old.config, k) != getattr(new.config, k)
-            ]
-        if keys:
-            remedy = "restore it, or start another study with --study and output_dir"
-            raise ConfigError(
-                *(f"{key}: the study's trials ran with another value; {remedy}" for key in keys)
-            )
-
     def _with_secrets(self, key: str, value: JsonValue) -> JsonValue:
         choices = self.settings.space[key]
         if isinstance(choices, Range) or not isinstance(value, dict | list):
@@ -148,9 +126,7 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
     if not NAME.fullmatch(name := name or _as_name(file.stem)):
         raise ConfigError(f"--study: {name!r} cannot name a folder; use up to 64 letters, digits, - and _")
     base = {key: value for key, value in raw.data.items() if key not in ("sweep", "output_dir")}
-    changes = (
-        raw.data["sweep"]["environments"] if config.sweep.environments else {_as_name(config.env_type): {}}
-    )
+    changes = _environments(raw.data, config.sweep.environments) or {_as_name(config.env_type): {}}
     home = config.output_dir or RUNS_FOLDER / f"sweep-{name}"
     definition = Definition(
         id=secrets.token_hex(3),
@@ -174,24 +150,14 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
     return definition
 
 
-def describe_params(params: Params) -> str:
-    return " ".join(
-        f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={label_of(value)}"
-        for key, value in params.items()
-    )
-
-
-def _other_inputs(old: TrainConfig, new: TrainConfig) -> Iterator[str]:
-    """An input file may move, but not give way to another."""
-    with suppress(MissingFile):
-        if starting_playbook(old.playbook) != starting_playbook(new.playbook):
-            yield "playbook.start_from"
-    for key, after in (new.env_config or {}).items():
-        before = (old.env_config or {}).get(key)
-        if before != after and isinstance(before, str) and isinstance(after, str):
-            with suppress(OSError, ValueError):  # no path, or it has moved
-                if Path(before).is_file() and not filecmp.cmp(before, after, shallow=False):
-                    yield f"env_config.{key}"
+def _environments(raw: dict[str, Any], names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """As they are written, since they are stored."""
+    try:
+        return {name: dict(raw["sweep"]["environments"][name]) for name in names}
+    except (TypeError, ValueError):
+        raise ConfigError(
+            "sweep.environments: a ${…} cannot stand for a whole environment; write its keys out"
+        ) from None
 
 
 def _refuse_bad_points(definition: Definition, points: Iterable[Params]) -> None:

@@ -13,9 +13,11 @@ from clawloop.core.events import Listener, Notice
 from clawloop.core.files import write_atomically, writing
 from clawloop.core.imports import module_folders
 from clawloop.dry_run import uses_mocks
-from clawloop.sweep.definition import Definition, describe_params
+from clawloop.sweep.changes import input_digests
+from clawloop.sweep.definition import Definition
 from clawloop.sweep.records import Standing, SweepResult, Trial, ranked, winner_of
 from clawloop.sweep.training import check_machine, score_run
+from clawloop.sweep.wording import describe_start
 
 STUDY = "study.db"
 RESULT = "sweep.json"
@@ -46,6 +48,7 @@ async def sweep_into(result: SweepResult, definition: Definition, sitting: Sitti
     with closing(Database(sitting.storage or Path(definition.home, STUDY), create=True)) as database:
         if sitting.workers:
             await check_machine(definition)
+        definition.inputs = await in_thread(input_digests, definition)
         _make_home(definition)
         study = Study(database, definition.name)
         await in_thread(study.create, definition, sitting.resume, sitting.retry_failed)
@@ -73,7 +76,7 @@ async def dry_run_into(result: SweepResult, definition: Definition, emit: Listen
     emit(Notice(f"{_plan(definition)}\nA dry run tries two points with one seed, and stores nothing."))
 
     async def run(trial: Trial, listener: Listener = lambda event: None) -> Trial:
-        emit(Notice(f"{trial.name}: {describe_params(trial.params)}"))
+        emit(Notice(describe_start(trial)))
         for each in definition.first_runs:
             trial.runs.append(await score_run(definition, trial, each, listener, dry_run=True))
         return trial

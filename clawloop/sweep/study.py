@@ -23,6 +23,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
 from clawloop.core.errors import ConfigError, RunFailed, RunStopped, did_you_mean
+from clawloop.sweep.changes import refuse_changes, refuse_edits
 from clawloop.sweep.database import Database, DatabaseAway
 from clawloop.sweep.definition import Definition
 from clawloop.sweep.records import FORMAT, Standing, Trial, winner_of
@@ -64,8 +65,12 @@ class Study:
                         f"{self.database} already holds the study {definition.name}; add --resume to go "
                         "on, or name another with --study"
                     )
-                definition.refuse_changes(earlier := self._read_definition(storage))
+                refuse_changes(earlier := self._read_definition(storage), definition)
                 definition.id = earlier.id
+                # While every trial has failed, a file may be what needs mending.
+                if any(trial.runs or trial.state != "failed" for trial in self._latest(storage, "val")):
+                    refuse_edits(earlier.inputs, definition.inputs)
+                    definition.inputs |= earlier.inputs
             elif any(Path(definition.home).glob("trial-*")):
                 raise ConfigError(f"output_dir: {definition.home} has another study's trials; name another")
             else:
@@ -147,21 +152,15 @@ class Study:
     def _reap(self, storage: RDBStorage) -> None:
         for split in self._names:
             for stored in self._attempts(storage, split):
-                if stored.state.is_finished():
+                beat = stored.user_attrs.get(_BEAT)
+                if stored.state.is_finished() or not self._has_lapsed((split, stored.number), beat):
                     continue
-                if self._has_lapsed((split, stored.number), stored.user_attrs.get(_BEAT)):
-                    trial = Trial.model_validate(stored.user_attrs[_RECORD])
-                    trial.lapses += 1
-                    trial.state = (
-                        "failed" if trial.lapses > self.definition.settings.max_retries else "queued"
-                    )
-                    trial.error = (
-                        f"the heartbeat of its worker {trial.worker} lapsed, in attempt {trial.attempt}"
-                    )
-                    row = storage.get_trial_id_from_study_id_trial_number(
-                        self._id(storage, split), stored.number
-                    )
-                    self._write(storage, row, trial)
+                trial = Trial.model_validate(stored.user_attrs[_RECORD])
+                trial.lapses += 1
+                trial.state = "failed" if trial.lapses > self.definition.settings.max_retries else "queued"
+                trial.error = f"the heartbeat of its worker {trial.worker} lapsed, in attempt {trial.attempt}"
+                row = storage.get_trial_id_from_study_id_trial_number(self._id(storage, split), stored.number)
+                self._write(storage, row, trial)
 
     def _has_lapsed(self, key: object, value: object) -> bool:
         """Whether this worker has seen `key` hold `value` for as long as a lease lasts."""

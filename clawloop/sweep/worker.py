@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from clawloop.config.fields import reveal
-from clawloop.config.llm import ENDPOINTS
 from clawloop.config.secrets import secrets_in
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ClawloopError, ConfigError, describe
 from clawloop.core.events import Listener, Notice
 from clawloop.core.messages import shorten
 from clawloop.llm.retry import FIRST_DELAY
+from clawloop.proxy.redaction import redact, secrets_among
 from clawloop.runs.writer import RUNS_FOLDER
+from clawloop.sweep.changes import input_digests, refuse_edits
 from clawloop.sweep.database import Database, DatabaseAway
-from clawloop.sweep.definition import Definition, describe_params
-from clawloop.sweep.records import Trial
+from clawloop.sweep.definition import Definition
 from clawloop.sweep.study import Lease, LeaseLost, Study
 from clawloop.sweep.training import check_machine, score_run
+from clawloop.sweep.wording import describe_ending, describe_start
 
 T = TypeVar("T")
 Ending = Literal["done", "stopped"]
@@ -32,7 +33,6 @@ MAX_PAUSE = 5.0
 HAND_BACK_SECONDS = 10.0
 
 _MAX_TRACEBACK_CHARS = 20_000
-_SHORTEST_KEY = 6  # below it are the placeholders that local servers take, like "none"
 
 
 class _Stopped(Exception):
@@ -93,20 +93,22 @@ class Worker:
                 for trial in standing.trials:
                     if trial.state != "running" and (trial.number, trial.attempt) not in seen:
                         seen.add((trial.number, trial.attempt))
-                        self._emit(Notice(_ending(trial)))
+                        self._emit(Notice(describe_ending(trial)))
                 await self._pause(rounds=10)
             return "done"
         return "stopped"
 
     async def _attempt(self, lease: Lease) -> bool:
         trial = lease.trial
-        again = f", attempt {trial.attempt}" if trial.attempt > 1 else ""
-        self._emit(Notice(f"{trial.name}{again}: {describe_params(trial.params)}"))
+        self._emit(Notice(describe_start(trial)))
         running = asyncio.create_task(self._run(lease))
         try:
             with self._beating(lease, running):
                 await running
                 await self._patiently(self._study.save, lease)
+        except ConfigError:  # this worker's fault, and not the trial's
+            await self._hand_back(lease)
+            raise
         except (LeaseLost, asyncio.CancelledError):
             if _is_cancelled():
                 await self._hand_back(lease)
@@ -115,7 +117,7 @@ class Worker:
                 Notice(f"{trial.name} is dropped: it was taken for lost while this worker was silent.")
             )
             return False
-        self._emit(Notice(_ending(trial)))
+        self._emit(Notice(describe_ending(trial)))
         return trial.state != "failed"
 
     async def _run(self, lease: Lease) -> None:
@@ -126,6 +128,7 @@ class Worker:
             if may_prune and await self._patiently(study.is_hopeless, trial):
                 trial.state = "pruned"
                 return
+            refuse_edits(study.definition.inputs, await in_thread(input_digests, study.definition))
             try:
                 trial.runs.append(await score_run(study.definition, trial, run, self._emit))
             except Exception as error:
@@ -142,7 +145,7 @@ class Worker:
             trial.state = "queued"
         try:
             await asyncio.wait_for(self._patiently(self._study.save, lease), HAND_BACK_SECONDS)
-            self._emit(Notice(_ending(trial)))
+            self._emit(Notice(describe_ending(trial)))
         except (TimeoutError, ClawloopError):
             self._emit(Notice(f"{trial.name} could not be handed back; its heartbeat will lapse."))
 
@@ -221,21 +224,10 @@ def _is_cancelled() -> bool:
     return bool((task := asyncio.current_task()) and task.cancelling())
 
 
-def _ending(trial: Trial) -> str:
-    if trial.state == "queued":
-        return f"{trial.name} is back in the queue" + (f": {trial.error}." if trial.error else ".")
-    if trial.state == "failed":
-        return f"{trial.name} failed: {trial.error}"
-    return f"{trial.name} {trial.state}: {trial.split} {trial.score.mean:.3f}"
-
-
 def _storable(text: str, definition: Definition) -> str:
     """An error's text without any key that this worker knows of."""
-    keys = [os.environ.get(endpoint.key_variable or "", "") for endpoint in ENDPOINTS.values()]
+    keys = secrets_among(os.environ)
     for _, secret in secrets_in(definition.model_dump()):
         with suppress(ConfigError):
             keys.append(reveal(secret, "key"))
-    for key in sorted(keys, key=len, reverse=True):
-        if len(key) >= _SHORTEST_KEY:
-            text = text.replace(key, "[key]")
-    return shorten(text.encode(errors="replace").decode(), _MAX_TRACEBACK_CHARS)
+    return shorten(redact(text, keys), _MAX_TRACEBACK_CHARS)

@@ -111,7 +111,7 @@ def test_a_trial_that_raises_is_recorded_and_can_be_retried(model_server, monkey
     ]
     raised, _, refused = result["trials"][1:]
     assert 'traced_env.py", line' in raised["traceback"]
-    assert "ArithmeticError: It went wrong with [key]" in raised["traceback"]
+    assert "ArithmeticError: It went wrong with [redacted]" in raised["traceback"]
     assert "answered 401" in refused["error"]
     assert b"sk-provider" not in Path("run/study.db").read_bytes()
 
@@ -120,6 +120,25 @@ def test_a_trial_that_raises_is_recorded_and_can_be_retried(model_server, monkey
         clawloop("sweep", file, "--resume", "--retry-failed", "--workers", "3", "--json").stdout
     )
     assert [t["number"] for t in result["trials"] if t["state"] == "completed"] == [1, 3]
+
+
+def test_an_edited_file_stops_the_sweep_until_it_is_restored(model_server):
+    def edit(body):
+        rules.write_text("Whisper.")
+        return respond(body)
+
+    (rules := Path("rules.txt")).write_text("Be kind.")
+    server = model_server(edit)
+    command = ["sweep", write_sweep(server, [0, 1]), "playbook.start_from=rules.txt", "--resume", "--json"]
+    running, resumed = clawloop(*command), clawloop(*command)
+    for done in (running, resumed):
+        assert done.returncode == 2
+        assert "playbook.start_from: the study's trials ran with other contents" in done.stderr
+    assert "Trial 1 is back in the queue" in running.stderr
+
+    server.respond = respond
+    rules.write_text("Be kind.")
+    assert [trial["state"] for trial in json.loads(clawloop(*command).stdout)["trials"]] == ["completed"] * 2
 
 
 def test_ctrl_c_hands_the_trial_back_and_stop_finishes_it(model_server, start):

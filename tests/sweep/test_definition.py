@@ -12,12 +12,14 @@ from typer.testing import CliRunner
 from clawloop.cli.app import app
 from clawloop.config.sweep import Range
 from clawloop.core.errors import ConfigError
+from clawloop.sweep.changes import input_digests, refuse_changes, refuse_edits
 from clawloop.sweep.definition import Definition, Run, read_definition
 from clawloop.sweep.records import RunScore, Trial, ranked
 from clawloop.sweep.training import check_machine
 from tests.commands import REPO, write_config
 
 BASE = {"env_type": "math", "llm_clients": {"task": {"model": "m"}}}
+ROWS = {"env_type": "dataset", "env_config": {"path": "rows.csv"}}
 EDITS = {"playbook.max_edits": [1, 2]}
 TEMPERATURE = "llm_clients.task.temperature"
 MATH = Run("math", 0)
@@ -53,6 +55,7 @@ def define(sweep, *overrides, **settings):
         ({"space": EDITS, "seeds": [1, 1]}, "the same seed twice"),
         ({"space": EDITS, "prune": True}, "needs more seeds or environments"),
         ({"space": EDITS, "environments": {"../a": {}}}, "cannot name a folder"),
+        ({"space": EDITS, "environments": {"a": {}, "b": "${.a}"}}, "cannot stand for a whole environment"),
         (
             {"space": EDITS, "environments": {"a": {}, "b": {"env_type": "maths"}}},
             "in b.*did you mean 'math'",
@@ -141,21 +144,45 @@ def test_no_key_or_variable_is_stored(monkeypatch):
 )
 def test_a_resumed_sweep_is_the_same_experiment(override, key):
     earlier = Definition.model_validate(define({"space": EDITS}).stored())
-    define({"space": EDITS}, "sweep.max_trials=1", "max_concurrency=2").refuse_changes(earlier)
+    refuse_changes(earlier, define({"space": EDITS}, "sweep.max_trials=1", "max_concurrency=2"))
     with pytest.raises(ConfigError, match=f"{key}: the study's trials ran with another value"):
-        define({"space": EDITS}, override).refuse_changes(earlier)
+        refuse_changes(earlier, define({"space": EDITS}, override))
 
 
-@pytest.mark.parametrize("key", ["playbook.start_from", "env_config.path"])
-def test_a_resumed_sweep_may_read_a_copy_of_a_file_but_no_other(key):
+@pytest.mark.parametrize("key", ["playbook.start_from", "env_config.path", "env_config.val_path"])
+def test_an_input_file_may_move_but_not_change(key):
+    def inputs(name):
+        return input_digests(define({"space": EDITS}, f"{key}={name}", **ROWS))
+
     for name, text in {"first": "One.", "copy": "One.", "other": "Two."}.items():
         Path(name).write_text(text)
-    earlier = define({"space": EDITS}, f"{key}=first")
-    define({"space": EDITS}, f"{key}=copy").refuse_changes(earlier)
-    with pytest.raises(ConfigError, match=f"{key}: the study's trials ran with another value"):
-        define({"space": EDITS}, f"{key}=other").refuse_changes(earlier)
-    Path("first").unlink()
-    define({"space": EDITS}, f"{key}=copy").refuse_changes(earlier)
+    earlier = inputs("first")
+    Path("first").write_text("Edited.")
+    for name in ("copy", "absent"):
+        refuse_edits(earlier, inputs(name))
+    for name in ("first", "other", *["null"] * (key != "env_config.path")):
+        with pytest.raises(ConfigError, match=f"^{key}: the study's trials ran with other contents"):
+            refuse_edits(earlier, inputs(name))
+
+
+def test_the_data_in_a_folder_of_the_space_is_watched():
+    definition = define({"space": {"env_config.path": [None, "data"]}})
+    Path("data/train").mkdir(parents=True)
+    Path("data/train/rows.csv").write_text("One.")
+    earlier = input_digests(definition)
+    Path("data/README.md").write_text("No task is read from this.")
+    assert input_digests(definition) == earlier
+    Path("data/train/rows.csv").write_text("Two.")
+    with pytest.raises(ConfigError, match=r"env_config\.path"):
+        refuse_edits(earlier, input_digests(definition))
+
+
+@pytest.mark.parametrize(
+    "command", [["sweep", "any.yaml"], ["worker", "--storage", "x", "--study", "x"], ["serve", "any.yaml"]]
+)
+def test_torchrun_is_refused(command):
+    done = CliRunner().invoke(app, command, env={"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2"})
+    assert f"`clawloop {command[0]}` does not run under torchrun" in str(done.exception)
 
 
 def test_a_machine_without_a_starting_playbook_takes_no_trial():

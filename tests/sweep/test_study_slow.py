@@ -113,6 +113,18 @@ def test_a_silent_trial_is_retried_a_bounded_number_of_times(open_study, clock):
     assert open_study(definition, retry_failed=True).claim(HOME).trial.attempt == 3
 
 
+def test_a_file_may_be_mended_while_every_trial_has_failed(open_study):
+    def resume(digest):
+        return open_study(define().model_copy(update={"inputs": {"key math 0": digest}}), retry_failed=True)
+
+    lease = (study := resume("broken")).claim(HOME)
+    scored(lease.trial, state="failed")
+    study.save(lease)
+    resume("mended")
+    with pytest.raises(ConfigError, match="key: the study's trials ran with other contents"):
+        resume("edited")
+
+
 def test_an_outage_costs_no_lease(postgres, clock):
     with closing(Database(postgres.url, create=True)) as database:
         study = Study(database, "outage")
@@ -182,6 +194,8 @@ def test_bad_storage_is_explained_without_its_password(postgres):
         ("mysql://me:pw-wrong@127.0.0.1/x", "must be like"),
         ("postgresql://me:x@pw-wrong@127.0.0.1/x", "must be like"),
         ("study.db", "must be like"),
+        ("sqlite://runs/study.db", "must be like"),
+        ("sqlite:///~nobody9/study.db", "no such file"),
         ("sqlite:///absent.db", "no such file"),
         ("sqlite:///text.db", "not a database"),
     ]:
