@@ -1,6 +1,5 @@
 """The served directory: a run directory, with the traffic and the versions beside its usual files."""
 
-import os
 import shutil
 from collections import deque
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from clawloop.config.fields import env_reference
 from clawloop.config.serve import TOKEN_VARIABLE
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice
-from clawloop.core.files import write_atomically, writing
+from clawloop.core.files import expand_home, write_atomically, writing
 from clawloop.learn.weights.checkpoints import retire
 from clawloop.llm.ledger import Ledger
 from clawloop.runs.directory import CHECKPOINTS, CONFIG, EPISODES, RESULT, VERSIONS, RunDir, is_run
@@ -33,7 +32,7 @@ EPISODES_SHARE = 0.25
 
 class Home:
     def __init__(self, config: LiveConfig, ledger: Ledger, stack: ExitStack, emit: Listener) -> None:
-        path = Path(os.path.expanduser(config.output_dir or new_run_path("serve")))  # noqa: PTH111 (Path's raises on ~nobody)
+        path = expand_home(config.output_dir or new_run_path("serve"))
         if is_run(path) and (path / CONFIG).exists():
             _refuse_other_use(RunDir(path), config)
         self._episodes_room = int(config.serve.max_stored_mb * 2**20 * EPISODES_SHARE)

@@ -1,6 +1,5 @@
 """Optuna's storage on SQLite or PostgreSQL, with several of its calls made one transaction."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, Operationa
 from sqlalchemy.orm import Session
 
 from clawloop.core.errors import ClawloopError, ConfigError, RunFailed
+from clawloop.core.files import expand_home
 
 LOCK_SECONDS = 60
 
@@ -110,7 +110,7 @@ def _parse(address: str | Path) -> sqlalchemy.URL:
         return sqlalchemy.URL.create("sqlite", database=str(address))
     url = sqlalchemy.make_url(address)
     if url.drivername == "sqlite" and url.database and url.database != ":memory:":
-        file = Path(os.path.expanduser(url.database))  # noqa: PTH111 (Path's raises on ~nobody)
+        file = expand_home(url.database)
         return url.set(database=str(file.absolute()))
     if url.get_backend_name() in ("postgres", "postgresql") and "@" not in (url.host or ""):
         return url.set(drivername="postgresql+psycopg")

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import secrets
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -26,6 +25,7 @@ from clawloop.config.fields import Origin, env_reference, is_secret
 from clawloop.config.secrets import secrets_in, without_secrets
 from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
 from clawloop.core.errors import ConfigError
+from clawloop.core.files import expand_home
 from clawloop.core.imports import make_importable
 from clawloop.runs.result import Stored
 from clawloop.runs.writer import RUNS_FOLDER
@@ -131,7 +131,7 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
     definition = Definition(
         id=secrets.token_hex(3),
         name=name,
-        home=str(Path(os.path.expanduser(home)).absolute()),  # noqa: PTH111 (Path's raises on ~nobody)
+        home=str(expand_home(home).absolute()),
         folder=str(origin.folder),
         overridden=sorted(origin.overridden & _strings_in(raw.data)),
         documents={label: _changed(base, change) for label, change in changes.items()},
