@@ -1,6 +1,7 @@
 """Running the command line as a user does."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -22,3 +23,8 @@ def write_config(config, name="config.json"):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from typer.testing import CliRunner
 
 import clawloop
 from clawloop.cli.app import app
-from tests.commands import CLAWLOOP, REPO, read_lines, write_config
+from tests.commands import CLAWLOOP, REPO, free_port, read_lines, write_config
 from tests.tiny_models import build_tiny_model
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -134,8 +133,3 @@ FastSampler.add = counted("sampled", FastSampler.add)
 replica.logprobs = counted("trained", replica.logprobs)
 main()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
