@@ -1,7 +1,6 @@
 """The front door: from a config to a result."""
 
 import asyncio
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from itertools import chain
@@ -15,6 +14,7 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.blocking import run_blocking
 from clawloop.core.errors import BudgetExhausted, RunFailed, RunStopped
 from clawloop.core.events import Listener, Notice, Planned, print_event
+from clawloop.core.files import expand_home
 from clawloop.core.messages import count_tokens
 from clawloop.core.task import Task
 from clawloop.dry_run import NOTICE, as_dry_run, uses_mocks
@@ -181,7 +181,7 @@ def _warn_of_held_out_examples(start: Playbook, splits: Splits, emit: Listener) 
 
 def _run_path(setup: Setup, resume: bool) -> Path:
     if setup.config.output_dir:
-        return Path(os.path.expanduser(setup.config.output_dir))  # noqa: PTH111 (Path's raises on ~nobody)
+        return expand_home(setup.config.output_dir)
     return latest_run_of(setup) if resume else new_run_path(setup.config.env_type)
 
 

@@ -15,12 +15,14 @@ llm_clients:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     temperature: 0.7
     max_tokens: 60
-n_iterations: 8
+n_iterations: 16
 episodes_per_iter: 32
-splits: {val: 32, test: 100}
+splits: {val: 64, test: 100}
 playbook:
   max_edits: 1
   max_examples: 1
   trace_tokens: 300
+weights:
+  val_every: 8
 gate:
-  max_episodes: 64
+  max_episodes: 192

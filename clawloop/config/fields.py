@@ -8,10 +8,6 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-from clawloop.config.secrets import env_reference as env_reference
-from clawloop.config.secrets import is_secret as is_secret
-from clawloop.config.secrets import reveal as reveal
-from clawloop.config.secrets import reveal_within as reveal_within
 from clawloop.core.files import expand_home
 
 

@@ -8,15 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator, model_validator
 
-from clawloop.config.fields import (
-    MAY_CHANGE,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Section,
-    is_secret,
-)
-from clawloop.config.secrets import without_secrets
+from clawloop.config.fields import MAY_CHANGE, NonNegativeInt, PositiveFloat, PositiveInt, Section
+from clawloop.config.secrets import is_secret, without_secrets
 
 MAX_TRIALS = 10_000
 NAME = re.compile(r"\w[\w.-]{0,63}")

@@ -52,6 +52,11 @@ def count_message_tokens(messages: Iterable[Message]) -> int:
     return sum(count_tokens(render(message)) + _TOKENS_PER_MESSAGE for message in messages)
 
 
+def storable(text: str) -> str:
+    """Without half surrogate pairs, which models and scraped data produce and UTF-8 cannot hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def shorten(text: str, limit: int) -> str:
     """Cut the middle out: a trace's start says what was asked, and its end how that went."""
     if len(text) <= limit:

@@ -14,7 +14,7 @@ from clawloop.config.llm import Role
 from clawloop.core.concurrency import call, in_thread
 from clawloop.core.errors import EpisodeError, did_you_mean
 from clawloop.core.imports import import_function
-from clawloop.core.messages import Message, json_values, shorten, text_of
+from clawloop.core.messages import Message, json_values, shorten, storable, text_of
 from clawloop.core.task import FULL_REWARD, Outcome, Task
 from clawloop.envs.answers import NoAnswer, SeveralAnswers, final_number
 from clawloop.envs.mentions import LABELS_KEY, fold, mentions
@@ -235,7 +235,7 @@ def json_difference(value: Any, expected: Any, path: str = "$") -> str | None:
     """The first place where two JSON values differ. 1 equals 1.0, but not true."""
     if isinstance(value, dict) and isinstance(expected, dict):
         if odd := value.keys() ^ expected.keys():
-            return f"{path}.{shorten(min(odd), 60)}".encode(errors="replace").decode()
+            return storable(f"{path}.{shorten(min(odd), 60)}")
         parts = (json_difference(value[key], expected[key], f"{path}.{key}") for key in expected)
     elif isinstance(value, list) and isinstance(expected, list) and len(value) == len(expected):
         parts = (json_difference(value[n], expected[n], f"{path}[{n}]") for n in range(len(value)))

@@ -14,6 +14,7 @@ from typing import Any
 
 from clawloop.core.errors import ConfigError, did_you_mean
 from clawloop.core.files import read_text
+from clawloop.core.messages import storable
 
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 100
@@ -139,7 +140,7 @@ def _storable(value: Any, where: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise ConfigError(f"{where}: nested more than {MAX_NESTING} deep; flatten it")
     if isinstance(value, str):
-        return value if value.isascii() else value.encode(errors="replace").decode()
+        return storable(value)
     if isinstance(value, dict):
         return {_storable(key, where): _storable(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list):

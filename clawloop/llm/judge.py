@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from clawloop.core.errors import EpisodeError
-from clawloop.core.messages import Message, json_values, render, shorten
+from clawloop.core.messages import Message, json_values, render, shorten, storable
 from clawloop.core.task import Outcome
 from clawloop.llm.client import LLMClient
 
@@ -59,7 +59,7 @@ def read_verdict(text: str, cut_off: bool = False) -> Outcome:
     if len(scores) > 1 or (score := scores.pop()) is None:
         raise EpisodeError(f"the judge gave no single score from 0 to 1: {shorten(text, 200)!r}")
     reason = next(filter(None, map(verdicts[-1].get, ("reason", "reasoning", "explanation", "feedback"))), "")
-    return Outcome(score, shorten(str(reason).strip(), MAX_REASON_CHARS).encode(errors="replace").decode())
+    return Outcome(score, storable(shorten(str(reason).strip(), MAX_REASON_CHARS)))
 
 
 def _as_score(value: object) -> float | None:

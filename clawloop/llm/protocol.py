@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from clawloop.core.episode import Turn
 from clawloop.core.errors import EpisodeError
-from clawloop.core.messages import Message, Tool, split_thinking, text_of
+from clawloop.core.messages import Message, Tool, split_thinking, storable, text_of
 
 LENGTH_OPTIONS = ("max_completion_tokens", "max_tokens")
 
@@ -70,7 +70,7 @@ class Reply:
     ) -> "Reply":
         """Read an assistant message as servers really send it."""
         _, content = split_thinking(text_of(message, markers=False) or message.get("refusal") or "")
-        content = content.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
+        content = storable(content)
         sent = [_normalise_call(call, n) for n, call in enumerate(message.get("tool_calls") or [])]
         calls = [
             ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in sent

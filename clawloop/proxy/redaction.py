@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from clawloop.core.messages import storable
+
 MARK = "[redacted]"
 SHORTEST_SECRET = 6
 """A shorter key is a placeholder like "none", and replacing it would damage ordinary text."""
@@ -83,7 +85,7 @@ def secrets_among(variables: Mapping[str, str]) -> list[str]:
 
 def _redact_text(text: str, secrets: list[str]) -> str:
     if not text.isascii():
-        text = text.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
+        text = storable(text)
     for secret in secrets:
         text = text.replace(secret, MARK)
     pieces, position = [], 0

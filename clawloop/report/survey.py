@@ -48,6 +48,8 @@ class Edit(Stored):
     messages: list[Message] | None = None
     weights: str | None = None
     evidence: Verdict | None = None
+    own_wins: int | None = None
+    """In a group, the val tasks that this edit won alone and no other did."""
     pooled: int = 1
     """The edits that were tried as one, and share this evidence."""
     reason: str = ""

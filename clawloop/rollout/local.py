@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from clawloop.agent.agent import Agent
-from clawloop.config.fields import reveal_within
+from clawloop.config.secrets import reveal_within
 from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.concurrency import call
 from clawloop.core.digest import seed_from

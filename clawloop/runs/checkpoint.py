@@ -1,12 +1,15 @@
 """Where learning stands. With the episodes on disk, this is all that a resumed run needs."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import Field
+from pydantic import BaseModel, Field, ValidationError
 
 from clawloop.agent.playbook import Playbook
+from clawloop.core.errors import ConfigError
 from clawloop.llm.ledger import Cost
 from clawloop.runs.result import EditCount, Stored
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class Checkpoint(Stored):
@@ -24,3 +27,11 @@ class Checkpoint(Stored):
     """Each learner's own memory, by its name."""
     log_sizes: dict[str, int] = Field(default_factory=dict)
     """Lines past these were written after the checkpoint, and a resumed run writes them again."""
+
+    def memory(self, learner: str, model: type[M]) -> M:
+        """That learner's memory. Changes to it are saved with the checkpoint."""
+        try:
+            memory = self.learners[learner] = model.model_validate(self.learners.get(learner, {}))
+        except ValidationError:
+            raise ConfigError(f"checkpoints/state.json: learners.{learner} is damaged; restore it") from None
+        return memory

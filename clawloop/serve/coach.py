@@ -10,7 +10,7 @@ from statistics import fmean
 from clawloop.core.digest import digest
 from clawloop.core.errors import ClawloopError, describe
 from clawloop.core.events import Listener, Notice
-from clawloop.learn.gate import FEWEST_WINS, PROBE_SIZE, Gate
+from clawloop.learn.gate import FEWEST_WINS, Gate
 from clawloop.learn.playbook.reflector import part_by_success
 from clawloop.learn.weights.trainer import make_trainer
 from clawloop.learn.workbench import Metrics, Workbench
@@ -34,6 +34,8 @@ from clawloop.serve.wording import describe_outcome
 
 SUCCESS = 0.5
 """The reward from which an episode counts as a success."""
+PROBE_SIZE = 6
+"""Held-back turns that are replayed first, to learn whether the judge can grade any."""
 MAX_GROUPS = 16
 """Turns that one weight step practises on."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from clawloop.config.draft import read_draft
-from clawloop.config.fields import env_reference
+from clawloop.config.secrets import env_reference
 from clawloop.config.serve import TOKEN_VARIABLE
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice

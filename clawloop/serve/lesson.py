@@ -31,9 +31,7 @@ class LiveMemory(BaseModel):
 
 
 def memories(state: Checkpoint) -> tuple[LiveMemory, PlaybookMemory]:
-    live = state.learners["serve"] = LiveMemory.model_validate(state.learners.get("serve", {}))
-    playbook = state.learners["playbook"] = PlaybookMemory.model_validate(state.learners.get("playbook", {}))
-    return live, playbook
+    return state.memory("serve", LiveMemory), state.memory("playbook", PlaybookMemory)
 
 
 async def learn_playbook(bench: Workbench, episodes: Sequence[Episode]) -> Metrics:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from clawloop.config.fields import reveal
+from clawloop.config.secrets import reveal
 from clawloop.config.serve import TOKEN_VARIABLE, ServeConfig, address_of
 from clawloop.core.errors import ClawloopError, ConfigError
 from clawloop.core.messages import shorten

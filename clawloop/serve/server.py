@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
-from clawloop.config.fields import reveal
+from clawloop.config.secrets import reveal
 from clawloop.config.serve import ServeConfig, address_of
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice

@@ -21,8 +21,8 @@ from clawloop.config.draft import (
     read_unresolved,
     resolve_draft,
 )
-from clawloop.config.fields import Origin, env_reference, is_secret
-from clawloop.config.secrets import secrets_in, without_secrets
+from clawloop.config.fields import Origin
+from clawloop.config.secrets import env_reference, is_secret, secrets_in, without_secrets
 from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home

@@ -9,8 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from clawloop.config.fields import reveal
-from clawloop.config.secrets import secrets_in
+from clawloop.config.secrets import reveal, secrets_in
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ClawloopError, ConfigError, describe
 from clawloop.core.events import Listener, Notice

@@ -13,7 +13,7 @@ from clawloop.envs.math import MathAdapter, symbolic
 from clawloop.envs.math.config import MathConfig
 from clawloop.envs.math.tasks import load_tasks
 
-GSM8K = Path(__file__).parents[2].parent / "shared" / "data" / "gsm8k"
+GSM8K = Path(os.environ.get("GSM8K_DIR", Path(__file__).parents[3] / "shared/data/gsm8k"))
 
 
 def tasks_of(**config):
@@ -155,7 +155,9 @@ def test_importing_loads_no_heavy_package():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not GSM8K.is_dir(), reason="GSM8K is not in ../shared/data/gsm8k")
+@pytest.mark.skipif(
+    not GSM8K.is_dir(), reason="set GSM8K_DIR to a folder with its train.jsonl and test.jsonl"
+)
 @pytest.mark.usefixtures("no_worker")
 def test_every_gsm8k_solution_scores_1_and_none_against_the_next_number(run, adapter):
     lines = [line for path in GSM8K.glob("*.jsonl") for line in path.read_bytes().splitlines()]

@@ -106,11 +106,16 @@ def test_edits_that_were_tried_together_share_the_credit_and_the_blame():
 
     def pooled(edits):
         dropped, kept = edits
-        return [dropped | {"pooled": 2}, dropped | {"text": RULE}, kept | {"step": 2, "pooled": 3}]
+        return [
+            dropped | {"pooled": 2},
+            dropped | {"text": RULE},
+            kept | {"step": 2, "pooled": 3, "own_wins": 4},
+        ]
 
     rewrite("run/edits.jsonl", pooled)
     page = page_on("run")
-    assert "what one adds alone was not measured. The playbook" in page["learned"]
+    assert "each show the gain of their whole group. The playbook" in page["learned"]
+    assert "episodes; alone, it won 4 tasks that the others did not" in page["learned"]
     assert f"{RULE} +1.000 on val together with 2 other edits kept at step 2" in page["learned"]
     assert f"{USELESS} no gain together with 1 other edit 0 tasks won" in page["rejected"]
     assert page["rejected"].count("Tried again") == 1

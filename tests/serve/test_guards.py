@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from clawloop.config.fields import reveal
+from clawloop.config.secrets import reveal
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config

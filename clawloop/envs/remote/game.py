@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from clawloop.agent.agent import Agent
-from clawloop.core.messages import Message, Tool, shorten
+from clawloop.core.messages import Message, Tool, shorten, storable
 from clawloop.llm.protocol import ToolCall
 
 MAX_WASTED_REPLIES = 3
@@ -81,7 +81,7 @@ class Game(ABC):
 def show(value: object) -> str:
     """A server's JSON as text for the agent, which a run's files can hold."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return shorten(text, MAX_SHOWN_CHARS).encode(errors="replace").decode()
+    return storable(shorten(text, MAX_SHOWN_CHARS))
 
 
 def function_tool(name: str, description: str, parameters: dict[str, Any]) -> Tool:

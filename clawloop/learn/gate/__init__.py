@@ -21,14 +21,11 @@ __all__ = [
     "FEWEST_WINS",
     "MAX_REPEATS",
     "PANEL_SIZE",
-    "PROBE_SIZE",
     "Gate",
     "Looks",
     "Shortlist",
     "Verdict",
 ]
-
-PROBE_SIZE = 6
 
 
 class Gate:

@@ -19,8 +19,7 @@ class PlaybookLearner:
     def __init__(self, bench: Workbench) -> None:
         self._bench = bench
         self._config = bench.config.playbook
-        self._memory = Memory.model_validate(bench.state.learners.get("playbook", {}))
-        bench.state.learners["playbook"] = self._memory
+        self._memory = bench.state.memory("playbook", Memory)
         inherited = [
             int(number) for entry in bench.state.start.entries for number in re.findall(r"\d+", entry.id)
         ]

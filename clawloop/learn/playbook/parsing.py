@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from clawloop.core.messages import json_values
+from clawloop.core.messages import json_values, storable
 from clawloop.learn.playbook.edits import Edit, gist
 
 MAX_PLAIN_RULE_CHARS = 400
@@ -68,7 +68,7 @@ def _read_item(item: Any) -> Edit | None:
     if op is None or not isinstance(text, str):
         return None
     target = None if op == "add" else str(item.get("id")).strip("[] ").lower()
-    text = "" if op == "remove" else text.strip().encode(errors="replace").decode()
+    text = "" if op == "remove" else storable(text.strip())
     return Edit.model_validate({"op": op, "id": target, "text": text})
 
 

@@ -39,8 +39,7 @@ class WeightsLearner:
         self._bench = bench
         self._config = bench.config.weights
         self._trainer = make_trainer(bench.clients["task"].backend, self._config, bench.config.seed)
-        self._memory = Memory.model_validate(bench.state.learners.get("weights", {}))
-        bench.state.learners["weights"] = self._memory
+        self._memory = bench.state.memory("weights", Memory)
         bench.closing_episodes = closing_episodes(len(bench.gate.val), bench.config)
         self._inherited = bench.state.weights
         """An earlier sitting may have handed this one back, so it stays."""

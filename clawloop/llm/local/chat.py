@@ -4,7 +4,7 @@ from typing import Any
 
 from clawloop.core.episode import Turn
 from clawloop.core.errors import EpisodeError, describe
-from clawloop.core.messages import SYSTEM_ROLES, Message, Tool, split_thinking, text_of
+from clawloop.core.messages import SYSTEM_ROLES, Message, Tool, split_thinking, storable, text_of
 from clawloop.llm.local import tool_calls
 from clawloop.llm.protocol import Reply
 
@@ -37,9 +37,7 @@ class ChatFormat:
             raise EpisodeError(
                 f"the model's chat template refuses the messages: {describe(error)}"
             ) from error
-        ids: list[int] = self._tokenizer.encode(
-            text.encode(errors="replace").decode(), add_special_tokens=False, verbose=False
-        )
+        ids: list[int] = self._tokenizer.encode(storable(text), add_special_tokens=False, verbose=False)
         return ids
 
     def decode(self, turn: Turn, tools: list[Tool] | None) -> Reply:

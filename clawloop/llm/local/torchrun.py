@@ -14,7 +14,7 @@ from clawloop.llm.local.engine import ModelSpec
 _PATIENCE = timedelta(days=7)
 
 
-def _under_torchrun() -> bool:
+def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
@@ -28,12 +28,12 @@ def stay_on_loopback() -> None:
 def has_joined() -> bool:
     import torch.distributed as dist
 
-    return _under_torchrun() and dist.is_initialized()
+    return under_torchrun() and dist.is_initialized()
 
 
 def join_team() -> None:
     """Return at once without torchrun, and in its first process. The others exit when that one does."""
-    if not _under_torchrun():
+    if not under_torchrun():
         return
     import torch
     import torch.distributed as dist

@@ -14,9 +14,8 @@ from distributed import Client
 
 from clawloop.config.check import as_data
 from clawloop.config.draft import dotted
-from clawloop.config.fields import env_reference
 from clawloop.config.llm import ROLES
-from clawloop.config.secrets import secrets_in, without_secrets
+from clawloop.config.secrets import env_reference, secrets_in, without_secrets
 from clawloop.config.train import TrainConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, describe
