@@ -48,3 +48,11 @@ def test_a_stored_config_of_the_wrong_shape_is_named(cli, change):
         assert "run/config.yaml: damaged at" in cli(*COMMANDS[reader], code=2).err
     with pytest.raises(ValueError, match=r"run/config\.yaml: (system_prompt|llm_clients): "):
         small_run(resume=True)
+
+
+def test_a_learners_damaged_memory_is_named(cli):
+    small_run()
+    file = Path("run/checkpoints/state.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"learners": {"playbook": {"pending": 3}}}))
+    with scripted(lambda body: pytest.fail("a call was made")):
+        assert "state.json: learners.playbook is damaged" in cli(*COMMANDS["resume"], code=2).err

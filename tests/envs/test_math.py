@@ -155,9 +155,7 @@ def test_importing_loads_no_heavy_package():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    not GSM8K.is_dir(), reason="set GSM8K_DIR to a folder with its train.jsonl and test.jsonl"
-)
+@pytest.mark.skipif(not GSM8K.is_dir(), reason="GSM8K_DIR does not name its folder")
 @pytest.mark.usefixtures("no_worker")
 def test_every_gsm8k_solution_scores_1_and_none_against_the_next_number(run, adapter):
     lines = [line for path in GSM8K.glob("*.jsonl") for line in path.read_bytes().splitlines()]
