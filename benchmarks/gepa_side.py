@@ -84,17 +84,20 @@ class Silent:
         pass
 
 
-async def run_gepa(config: TrainConfig, calls: int, proposals: int = 1, **settings: object) -> dict:
-    """Optimise, then play the test split with the best prompt found within `calls`.
+async def run_gepa(
+    config: TrainConfig, calls: int, proposals: int = 1, val: int | None = None, **settings: object
+) -> dict:
+    """Optimise on the first `val` val tasks, then play test with the best prompt found within `calls`.
 
     GEPA looks at its budget only between iterations. What the last one finds past the budget is not used.
     """
     setup, ledger = set_up(config), Ledger(BudgetConfig())
-    prompts = [config.system_prompt]
+    best_after = {0: config.system_prompt}
 
     def is_spent(state: object) -> bool:
         if ledger.usage.calls <= calls:
-            prompts.append(state.program_candidates[FullEvaluationPolicy().get_best_program(state)]["prompt"])
+            best = FullEvaluationPolicy().get_best_program(state)
+            best_after[ledger.usage.calls] = state.program_candidates[best]["prompt"]
         return ledger.usage.calls >= calls
 
     async with (
@@ -106,7 +109,7 @@ async def run_gepa(config: TrainConfig, calls: int, proposals: int = 1, **settin
             lambda: gepa.optimize(
                 {"prompt": config.system_prompt},
                 splits["train"],
-                splits["val"],
+                splits["val"][:val],
                 adapter=bridge,
                 reflection_lm=Reflector(clients["reflector"]),
                 sampling_strategy=IndependentSampling(proposals),
@@ -116,7 +119,13 @@ async def run_gepa(config: TrainConfig, calls: int, proposals: int = 1, **settin
                 **settings,
             )
         )
-        spent = ledger.usage.calls
-        played = await bridge.play([(task, prompts[-1]) for task in splits["test"]])
+        spent, prompt = ledger.usage.calls, best_after[max(best_after)]
+        played = await bridge.play([(task, prompt) for task in splits["test"]])
     test = Measurement(splits["test"], list(map(Played.of, played))).score.reward
-    return {"prompt": prompts[-1], "test": test, "calls": spent, "episodes": bridge.episodes}
+    return {
+        "prompt": prompt,
+        "test": test,
+        "calls": spent,
+        "episodes": bridge.episodes,
+        "history": best_after,
+    }

@@ -1,8 +1,7 @@
 """clawloop beside GEPA in a simulated world: true score against calls, then speed and memory.
 
 pip install gepa==0.1.4
-python -m benchmarks.gepa_simulated tune    # each side's settings, on seeds of their own
-python -m benchmarks.gepa_simulated score
+python -m benchmarks.gepa_simulated score [SIDE...]
 python -m benchmarks.gepa_simulated speed
 """
 
@@ -14,7 +13,9 @@ import re
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from statistics import fmean, stdev
 from tempfile import TemporaryDirectory
@@ -27,22 +28,27 @@ ACCURACY = 0.7
 TEST_CALLS = 132
 """clawloop's two tests, margin included. Neither side's tests count against the budget for learning."""
 BUDGETS = (250, 500, 1000, 2000)
+GEPA_GRID = {
+    "reflection_minibatch_size": [3, 6, 12],
+    "candidate_selection_strategy": ["pareto", "current_best"],
+    "proposals": [1, 4],
+}
 GRIDS = {
-    "gepa": {
-        "reflection_minibatch_size": [3, 6, 12, 24],
-        "candidate_selection_strategy": ["pareto", "current_best"],
-        "proposals": [1, 4],
-        "cache_evaluation": [False, True],
-    },
-    "clawloop": {"episodes_per_iter": [8, 12, 16, 24, 32]},
+    "gepa": GEPA_GRID,
+    "gepa on part of val": GEPA_GRID | {"val": [10, 20]},
+    "clawloop": {"episodes_per_iter": [12, 16, 24, 32]},
 }
-BEST = {
-    "gepa": {"reflection_minibatch_size": 3, "candidate_selection_strategy": "pareto"},
-    "clawloop": {"episodes_per_iter": 16},
-}
-"""The highest mean score over the budgets in `tune`."""
-FASTEST = {"gepa": {"reflection_minibatch_size": 64}, "clawloop": {"episodes_per_iter": 64}}
-"""Batches that fill every slot: more episodes a second, and less learned from each."""
+SPEED_RUNS = [
+    ("gepa", {}),
+    (
+        "gepa",
+        {"reflection_minibatch_size": 3, "candidate_selection_strategy": "current_best", "proposals": 4},
+    ),
+    ("gepa", {"reflection_minibatch_size": 64}),
+    ("clawloop", {}),
+    ("clawloop", {"episodes_per_iter": 64}),
+]
+"""Defaults; the best score; batches that fill every slot, and teach less for each call."""
 
 
 class SharedReflector(World):
@@ -74,55 +80,73 @@ class SharedReflector(World):
 
 
 def run(side: str, seed: int, calls: int, settings: dict, delay: float = 0.0) -> dict:
-    world = SharedReflector(seed)
-    with scripted(world.respond, delay), TemporaryDirectory() as folder:
+    with scripted(SharedReflector(seed).respond, delay), TemporaryDirectory() as folder:
         base = world_config(seed=seed, system_prompt="Answer.", max_concurrency=64, output_dir=folder)
-        if side == "gepa":
-            from benchmarks.gepa_side import run_gepa
-
-            started = time.perf_counter()
-            figures = asyncio.run(run_gepa(clawloop.TrainConfig(**base), calls, **settings))
-        else:
+        if side == "clawloop":
             limits = {"n_iterations": calls, "budget": {"max_calls": calls + TEST_CALLS}}
             config = clawloop.TrainConfig(**base, **settings, **limits, playbook={"max_examples": 0})
             started = time.perf_counter()
             result = clawloop.train(config, on_event=lambda event: None)
             figures = {"prompt": clawloop.load(folder).playbook.text, "episodes": result.episodes.total}
+        else:
+            from benchmarks.gepa_side import run_gepa
+
+            started = time.perf_counter()
+            figures = asyncio.run(
+                run_gepa(clawloop.TrainConfig(**base), calls, cache_evaluation=True, **settings)
+            )
         seconds = time.perf_counter() - started
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return figures | {"seconds": seconds, "episodes/s": figures["episodes"] / seconds, "MiB": memory}
+
+
+def prompts_of(side: str, seed: int, budgets: Sequence[int], settings: dict) -> list[str]:
+    """What is handed back at each budget. GEPA does not plan for its budget, so one run gives them all."""
+    if side == "clawloop":
+        return [run(side, seed, calls, settings)["prompt"] for calls in budgets]
+    history = run(side, seed, max(budgets), settings)["history"]
+    return [history[max(spent for spent in history if spent <= calls)] for calls in budgets]
+
+
+def truth(prompt: str) -> float:
+    return true_reward(prompt, World.failure_rate)
+
+
+def tune(side: str) -> dict[int, dict]:
+    """The best settings for each budget, on seeds of their own."""
+    tried = []
+    for values in product(*GRIDS[side].values()):
+        settings = dict(zip(GRIDS[side], values, strict=True))
+        runs = [prompts_of(side, seed, BUDGETS, settings) for seed in range(100, 115)]
+        tried.append(([fmean(map(truth, prompts)) for prompts in zip(*runs, strict=True)], settings))
     return {
-        "score": true_reward(figures["prompt"], world.failure_rate),
-        "seconds": seconds,
-        "episodes/s": figures["episodes"] / seconds,
-        "MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        calls: max(tried, key=lambda each: (round(each[0][n], 3), fmean(each[0])))[1]
+        for n, calls in enumerate(BUDGETS)
     }
 
 
-def scores(side: str, seeds: range, calls: int, settings: dict) -> list[float]:
-    return [run(side, seed, calls, settings)["score"] for seed in seeds]
+def score(side: str) -> None:
+    for calls, settings in tune(side).items():
+        prompts = [prompts_of(side, seed, [calls], settings)[0] for seed in range(50)]
+        scores = [*map(truth, prompts)]
+        print(
+            f"{side}, {calls} calls: {fmean(scores):.3f} ± {stdev(scores) / len(scores) ** 0.5:.3f}; "
+            f"{fmean('advice' in prompt for prompt in prompts):.0%} hold a useless or harmful line, "
+            f"{fmean('Harmful' in prompt for prompt in prompts):.0%} a harmful one; {settings}"
+        )
 
 
 def speed(side: str, calls: int, settings: dict) -> dict:
     """At 200 ms a call, each seed in a process of its own."""
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        runs = [pool.submit(run, side, seed, calls, settings, 0.2) for seed in range(4)]
-        return {key: round(fmean(each.result()[key] for each in runs), 2) for key in runs[0].result()}
-
-
-def main(part: str) -> None:
-    for side, grid in GRIDS.items():
-        if part == "tune":
-            for values in product(*grid.values()):
-                settings = dict(zip(grid, values, strict=True))
-                means = [fmean(scores(side, range(100, 120), calls, settings)) for calls in BUDGETS]
-                print(f"{fmean(means):.3f}", side, settings, *(f"{mean:.3f}" for mean in means))
-        elif part == "score":
-            for calls in BUDGETS:
-                found = scores(side, range(50), calls, BEST[side])
-                print(f"{side}, {calls} calls: {fmean(found):.3f} ± {stdev(found) / len(found) ** 0.5:.3f}")
-        else:
-            for calls, settings in product((1000, 2000), (BEST[side], FASTEST[side])):
-                print(f"{side}, {calls} calls, {settings}: {speed(side, calls, settings)}")
+        runs = [*pool.map(partial(run, side, calls=calls, settings=settings, delay=0.2), range(4))]
+    return {key: round(fmean(each[key] for each in runs), 1) for key in ("seconds", "episodes/s", "MiB")}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[1] == "score":
+        for side in sys.argv[2:] or GRIDS:
+            score(side)
+    else:
+        for side, settings in SPEED_RUNS:
+            print(side, settings, speed(side, BUDGETS[-1], settings))
