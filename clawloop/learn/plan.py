@@ -92,8 +92,9 @@ class Plan:
             limit = f"if every edit is a close call, {self._calls_if_all_close:,}. {limit}"
         gain = self._looks.smallest_visible_gain
         sight = f"The gate can see gains of about {gain:.2f} or more; more val tasks would show smaller ones."
-        if self.sizes["val"] < FEWEST_WINS:
-            sight = f"The gate can see no gain on fewer than {FEWEST_WINS} val tasks: nothing will be kept."
+        if self._looks.panel < FEWEST_WINS:
+            what = "val tasks" if self.sizes["val"] < FEWEST_WINS else "gate.max_episodes"
+            sight = f"The gate can see no gain on fewer than {FEWEST_WINS} {what}: nothing will be kept."
         return f"Plan: {tasks}. Expect about {self.expected_calls:,} model calls; {limit}.\n{sight}"
 
     def _calls(self, episodes: float) -> int:

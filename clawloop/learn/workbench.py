@@ -61,9 +61,15 @@ class Workbench:
         self.state.skipped_groups = self.runner.skipped_groups
         self.run.save(self.state)
 
-    async def practise(self, group_size: int = 1, *, keep_turns: bool = False) -> list[Episode]:
-        """This step's train episodes, `group_size` in a row for each task."""
+    async def practise(
+        self, group_size: int = 1, *, keep_turns: bool = False, and_then: int = 0
+    ) -> list[Episode]:
+        """This step's train episodes, `group_size` in a row for each task.
+
+        They are begun only if the budget also covers `and_then` episodes more.
+        """
         jobs = [job._replace(keep_turns=keep_turns) for job in self._practice(self.state.steps, group_size)]
+        self.runner.require(jobs, and_then)
         return await self.runner.episodes(jobs, group_size if group_size > 1 else None)
 
     async def practise_ahead(self) -> None:

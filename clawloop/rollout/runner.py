@@ -82,7 +82,7 @@ class Runner:
         """
         kept: dict[int, T] = {}
         if fresh := self._unplayed(jobs):
-            self.require(len(fresh), jobs[-1].policy)
+            self.require(jobs)
             await self.engine.check()
         queue = iter(fresh.items())
         begin_later = list(fresh)[self.engine.max_concurrency :] if group_size else []
@@ -123,19 +123,20 @@ class Runner:
         usage, count = self._usage.get(policy.version) or next(reversed(self._usage.values()), (Usage(), 1))
         return Cost.of(usage, 1 / count)
 
-    def require(self, episodes: int, policy: Policy) -> None:
-        """While budget is set aside for later, begin nothing that the rest of it cannot finish."""
-        if any(self._ledger.reserve):
-            each = self.typical_cost(policy)
+    def require(self, jobs: Sequence[Job], and_then: int = 0) -> None:
+        """While budget is set aside for later, begin nothing that the rest of it cannot finish.
+
+        `and_then` counts the episodes that must follow. Jobs that are all on disk are never refused.
+        """
+        if any(self._ledger.reserve) and (fresh := self._unplayed(jobs)):
+            episodes, each = len(fresh) + and_then, self.typical_cost(jobs[-1].policy)
             self._ledger.require(
                 episodes * int(each.calls + 0.01), episodes * each.tokens, episodes * each.usd
             )
 
     def affords(self, jobs: Sequence[Job], and_then: int) -> bool:
-        """Whether the jobs cost nothing, or leave the budget for that many more episodes."""
         try:
-            if fresh := self._unplayed(jobs):
-                self.require(len(fresh) + and_then, jobs[-1].policy)
+            self.require(jobs, and_then)
         except BudgetExhausted:
             return False
         return True

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.gate import measure
 from clawloop import Task
 from clawloop.config.train import GateConfig
-from clawloop.learn.gate import Gate, Looks, Shortlist
+from clawloop.learn.gate import Gate, Looks
 
 
 class Table:
@@ -47,12 +47,12 @@ def coin(chance, rng):
 def test_looks_and_bounds():
     assert [look.episodes for look in Looks(12, 384).trial] == [12, 24, 36, 48, 60, 72, 84, 96]
     assert Looks(1000, 200).trial == [
-        (20, -1.73, 2.4),
-        pytest.approx((64, -0.3, 2.2)),
-        pytest.approx((128, 0.715, 1.965)),
-        (192, 1.73, 1.73),
+        (20, -1.73, 2.4, 0.2),
+        pytest.approx((64, -0.3, 2.2, 0)),
+        pytest.approx((128, 0.715, 1.965, 0)),
+        (192, 1.73, 1.73, 0),
     ]
-    assert Looks(5, 5).trial == [(5, 1.73, 1.73)]
+    assert Looks(5, 5).trial == [(5, 1.73, 1.73, 0)]
     assert [Looks(n, 384).screen for n in (29, 30, 60, 1000)] == [[29], [20, 30], [20, 40, 60], [20, 40, 64]]
     assert Looks(12, 384).smallest_visible_gain == pytest.approx(0.387, abs=0.001)
 
@@ -83,15 +83,44 @@ def test_a_team_holds_only_edits_that_each_mend_something_of_their_own():
     kinds = [(), (0,), (1, 2), (2,), (3,)]  # useless, good, best, a twin of the best, good
     candidates = [solves(lambda n, mended=mended: n % 5 in mended) for mended in kinds]
     shortlist = asyncio.run(gate_on(Table()).screen(solves(lambda n: False), candidates))
-    assert list(shortlist.team.items()) == [(2, 8), (1, 4), (4, 4)]
+    assert [(position, len(tasks)) for position, tasks in shortlist.team.items()] == [(2, 8), (1, 4), (4, 4)]
     assert not shortlist.dropped
 
 
+def team_of(current, candidates, combine):
+    async def prove():
+        gate = gate_on(Table())
+        return await gate.team_trial(
+            current, await gate.screen(current, candidates), lambda some: combine({*some})
+        )
+
+    return asyncio.run(prove())
+
+
 @pytest.mark.parametrize(("broken", "kept"), [(1, True), (2, False)])
-def test_a_team_is_not_kept_if_one_member_could_break_half_as_much_as_it_mends(broken, kept):
-    current, team = solves(lambda n: n < 4), solves(lambda n: n >= broken)
-    verdict = asyncio.run(gate_on(Table()).team_trial(current, team, Shortlist(team={0: 9, 1: 3}, seen=20)))
-    assert (verdict is not None and verdict.kept) == kept
+def test_a_team_is_not_kept_if_its_weakest_member_could_break_half_of_what_it_mends(broken, kept):
+    def combine(members):
+        return solves(lambda n: (broken * (1 in members) <= n < 4) or (n >= 4 and (n < 7) in members))
+
+    team = team_of(combine(set()), [combine({0}), combine({1})], combine)
+    assert (team and team.own_wins) == ({0: 13, 1: 3} if kept else None)
+
+
+def test_twins_of_a_rule_that_works_half_the_time_are_seldom_kept_together():
+    rng = random.Random(0)
+    teams = [
+        team_of(coin(0, rng), [coin(0.5, rng) for _ in range(4)], lambda members: coin(0.5, rng))
+        for _ in range(100)
+    ]
+    assert sum(team is not None for team in teams) <= 10
+
+
+def test_the_size_of_a_win_or_loss_counts():
+    def shifted(change):
+        return judge(lambda n: 0.5, lambda n: 0.5 + change(n))[0]
+
+    assert shifted(lambda n: 0.5 if n % 4 == 0 else -0.01).kept
+    assert not shifted(lambda n: -0.5 if n % 20 == 5 and n > 20 else 0.01).kept
 
 
 def test_an_edit_that_breaks_as_much_as_it_fixes_is_dropped():

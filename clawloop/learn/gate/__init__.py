@@ -9,23 +9,15 @@ from collections.abc import Sequence
 from clawloop.agent.policy import Policy
 from clawloop.config.train import GateConfig
 from clawloop.core.task import Task
-from clawloop.learn.gate.looks import CLOSE_CALL_Z, FEWEST_WINS, MAX_REPEATS, PANEL_SIZE, Looks
+from clawloop.learn.gate.looks import FEWEST_WINS, MAX_REPEATS, PANEL_SIZE, Looks
 from clawloop.learn.gate.pairs import Arena
 from clawloop.learn.gate.screen import Shortlist, screen
-from clawloop.learn.gate.trial import team_trial, trial
+from clawloop.learn.gate.team import Combine, Team, team_trial
+from clawloop.learn.gate.trial import trial
 from clawloop.learn.gate.verdict import Verdict
 from clawloop.rollout.runner import Runner
 
-__all__ = [
-    "CLOSE_CALL_Z",
-    "FEWEST_WINS",
-    "MAX_REPEATS",
-    "PANEL_SIZE",
-    "Gate",
-    "Looks",
-    "Shortlist",
-    "Verdict",
-]
+__all__ = ["FEWEST_WINS", "MAX_REPEATS", "PANEL_SIZE", "Gate", "Looks", "Shortlist", "Verdict"]
 
 
 class Gate:
@@ -46,13 +38,13 @@ class Gate:
         return dropped[0] if dropped else await self.trial(current, candidate)
 
     async def screen(self, current: Policy, candidates: Sequence[Policy]) -> Shortlist:
-        return await screen(self._against(current), self.looks, candidates)
+        return await screen(self._against(current), candidates)
 
     async def trial(self, current: Policy, candidate: Policy) -> Verdict:
-        return await trial(self._against(current), self.looks, candidate)
+        return await trial(self._against(current), candidate)
 
-    async def team_trial(self, current: Policy, candidate: Policy, shortlist: Shortlist) -> Verdict | None:
-        return await team_trial(self._against(current), self.looks, candidate, shortlist)
+    async def team_trial(self, current: Policy, shortlist: Shortlist, combine: Combine) -> Team | None:
+        return await team_trial(self._against(current), shortlist, combine)
 
     def _against(self, current: Policy) -> Arena:
-        return Arena(self._runner, self.val, current)
+        return Arena(self._runner, self.val, self.looks, current)

@@ -13,7 +13,11 @@ KEEP_Z = 1.73
 FIRST_KEEP_Z = 2.2
 FIRST_DROP_Z = -0.3
 GLANCE_KEEP_Z = 2.4
-CLOSE_CALL_Z = 1.2
+GLANCE_LEAST_GAIN = 0.2
+"""A smaller one could be outweighed by a rare loss that so few tasks did not show."""
+NET_GAIN_Z = 1.6
+NEAR_MISS_SHARE = 0.05
+"""Of val. So only a val too small to prove each rule alone has near misses."""
 FEWEST_WINS = math.ceil(KEEP_Z**2)
 """With fewer tasks won, no change can reach KEEP_Z."""
 
@@ -22,6 +26,7 @@ class Look(NamedTuple):
     episodes: int
     drop_z: float
     keep_z: float
+    least_gain: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,17 @@ class Looks:
 
     @property
     def trial(self) -> list[Look]:
-        glance = [Look(count, -KEEP_Z, GLANCE_KEEP_Z) for count in self.screen[:-1][:1]]
-        return [*glance, *map(self.at, range(self.panel, self.most + 1, self.panel))]
+        """After a glance, where val is large enough for one, the bounds close in and meet at the last."""
+        looks = [Look(GLANCE_SIZE, -KEEP_Z, GLANCE_KEEP_Z, GLANCE_LEAST_GAIN)] if len(self.screen) > 1 else []
+        for episodes in range(self.panel, self.most + 1, self.panel):
+            left = (self.most - episodes) / (self.most - self.panel or 1)
+            looks.append(
+                Look(episodes, *(KEEP_Z + (z - KEEP_Z) * left for z in (FIRST_DROP_Z, FIRST_KEEP_Z)))
+            )
+        return looks
 
-    def at(self, episodes: int) -> Look:
-        """The bounds close in, and meet at the last look."""
-        left = (self.most - episodes) / (self.most - self.panel or 1)
-        return Look(episodes, *(KEEP_Z + (z - KEEP_Z) * left for z in (FIRST_DROP_Z, FIRST_KEEP_Z)))
+    def is_near_miss(self, wins: int) -> bool:
+        return FEWEST_WINS > wins >= NEAR_MISS_SHARE * self.n_val
 
     @property
     def panel_is_most_of_val(self) -> bool:

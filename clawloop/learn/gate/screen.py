@@ -1,13 +1,13 @@
 """The screen: candidates race on the tasks that the agent fails, since any gain must come from there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from clawloop.agent.policy import Policy
 from clawloop.core.task import Task
 from clawloop.learn.gate.looks import FEWEST_WINS, GLANCE_KEEP_Z, Looks
 from clawloop.learn.gate.pairs import Arena
-from clawloop.learn.gate.verdict import Finding, Verdict
+from clawloop.learn.gate.verdict import Verdict
 from clawloop.rollout.engine import Job
 
 CLEAR_HARM = 4
@@ -19,8 +19,8 @@ class Shortlist:
     """Candidates, by position. One that is named nowhere is undecided, and is to be screened again."""
 
     dropped: dict[int, Verdict] = field(default_factory=dict)
-    team: dict[int, int] = field(default_factory=dict)
-    """Those to try now, the best first, each with the number of tasks that it alone won."""
+    team: dict[int, list[Task]] = field(default_factory=dict)
+    """Those to try now, the best first, each with the tasks that it alone won."""
     seen: int = 0
     """How many of val's tasks those wins are out of."""
 
@@ -32,16 +32,19 @@ class Showing:
     episodes: int
     ahead: set[str]
     """The tasks on which it did better, perhaps by luck."""
-    won: set[str]
+    won: list[Task]
     losses: int
+    balance: float
+    """The reward that it won, less what it lost."""
 
-    def own_wins(self, others: Sequence["Showing"]) -> int:
-        return len(self.won.difference(*(other.ahead for other in others if other is not self)))
+    def own_wins(self, team: Iterable["Showing"]) -> list[Task]:
+        shared = {task_id for other in team if other is not self for task_id in other.ahead}
+        return [task for task in self.won if task.id not in shared]
 
 
-async def screen(arena: Arena, looks: Looks, candidates: Sequence[Policy]) -> Shortlist:
-    """Stops once any is worth a trial: if it is kept, the rest meet fewer and more telling failures."""
-    shortlist, racing = Shortlist(), dict(enumerate(candidates))
+async def screen(arena: Arena, candidates: Sequence[Policy]) -> Shortlist:
+    """Stops once some are worth a trial: if they are kept, the rest meet fewer and more telling failures."""
+    looks, shortlist, racing = arena.looks, Shortlist(), dict(enumerate(candidates))
     for seen in looks.screen:
         failed = await arena.failures(seen)
         # Near the end of the budget, it is better to prove one than to screen many.
@@ -49,53 +52,52 @@ async def screen(arena: Arena, looks: Looks, candidates: Sequence[Policy]) -> Sh
             racing.popitem()
         showings = await _race(arena, racing, failed)
         for position, showing in list(showings.items()):
-            if finding := _reason_to_drop(showing, seen, looks):
-                shortlist.dropped[position] = Verdict(
-                    finding=finding, episodes=showing.episodes, wins=len(showing.won), losses=showing.losses
-                )
+            if verdict := await _drop(arena, racing[position], showing, seen):
+                shortlist.dropped[position] = verdict
                 del racing[position], showings[position]
         if not racing:
             break
-        team = pick_team(showings)
-        wins = sum(team.values())
+        team = _pick_team(showings)
+        is_large = sum(map(len, team.values())) >= GLANCE_KEEP_Z**2
         is_ready = len(team) > 1 or _is_promising(showings[next(iter(team))], looks)
         # A small gain needs a long trial, so it waits for any others that could share one.
-        if seen == looks.panel or wins >= GLANCE_KEEP_Z**2 or (is_ready and len(team) == len(racing)):
+        if seen == looks.panel or is_large or (is_ready and len(team) == len(racing)):
             shortlist.team, shortlist.seen = team, seen
             break
     return shortlist
 
 
-def pick_team(showings: Mapping[int, Showing]) -> dict[int, int]:
+def _pick_team(showings: Mapping[int, Showing]) -> dict[int, list[Task]]:
     """The best, and those that mend something else. Wins that are shared mean a twin, or an easy task."""
-    ranked = sorted(showings, key=lambda position: showings[position].losses - len(showings[position].won))
-    team = {ranked[0]: showings[ranked[0]]}
-    for position in ranked[1:]:
+    best, *rest = sorted(showings, key=lambda position: -showings[position].balance)
+    team = {best: showings[best]}
+    for position in rest:
         members = [*team.values(), showings[position]]
-        if all(each.own_wins(members) >= FEWEST_OWN_WINS + each.losses for each in members):
+        if all(len(each.own_wins(members)) >= FEWEST_OWN_WINS + each.losses for each in members):
             team[position] = showings[position]
-    return {position: each.own_wins([*team.values()]) for position, each in team.items()}
+    return {position: each.own_wins(team.values()) for position, each in team.items()}
 
 
 def _is_promising(showing: Showing, looks: Looks) -> bool:
-    wins = len(showing.won)
-    return wins >= FEWEST_WINS or (wins > showing.losses and not looks.panel_is_most_of_val)
+    return len(showing.won) >= FEWEST_WINS or (showing.balance > 0 and not looks.panel_is_most_of_val)
 
 
-def _reason_to_drop(showing: Showing, seen: int, looks: Looks) -> Finding | None:
-    wins, still_failed = len(showing.won), showing.episodes - len(showing.ahead)
-    if showing.losses >= CLEAR_HARM and showing.losses > 2 * wins:
-        return "worse"
-    had_its_chance = seen == looks.panel or (
-        2 * seen > looks.panel and not wins and looks.panel_is_most_of_val
-    )
+async def _drop(arena: Arena, candidate: Policy, showing: Showing, seen: int) -> Verdict | None:
+    looks, episodes, wins, losses = arena.looks, showing.episodes, len(showing.won), showing.losses
+    if losses >= CLEAR_HARM and losses > 2 * wins and showing.balance < 0:
+        return Verdict(finding="worse", episodes=episodes, wins=wins, losses=losses)
+    won_nothing_in_half = not wins and 2 * seen > looks.panel and looks.panel_is_most_of_val
+    most_still_fail = episodes - len(showing.ahead) >= max(FEWEST_WINS, 2 * wins + 1)
     if (
-        had_its_chance
-        and not _is_promising(showing, looks)
-        and still_failed >= max(FEWEST_WINS, 2 * wins + 1)
+        not (seen == looks.panel or won_nothing_in_half)
+        or not most_still_fail
+        or _is_promising(showing, looks)
     ):
-        return "no gain"
-    return None
+        return None
+    if looks.is_near_miss(wins):  # it may yet be kept with others, if it breaks nothing
+        pairs = await arena.pairs(arena.draws(candidate, looks.panel))
+        episodes, losses = len(pairs), sum(pair.difference < 0 for pair in await arena.standing(pairs))
+    return Verdict(finding="no gain", episodes=episodes, wins=wins, losses=losses)
 
 
 def _jobs(racing: Mapping[int, Policy], tasks: Sequence[Task]) -> list[Job]:
@@ -111,8 +113,9 @@ async def _race(arena: Arena, racing: Mapping[int, Policy], tasks: Sequence[Task
         return Showing(
             episodes=len(played),
             ahead={pair.job.task.id for pair in played if pair.difference > 0},
-            won={pair.job.task.id for pair in stand if pair.difference > 0},
+            won=[pair.job.task for pair in stand if pair.difference > 0],
             losses=sum(pair.difference < 0 for pair in stand),
+            balance=sum(pair.difference for pair in stand),
         )
 
     return {position: showing(policy) for position, policy in racing.items()}

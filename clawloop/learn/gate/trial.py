@@ -6,48 +6,62 @@ from statistics import fmean
 
 from clawloop.agent.policy import Policy
 from clawloop.core.stats import means_by, sign_flip_z
-from clawloop.learn.gate.looks import CLOSE_CALL_Z, KEEP_Z, Look, Looks
+from clawloop.learn.gate.looks import KEEP_Z, NET_GAIN_Z, Look
 from clawloop.learn.gate.pairs import Arena, Pair
-from clawloop.learn.gate.screen import Shortlist
 from clawloop.learn.gate.verdict import Finding, Verdict
 
 
-async def trial(arena: Arena, looks: Looks, candidate: Policy) -> Verdict:
-    return _verdict(*await _play(arena, looks, candidate, looks.trial))
+async def trial(arena: Arena, candidate: Policy) -> Verdict:
+    return verdict_on(*await play_looks(arena, candidate, arena.looks.trial))
 
 
-async def team_trial(arena: Arena, looks: Looks, candidate: Policy, shortlist: Shortlist) -> Verdict | None:
-    """Several edits as one, if they win on the panel and lose too little to hide a member that does harm."""
-    some = [look for look in looks.trial if shortlist.seen <= look.episodes <= looks.panel]
-    pairs, z = await _play(arena, looks, candidate, some)
-    if z < some[-1].keep_z:
-        return None
-    losses = await arena.standing([pair for pair in pairs if pair.difference < 0])
-    return _verdict(pairs, z) if 2 * len(losses) < min(shortlist.team.values()) else None
-
-
-async def _play(arena: Arena, looks: Looks, candidate: Policy, at: list[Look]) -> tuple[list[Pair], float]:
+async def play_looks(arena: Arena, candidate: Policy, at: list[Look]) -> tuple[list[Pair], float]:
     """The pairs played until a bound was crossed, and their z."""
-    standing_z = -math.inf
+    looks, lasting_z = arena.looks, -math.inf
     for look in at:
         pairs = await arena.pairs(arena.draws(candidate, look.episodes))
         if not pairs and look.episodes >= looks.panel:
-            raise arena.runner.failure("every val episode errored")
+            raise arena.all_errored()
         z = _z(pairs)
-        if z >= look.keep_z or z <= -KEEP_Z:
+        if z <= -KEEP_Z or (z >= look.keep_z and fmean(_by_task(pairs).values()) >= look.least_gain):
             break
         decided = [pair for pair in pairs if pair.difference and not pair.job.sample]
         if look.episodes == looks.panel and looks.panel_is_most_of_val:
-            # Luck seldom stands twice. Second tries treat both agents alike, so this test is as fair.
-            standing_z = _z(await arena.standing(decided))
-        if z >= CLOSE_CALL_Z and standing_z >= look.keep_z:
-            return pairs, standing_z
-        if look is at[-1] or (z <= look.drop_z and standing_z < KEEP_Z):
+            lasting_z = await _lasting_z(arena, decided, look.keep_z)
+        # Thin harm to many tasks does not last either, so the episodes as they fell must show a gain too.
+        if lasting_z >= look.keep_z and sign_flip_z(pair.difference for pair in pairs) >= NET_GAIN_Z:
+            return pairs, lasting_z
+        if look is at[-1] or (z <= look.drop_z and lasting_z < KEEP_Z):
             break
         ends_first_pass = look.episodes - looks.panel < len(arena.val) <= look.episodes
         if ends_first_pass and await _come_out_the_same(arena, decided):
             break
     return pairs, z
+
+
+def verdict_on(pairs: Sequence[Pair], z: float) -> Verdict:
+    differences = _by_task(pairs).values()
+    rewards = means_by((pair.job.task.id, pair.candidate) for pair in pairs if pair.candidate is not None)
+    return Verdict(
+        finding=_finding(z),
+        episodes=len(pairs),
+        wins=sum(difference > 0 for difference in differences),
+        losses=sum(difference < 0 for difference in differences),
+        gain=fmean(differences),
+        z=z,
+        val_reward=fmean(rewards.values()) if rewards else None,
+    )
+
+
+async def _lasting_z(arena: Arena, decided: list[Pair], enough: float) -> float:
+    """Of the wins and losses that outlast the loser's further tries, as luck seldom does.
+
+    The rule treats both agents alike, so this test is as fair as the plain one.
+    """
+    standing = await arena.standing(decided)
+    if 0 < _z(standing) < enough:
+        standing = await arena.standing(standing, sample=2)
+    return _z(standing)
 
 
 async def _come_out_the_same(arena: Arena, decided: list[Pair]) -> bool:
@@ -64,20 +78,6 @@ def _by_task(pairs: Sequence[Pair]) -> dict[str, float]:
 
 def _z(pairs: Sequence[Pair]) -> float:
     return sign_flip_z(_by_task(pairs).values())
-
-
-def _verdict(pairs: Sequence[Pair], z: float) -> Verdict:
-    differences = _by_task(pairs).values()
-    rewards = means_by((pair.job.task.id, pair.candidate) for pair in pairs if pair.candidate is not None)
-    return Verdict(
-        finding=_finding(z),
-        episodes=len(pairs),
-        wins=sum(difference > 0 for difference in differences),
-        losses=sum(difference < 0 for difference in differences),
-        gain=fmean(differences),
-        z=z,
-        val_reward=fmean(rewards.values()) if rewards else None,
-    )
 
 
 def _finding(z: float) -> Finding:

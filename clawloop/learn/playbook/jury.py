@@ -1,19 +1,18 @@
 """Taking a step's edits through the gate, and entering each verdict in the playbook and the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from clawloop.agent.policy import Policy
 from clawloop.core.events import PhaseStarted
-from clawloop.learn.gate import CLOSE_CALL_Z, FEWEST_WINS, Shortlist, Verdict
+from clawloop.learn.gate import FEWEST_WINS, Shortlist, Verdict
 from clawloop.learn.playbook.edits import Edit, Inapplicable, apply_edit
 from clawloop.learn.playbook.memory import Memory, Rejection
 from clawloop.learn.workbench import Workbench
 
-NEAR_MISS_SHARE = 0.05
-"""Of val. So only a val too small to prove each rule alone has near misses."""
+CLOSE_CALL_Z = 1.0
 
 
 class Change(NamedTuple):
@@ -43,7 +42,7 @@ class Jury:
             self._reject(changes[position], verdict)
         decided = [edits[position] for position in shortlist.dropped]
         if shortlist.team:
-            decided += await self._try([edits[position] for position in shortlist.team], shortlist)
+            decided += await self._try(edits, shortlist)
         return [edit for edit in edits if edit not in decided]
 
     async def hear_near_misses(self) -> None:
@@ -60,20 +59,22 @@ class Jury:
         else:
             self._record(change, verdict)
 
-    async def _try(self, team: list[Edit], shortlist: Shortlist) -> list[Edit]:
-        """All at once, or failing that the first alone. Returns those that now have their verdict."""
-        bench, current, verdict = self._bench, self._bench.policy, None
-        change = self._combine(team)
-        if len(change.edits) > 1:
-            bench.reserve_final_test(current, change.policy)
-            verdict = await bench.gate.team_trial(current, change.policy, shortlist)
-        if verdict is None:
-            change = self._combine(team[:1])
+    async def _try(self, edits: Sequence[Edit], shortlist: Shortlist) -> list[Edit]:
+        """The team, or failing that its best member alone. Returns the edits that now have their verdict."""
+        bench, current = self._bench, self._bench.policy
+
+        def combine(positions: Iterable[int]) -> Change:
+            return self._combine([edits[position] for position in positions])
+
+        bench.reserve_final_test(current, combine(shortlist.team).policy)
+        if team := await bench.gate.team_trial(current, shortlist, lambda some: combine(some).policy):
+            change, verdict = combine(team.own_wins), team.verdict
+        else:
+            change = combine([next(iter(shortlist.team))])
             verdict = await bench.gate.trial(current, change.policy)
         if verdict.kept:
             bench.afford(change.policy)
-            own_wins = {edit.key: wins for edit, wins in zip(team, shortlist.team.values(), strict=True)}
-            self._keep(change, verdict, own_wins)
+            self._keep(change, verdict, team and {edits[n].key: wins for n, wins in team.own_wins.items()})
         else:
             self._reject(change, verdict)
         return [edit for edit, _ in change.edits]
@@ -131,7 +132,7 @@ class Jury:
             close_call_against=version if (verdict.z or 0) >= CLOSE_CALL_Z else None,
             harmless_against=None if verdict.finding == "worse" else version,
         )
-        is_near = not verdict.losses and FEWEST_WINS > verdict.wins >= NEAR_MISS_SHARE * len(bench.gate.val)
+        is_near = not verdict.losses and bench.gate.looks.is_near_miss(verdict.wins)
         if is_near and edit.op == "add" and not edit.messages and not earlier:
             memory.near_misses.append((edit, verdict.wins))
         if edit.messages:

@@ -28,10 +28,8 @@ class PlaybookLearner:
     async def step(self) -> Metrics:
         if self._memory.pending is not None:
             return await self.learn_from([])
-        bench = self._bench
         # Practice is wasted unless what follows it can be paid for too.
-        bench.runner.require(bench.episodes_per_step + bench.gate.looks.panel, bench.policy)
-        return await self.learn_from(await bench.practise())
+        return await self.learn_from(await self._bench.practise(and_then=self._bench.gate.looks.panel))
 
     async def learn_from(self, episodes: Sequence[Episode]) -> Metrics:
         """Propose edits from `episodes`, unless a step that was cut off left some; then judge them all."""

@@ -99,6 +99,34 @@ def test_rules_too_narrow_for_a_small_val_are_kept_together():
     assert result.gain.low > 0
 
 
+def test_a_val_that_always_errors_is_not_called_perfect():
+    def respond(body):
+        val = {task["input"] for task in read_lines("run/tasks.jsonl") if task["split"] == "val"}
+        if body["messages"][-1]["content"] in val:
+            raise EpisodeError("broken row")
+        return "wrong"
+
+    result = train_in(respond, splits={"val": 4})
+    assert result.status == "failed"
+    assert "every val episode errored" in result.message
+
+
+def test_a_narrow_rule_that_also_breaks_tasks_does_not_spoil_the_pool():
+    def respond(body):
+        if body["model"] == "reflector":
+            return adds("Spoil it all.", *(f"Mend {n}." for n in val()[:4]))(body)
+        prompt, task = body["messages"][0]["content"], body["messages"][-1]["content"].split()[1]
+        was_solved = task in val()[8:]
+        solved = task == val()[4] if "Spoil" in prompt else was_solved
+        return "right" if solved or f"Mend {task}." in prompt else "wrong"
+
+    def val():
+        return [task["id"][1:] for task in read_lines("run/tasks.jsonl") if task["split"] == "val"]
+
+    train_in(respond, splits={"val": 12}, n_iterations=1)
+    assert [rule.text for rule in clawloop.load("run").playbook.rules] == [f"Mend {n}." for n in val()[:4]]
+
+
 def test_the_reflector_sees_train_tasks_only():
     prompts = []
     train_in(with_reflector(adds("Follow rule 1."), prompts), n_iterations=4)
