@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from clawloop.agent.policy import Policy
-from clawloop.core.stats import grouped, sign_flip_z
+from clawloop.core.stats import means_by, sign_flip_z
 from clawloop.core.task import FULL_REWARD, Task
 from clawloop.learn.gate.pairs import Arena
 from clawloop.learn.gate.screen import Shortlist
@@ -12,8 +12,8 @@ from clawloop.learn.gate.trial import play_looks, verdict_on
 from clawloop.learn.gate.verdict import Verdict
 from clawloop.rollout.engine import Job
 
-NEEDED_Z = 1.4
-"""Two wins and no loss."""
+NEEDED_Z = (1.4, 1.7)
+"""Two wins and no loss; or after a second turn, three."""
 
 Combine = Callable[[Iterable[int]], Policy]
 """The agent with the edits at these positions made."""
@@ -29,11 +29,7 @@ async def team_trial(arena: Arena, shortlist: Shortlist, combine: Combine) -> Te
     """The members to keep. None leaves them to be tried one by one."""
     if len(shortlist.team) < 2:
         return None
-    needed = {
-        position: gains
-        for position, gains in (await _contributions(arena, shortlist.team, combine)).items()
-        if sign_flip_z(gains) >= NEEDED_Z and sum(gains) >= FULL_REWARD
-    }
+    needed = await _needed(arena, shortlist.team, combine)
     if len(needed) < 2:
         return None
     on_the_panel = [
@@ -51,19 +47,24 @@ async def team_trial(arena: Arena, shortlist: Shortlist, combine: Combine) -> Te
     return Team(own_wins, verdict_on(pairs, z))
 
 
-async def _contributions(
-    arena: Arena, team: Mapping[int, list[Task]], combine: Combine
-) -> dict[int, list[float]]:
-    """On each member's own tasks, the team against the team without it, in new episodes."""
-    whole, positions, jobs = combine(team), [], []
-    for position, tasks in team.items():
-        without = combine(other for other in team if other != position)
-        for task in tasks:
-            positions.append(position)
-            jobs += [Job(task, whole), Job(task, without, sample=1)]
-    rewards = await arena.runner.rewards(jobs, trusted=arena.current)
-    return grouped(
-        (position, full - partial)
-        for position, full, partial in zip(positions, rewards[::2], rewards[1::2], strict=True)
-        if full is not None and partial is not None
-    )
+async def _needed(arena: Arena, team: Mapping[int, list[Task]], combine: Combine) -> dict[int, list[float]]:
+    """The members without which the team does worse on their own tasks, with what it loses on each."""
+    whole = combine(team)
+    played: dict[int, list[tuple[str, float]]] = {position: [] for position in team}
+    needed: set[int] = set()
+    in_doubt = list(team)
+    for turn, bound in enumerate(NEEDED_Z):
+        cases = [(position, task) for position in in_doubt for task in team[position]]
+        without = {position: combine(other for other in team if other != position) for position in in_doubt}
+        # The screen chose these tasks by its first draws, and in a team of two it played `without` there.
+        jobs = [Job(task, whole, 2 * turn) for _, task in cases]
+        jobs += [Job(task, without[position], 2 * turn + 1) for position, task in cases]
+        rewards = await arena.runner.rewards(jobs, trusted=arena.current)
+        for (position, task), full, less in zip(cases, rewards, rewards[len(cases) :], strict=False):
+            if full is not None and less is not None:
+                played[position].append((task.id, full - less))
+        z = {position: sign_flip_z(gain for _, gain in played[position]) for position in in_doubt}
+        needed |= {position for position in z if z[position] >= bound}
+        in_doubt = [position for position in z if 0 < z[position] < bound]
+    gains = {position: [*means_by(played[position]).values()] for position in team if position in needed}
+    return {position: each for position, each in gains.items() if sum(each) >= FULL_REWARD}
