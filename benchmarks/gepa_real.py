@@ -1,7 +1,7 @@
 """clawloop beside GEPA on real local models, with the same tasks, splits and budget of calls.
 
-conda install -c conda-forge llama.cpp; pip install gepa==0.1.4 gguf ".[local]"
-python -m benchmarks.gepa_real FOLDER [--seeds 0 1 2]
+pip install gepa==0.1.4 ".[local]"
+python -m benchmarks.gepa_real FOLDER [--seeds 0 1 2] [--reflector MODEL]
 
 Each run is stored in FOLDER, and what is already there is not run again.
 """
@@ -20,16 +20,16 @@ from pathlib import Path
 from statistics import fmean
 
 import clawloop
-from benchmarks.llama_server import SLOTS, llama_server
 from clawloop.learn.plan import RESERVE_MARGIN
 
-AGENT, REFLECTOR = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CALLS = 200
 """For learning. Neither side's tests count."""
 VAL, TEST = 40, 80
 SETTINGS = {
     "clawloop": {"episodes_per_iter": 12, "playbook": {"max_edits": 2, "trace_tokens": 300}},
-    "gepa": {"reflection_minibatch_size": 6, "cache_evaluation": True},
+    # In the simulated world, these served GEPA best on a budget this small.
+    "gepa": {"reflection_minibatch_size": 6, "cache_evaluation": True, "val": 20},
 }
 CITIES = ["Oslo", "Lima", "Cairo", "Dublin", "Madrid", "Boston", "Vienna", "Nairobi", "Seoul", "Lisbon"]
 ORDERS = [
@@ -79,20 +79,19 @@ def run(side: str, config: dict) -> dict:
     return figures | {"seconds": time.perf_counter() - started, "MiB": memory}
 
 
-def main(folder: Path, seeds: list[int]) -> None:
+def main(folder: Path, seeds: list[int], reflector: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with llama_server(AGENT, folder) as agent, llama_server(REFLECTOR, folder) as reflector:
-        clients = {
-            "task": {"model": AGENT, "api_base": agent, "temperature": 0, "max_tokens": 20},
-            "reflector": {"model": REFLECTOR, "api_base": reflector, "temperature": 0.7, "max_tokens": 200},
-        }
-        shared = {"llm_clients": clients, "splits": {"val": VAL, "test": TEST}, "max_concurrency": SLOTS}
-        for seed, task, side in product(seeds, (sums, cities), SETTINGS):
-            place = folder / f"{task.__name__}-{side}-{seed}"
-            if not (file := place.with_suffix(".json")).exists():
-                config = shared | task(folder) | {"seed": seed, "output_dir": str(place)}
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                    file.write_text(json.dumps(apart.submit(run, side, config).result()))
+    clients = {
+        "task": {"provider": "local", "model": MODEL, "temperature": 0, "max_tokens": 20},
+        "reflector": {"provider": "local", "model": reflector, "temperature": 0.7, "max_tokens": 128},
+    }
+    shared = {"llm_clients": clients, "splits": {"val": VAL, "test": TEST}}
+    for seed, task, side in product(seeds, (sums, cities), SETTINGS):
+        place = folder / f"{task.__name__}-{side}-{seed}"
+        if not (file := place.with_suffix(".json")).exists():
+            config = shared | task(folder) | {"seed": seed, "output_dir": str(place)}
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+                file.write_text(json.dumps(apart.submit(run, side, config).result()))
     for task, side in product(("sums", "cities"), SETTINGS):
         runs = [json.loads((folder / f"{task}-{side}-{seed}.json").read_text()) for seed in seeds]
         for key in ("baseline", "test", "calls", "seconds", "MiB"):
@@ -104,5 +103,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--reflector", default=MODEL)
     options = parser.parse_args()
-    main(options.folder.absolute(), options.seeds)
+    main(options.folder.absolute(), options.seeds, options.reflector)
