@@ -1,5 +1,5 @@
 # A playbook and LoRA weights, in turns. It needs no key and no GPU.
-# docs/weights.md gives the measured gain, and what it consists of.
+# docs/figures.md gives the measured gain, and what it consists of.
 mode: full
 env_type: math
 env_config:

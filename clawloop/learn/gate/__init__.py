@@ -1,7 +1,7 @@
 """The one test that every change must pass: does it beat the current agent on val, by more than noise?
 
 A cheap screen drops most changes, and can keep none. A paired trial then decides at fixed counts, and
-goes on only while the call is close. docs/learning.md gives the reasons and the measured error rates.
+goes on only while the call is close. docs/learning.md gives the rules and their reasons.
 """
 
 from collections.abc import Sequence

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from clawloop.agent.policy import Policy
 from clawloop.core.concurrency import gather
 from clawloop.core.episode import Episode
-from clawloop.core.messages import SYSTEM_ROLES, count_message_tokens, shorten
+from clawloop.core.messages import shorten
 from clawloop.learn.playbook.edits import Edit
+from clawloop.learn.playbook.examples import nearest_to, offers_from
 from clawloop.learn.playbook.jury import Jury
 from clawloop.learn.playbook.memory import Memory
 from clawloop.learn.playbook.parsing import parse_edits
@@ -84,26 +85,18 @@ class PlaybookLearner:
             for key, each in self._memory.rejected.items()
             if key not in distinct and each.is_due(bench.policy)
         ]
-        example = self._example_from(part_by_success(episodes)[1])
-        self._memory.pending = new_first[: self._config.max_edits] + due + example
+        self._memory.pending = new_first[: self._config.max_edits] + due + self._example_from(episodes)
         bench.save()
 
-    def _example_from(self, successes: Sequence[Episode]) -> list[Edit]:
-        """The shortest clean success, since every later call pays for it. Rejections make offers rarer."""
-        state = self._bench.state
+    def _example_from(self, episodes: Sequence[Episode]) -> list[Edit]:
+        """The shortest success. After a rejection, offers are rarer, and are those most like the failures."""
+        state, memory = self._bench.state, self._memory
         if (
             len(state.playbook.examples) >= self._config.max_examples
-            or state.steps < self._memory.next_example_step
+            or state.steps < memory.next_example_step
         ):
             return []
+        failures, successes = part_by_success(episodes)
         used = {example.task_id for example in state.playbook.examples}
-        offers = [
-            Edit(op="add", task_id=episode.task_id, messages=turns)
-            for episode in successes
-            if (episode.reward or 0) > 0 and episode.finish_reason == "stop" and episode.task_id not in used
-            if (turns := [message for message in episode.messages if message.get("role") not in SYSTEM_ROLES])
-            if turns[0].get("role") == "user" and turns[-1].get("content")
-            if not any(isinstance(message.get("content"), list) for message in turns)
-        ]
-        fresh = [offer for offer in offers if offer.key not in self._memory.rejected]
-        return sorted(fresh, key=lambda offer: count_message_tokens(offer.messages or []))[:1]
+        offers = [o for o in offers_from(successes) if o.task_id not in used and o.key not in memory.rejected]
+        return [nearest_to(failures, offers)] if offers and memory.examples_rejected else offers[:1]

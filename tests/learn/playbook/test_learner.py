@@ -9,6 +9,7 @@ from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError
 from clawloop.core.events import EpisodeFinished, StepFinished
+from clawloop.learn.playbook.examples import nearest_to, offers_from
 from clawloop.learn.playbook.reflector import build_prompt
 from clawloop.llm.protocol import Reply, TransientError
 from tests.commands import read_lines
@@ -150,6 +151,17 @@ def test_a_success_becomes_an_example_if_examples_are_allowed(max_examples):
     train = {task["id"] for task in read_lines("run/tasks.jsonl") if task["split"] == "train"}
     assert [example.task_id in train for example in examples] == [True] * max_examples
     assert (result.final.reward == 1) == bool(max_examples)
+
+
+def test_examples_are_offered_by_length_or_by_likeness_to_the_failures():
+    def episode(question, reward):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": "Oslo"}]
+        common = {"split": "train", "policy": "", "playbook": "", "finish_reason": "stop"}
+        return Episode(task_id=question, reward=reward, messages=messages, **common)
+
+    offers = offers_from([episode("I moved from Lima to Oslo last week.", 1), episode("To Oslo.", 1)])
+    assert offers[0].task_id == "To Oslo."
+    assert nearest_to([episode("I moved from Cairo to Seoul.", 0)], offers) == offers[1]
 
 
 def test_a_reply_that_was_cut_off_changes_nothing():
