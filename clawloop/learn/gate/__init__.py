@@ -46,5 +46,11 @@ class Gate:
     async def team_trial(self, current: Policy, shortlist: Shortlist, combine: Combine) -> Team | None:
         return await team_trial(self._against(current), shortlist, combine)
 
+    async def breaks_nothing(self, current: Policy, candidate: Policy) -> bool:
+        """Whether no loss stands on the panel. The screen cannot tell, as it plays only failed tasks."""
+        arena = self._against(current)
+        pairs = await arena.pairs(arena.draws(candidate, self.looks.panel))
+        return not await arena.standing([pair for pair in pairs if pair.difference < 0])
+
     def _against(self, current: Policy) -> Arena:
         return Arena(self._runner, self.val, self.looks, current)

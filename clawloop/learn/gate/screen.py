@@ -52,7 +52,7 @@ async def screen(arena: Arena, candidates: Sequence[Policy]) -> Shortlist:
             racing.popitem()
         showings = await _race(arena, racing, failed)
         for position, showing in list(showings.items()):
-            if verdict := await _drop(arena, racing[position], showing, seen):
+            if verdict := _drop(showing, seen, looks):
                 shortlist.dropped[position] = verdict
                 del racing[position], showings[position]
         if not racing:
@@ -82,8 +82,8 @@ def _is_promising(showing: Showing, looks: Looks) -> bool:
     return len(showing.won) >= FEWEST_WINS or (showing.balance > 0 and not looks.panel_is_most_of_val)
 
 
-async def _drop(arena: Arena, candidate: Policy, showing: Showing, seen: int) -> Verdict | None:
-    looks, episodes, wins, losses = arena.looks, showing.episodes, len(showing.won), showing.losses
+def _drop(showing: Showing, seen: int, looks: Looks) -> Verdict | None:
+    episodes, wins, losses = showing.episodes, len(showing.won), showing.losses
     if losses >= CLEAR_HARM and losses > 2 * wins and showing.balance < 0:
         return Verdict(finding="worse", episodes=episodes, wins=wins, losses=losses)
     won_nothing_in_half = not wins and 2 * seen > looks.panel and looks.panel_is_most_of_val
@@ -94,9 +94,6 @@ async def _drop(arena: Arena, candidate: Policy, showing: Showing, seen: int) ->
         or _is_promising(showing, looks)
     ):
         return None
-    if looks.is_near_miss(wins):  # it may yet be kept with others, if it breaks nothing
-        pairs = await arena.pairs(arena.draws(candidate, looks.panel))
-        episodes, losses = len(pairs), sum(pair.difference < 0 for pair in await arena.standing(pairs))
     return Verdict(finding="no gain", episodes=episodes, wins=wins, losses=losses)
 
 

@@ -39,7 +39,7 @@ class Jury:
         bench.reserve_final_test(current, *candidates)
         shortlist = await bench.gate.screen(current, candidates)
         for position, verdict in shortlist.dropped.items():
-            self._reject(changes[position], verdict)
+            await self._reject(changes[position], verdict)
         decided = [edits[position] for position in shortlist.dropped]
         if shortlist.team:
             decided += await self._try(edits, shortlist)
@@ -76,7 +76,7 @@ class Jury:
             bench.afford(change.policy)
             self._keep(change, verdict, team and {edits[n].key: wins for n, wins in team.own_wins.items()})
         else:
-            self._reject(change, verdict)
+            await self._reject(change, verdict)
         return [edit for edit, _ in change.edits]
 
     def _admit(self, edit: Edit, has_room: bool) -> Change | None:
@@ -121,10 +121,14 @@ class Jury:
             memory.rejected.pop(edit.key, None)
         self._record(change, verdict, own_wins)
 
-    def _reject(self, change: Change, verdict: Verdict) -> None:
+    async def _reject(self, change: Change, verdict: Verdict) -> None:
         bench, memory = self._bench, self._memory
         [(edit, _)] = change.edits
         earlier, version = memory.rejected.get(edit.key), bench.policy.version
+        is_new_rule = edit.op == "add" and not edit.messages and not earlier
+        is_near = is_new_rule and not verdict.losses and bench.gate.looks.is_near_miss(verdict.wins)
+        if is_near and await bench.gate.breaks_nothing(bench.policy, change.policy):
+            memory.near_misses.append((edit, verdict.wins))
         memory.rejected[edit.key] = Rejection(
             edit=edit,
             reason=verdict.finding,
@@ -132,9 +136,6 @@ class Jury:
             close_call_against=version if (verdict.z or 0) >= CLOSE_CALL_Z else None,
             harmless_against=None if verdict.finding == "worse" else version,
         )
-        is_near = not verdict.losses and bench.gate.looks.is_near_miss(verdict.wins)
-        if is_near and edit.op == "add" and not edit.messages and not earlier:
-            memory.near_misses.append((edit, verdict.wins))
         if edit.messages:
             memory.examples_rejected += 1
             memory.next_example_step = bench.state.steps + 2**memory.examples_rejected
