@@ -172,8 +172,8 @@ def test_pure_noise_is_kept_less_than_one_time_in_ten():
 
 @pytest.mark.slow
 def test_error_rates_in_the_simulated_world(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda file: None)  # half the time of fifty runs, and beside the point
-    figures = measure(range(50))
+    monkeypatch.setattr("os.fsync", lambda file: None)  # half the time of these runs, and beside the point
+    figures = measure(range(100))  # fifty cannot tell a coverage of 95% from one of 88%
     assert figures["useless edits kept"] <= 1 / 10
     assert figures["harmful edits kept"] <= 1 / 50
     assert figures["mean share of the possible gain"] >= 0.9
