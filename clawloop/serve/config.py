@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from clawloop.config.check import check
 from clawloop.config.draft import Draft
-from clawloop.config.fields import Url
+from clawloop.config.fields import check_url
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.serve import ServeConfig, is_loopback
 from clawloop.config.train import AgentConfig, TrainConfig
@@ -48,7 +48,7 @@ def load_serve_section(path: Path) -> ServeConfig:
 
 def is_url(text: str) -> bool:
     try:
-        TypeAdapter(Url).validate_python(text)
+        check_url(text)
     except ValueError:
         return False
     return True

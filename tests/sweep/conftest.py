@@ -1,11 +1,12 @@
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
+
+from tests.commands import free_port
 
 
 class Postgres:
@@ -20,9 +21,7 @@ class Postgres:
         if os.geteuid() == 0:  # which PostgreSQL refuses to run as
             self._options["user"] = "nobody"
             shutil.chown(folder, "nobody")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self._port = probe.getsockname()[1]
+        self._port = free_port()
         self.url = f"postgresql://me:{self.password}@127.0.0.1:{self._port}/postgres"
         self._run(
             "initdb", "-U", "me", "-A", "password", "--pwfile", "password", "-E", "UTF8", "--no-locale", "-N"

@@ -50,7 +50,7 @@ class Gate:
         """Whether no loss stands on the panel. The screen cannot tell, as it plays only failed tasks."""
         arena = self._against(current)
         pairs = await arena.pairs(arena.draws(candidate, self.looks.panel))
-        return not await arena.standing([pair for pair in pairs if pair.difference < 0])
+        return not await arena.standing_losses(pairs)
 
     def _against(self, current: Policy) -> Arena:
         return Arena(self._runner, self.val, self.looks, current)

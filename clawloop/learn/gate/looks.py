@@ -9,6 +9,7 @@ GLANCE_SIZE = 20
 PANEL_SIZE = 64
 """The most tasks that are screened on, and the step between a trial's looks."""
 MAX_REPEATS = 8
+TYPICAL_SECOND_TRIES = 12
 KEEP_Z = 1.73
 FIRST_KEEP_Z = 2.2
 FIRST_DROP_Z = -0.3
@@ -70,7 +71,7 @@ class Looks:
     @property
     def fewest_episodes(self) -> int:
         """What keeping a clearly good change takes: the panel for both agents, and some second tries."""
-        return 2 * self.panel + min(self.panel, 12)
+        return 2 * self.panel + min(self.panel, TYPICAL_SECOND_TRIES)
 
     @property
     def smallest_visible_gain(self) -> float:

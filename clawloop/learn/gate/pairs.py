@@ -66,6 +66,9 @@ class Arena:
             if reward is None or reward < pair.best
         ]
 
+    async def standing_losses(self, pairs: Sequence[Pair]) -> list[Pair]:
+        return await self.standing([pair for pair in pairs if pair.difference < 0])
+
     def all_errored(self) -> RunFailed:
         return self.runner.failure("every val episode errored")
 

@@ -88,13 +88,9 @@ def _drop(showing: Showing, seen: int, looks: Looks) -> Verdict | None:
         return Verdict(finding="worse", episodes=episodes, wins=wins, losses=losses)
     won_nothing_in_half = not wins and 2 * seen > looks.panel and looks.panel_is_most_of_val
     most_still_fail = episodes - len(showing.ahead) >= max(FEWEST_WINS, 2 * wins + 1)
-    if (
-        not (seen == looks.panel or won_nothing_in_half)
-        or not most_still_fail
-        or _is_promising(showing, looks)
-    ):
-        return None
-    return Verdict(finding="no gain", episodes=episodes, wins=wins, losses=losses)
+    if (seen == looks.panel or won_nothing_in_half) and most_still_fail and not _is_promising(showing, looks):
+        return Verdict(finding="no gain", episodes=episodes, wins=wins, losses=losses)
+    return None
 
 
 def _jobs(racing: Mapping[int, Policy], tasks: Sequence[Task]) -> list[Job]:

@@ -39,7 +39,7 @@ async def team_trial(arena: Arena, shortlist: Shortlist, combine: Combine) -> Te
     if z < on_the_panel[-1].keep_z:
         return None
     # Any loss could be the weakest member's doing, so that one must be able to answer for twice them all.
-    losses = await arena.standing([pair for pair in pairs if pair.difference < 0])
+    losses = await arena.standing_losses(pairs)
     harm = -sum(pair.difference for pair in losses) * shortlist.seen / len(pairs)
     if 2 * harm >= min(map(sum, needed.values())):
         return None
