@@ -11,7 +11,7 @@ from gepa.strategies.proposal_sampling import IndependentSampling
 
 from clawloop import Task, TrainConfig
 from clawloop.agent.policy import Policy
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.concurrency import gather, in_thread
 from clawloop.core.episode import Episode
 from clawloop.core.messages import text_of

@@ -11,7 +11,7 @@ messages = [
 ]
 request = urllib.request.Request(
     f"{os.environ['OPENAI_BASE_URL']}/chat/completions",
-    json.dumps({"model": "gpt-4o-mini", "messages": messages}).encode(),
+    json.dumps({"model": "any", "messages": messages}).encode(),
     {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "Content-Type": "application/json"},
 )
 with urllib.request.urlopen(request) as response:

@@ -12,7 +12,7 @@ env_config:
   # pass_env: [PYTHONPATH, SEARCH_API_KEY]   # it gets no other variables of yours but PATH and locale
 
 llm_clients:
-  task: {model: gpt-4o-mini}   # answers whichever model the program asks for; reads OPENAI_API_KEY
+  task: {model: "${clawloop.model:default}"}   # answers whichever model the program asks for; reads OPENAI_API_KEY
 
 n_iterations: 3
 episodes_per_iter: 8

@@ -15,7 +15,7 @@ env_config:
 system_prompt: You route support tickets to one of the queues billing, shipping, account and product.
 
 llm_clients:
-  task: {model: gpt-4o-mini, max_tokens: 256}   # reads OPENAI_API_KEY
+  task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY
 
 playbook:
   nearest_examples: 4      # show each request the train rows most like it; 0 for a prompt that you can export

@@ -12,7 +12,7 @@ env_config:
   drift_level: medium  # none, low, medium or high; version 2 of the green always uses medium
   rot_level: medium
 llm_clients:
-  task: {model: gpt-4o-mini, temperature: 0}
+  task: {model: "${clawloop.model:default}"}
 n_iterations: 5
 episodes_per_iter: 32
 budget:

@@ -7,7 +7,7 @@ env_config:
 system_prompt: You are a helpful assistant.
 llm_clients:
   task:
-    provider: local  # runs here on torch: pip install "clawloop[local]"
+    provider: local  # runs here on torch: pip install ".[local]"
     model: HuggingFaceTB/SmolLM2-360M-Instruct
     temperature: 0
     max_tokens: 20  # a reply that is cut off before its final answer scores 0

@@ -7,7 +7,7 @@ env_config:
   num_tasks: 400
 llm_clients:
   task:
-    provider: local  # pip install "clawloop[local]"
+    provider: local  # pip install ".[local]"
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     max_tokens: 20
   reflector:  # the same model on its base weights; a stronger one writes better rules

@@ -7,7 +7,7 @@ env_config:
   num_tasks: 400
 llm_clients:
   task:
-    provider: local  # pip install "clawloop[local]"
+    provider: local  # pip install ".[local]"
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     max_tokens: 20
 n_iterations: 16

@@ -18,7 +18,7 @@ env_config:
   # sandbox: bwrap --ro-bind / / --tmpfs /home --tmpfs /run --tmpfs /tmp --bind {root} {root} --dev /dev --proc /proc --unshare-pid
 
 llm_clients:
-  task: {model: gpt-4o-mini}   # reads OPENAI_API_KEY, which OpenClaw never sees
+  task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY, which OpenClaw never sees
 
 n_iterations: 3
 episodes_per_iter: 8

@@ -12,7 +12,7 @@ env_config:
 system_prompt: You are a careful Python programmer.
 
 llm_clients:
-  task: {model: gpt-4o-mini, max_tokens: 1024}   # reads OPENAI_API_KEY
+  task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY
 
 n_iterations: 5
 episodes_per_iter: 8

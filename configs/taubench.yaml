@@ -1,5 +1,5 @@
 # Customer service with tools and a simulated user, scored by tau-bench's own evaluator.
-# Needs: pip install "clawloop[taubench]", and OPENAI_API_KEY for the models below.
+# Needs: pip install ".[taubench]", and OPENAI_API_KEY for the models below.
 # An episode is about 20 model calls. See the plan first: clawloop run taubench.yaml --dry-run
 env_type: taubench
 env_config:
@@ -12,10 +12,10 @@ env_config:
   # max_concurrency: 8  # if your rate limit needs fewer episodes at a time
 # The agent is sent the benchmark's own prompt and policy; a system_prompt would go before them.
 llm_clients:
-  task: {model: gpt-4o-mini, temperature: 0}
-  user: {model: gpt-4.1, temperature: 0}  # scores compare only under the same simulated user
-  judge: {model: gpt-4.1, temperature: 0}  # called only for tasks that are graded in natural language
-  reflector: {model: gpt-4.1}
+  task: {model: "${clawloop.model:default}"}
+  user: {model: "${clawloop.model:strong}"}  # scores compare only under the same simulated user
+  judge: {model: "${clawloop.model:strong}"}  # called only for tasks that are graded in natural language
+  reflector: {model: "${clawloop.model:strong}"}
 n_iterations: 3
 episodes_per_iter: 16
 splits: {val: 0.3, test: 0.35}  # val comes out of the train list; test is the benchmark's own, if it has one

@@ -9,7 +9,7 @@ env_config:
 
 # No system_prompt: each turn is replayed with the one that was logged.
 llm_clients:
-  task: {model: gpt-4o-mini, max_tokens: 512}   # the model that your agent uses; reads OPENAI_API_KEY
-  judge: {model: gpt-4o, temperature: 0}        # every score is its verdict, so name a strong one
+  task: {model: "${clawloop.model:default}"}   # the model that your agent uses; reads OPENAI_API_KEY
+  judge: {model: "${clawloop.model:strong}"}        # every score is its verdict, so name a strong one
 
 budget: {max_calls: 5000}  # never passed

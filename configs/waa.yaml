@@ -1,4 +1,4 @@
-# A vision agent drives a Windows Agent Arena desktop. Needs: pip install "clawloop[waa]"
+# A vision agent drives a Windows Agent Arena desktop. Needs: pip install ".[waa]"
 # Every rollout closes all windows in the VM. Check the VM and the model first: clawloop probe waa.yaml
 env_type: waa
 env_config:
@@ -13,7 +13,7 @@ env_config:
 system_prompt: You are an experienced Windows user.
 
 llm_clients:
-  task: {model: gpt-4o, max_tokens: 512}   # must read images; reads OPENAI_API_KEY
+  task: {model: "${clawloop.model:strong}"}   # must read images; reads OPENAI_API_KEY
 
 n_iterations: 5
 episodes_per_iter: 8

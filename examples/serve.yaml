@@ -1,8 +1,8 @@
 # clawloop serve serve.yaml, and give your agent the base URL http://127.0.0.1:30000/v1
 llm_clients:
-  task: {model: gpt-4o-mini, timeout: 600}   # where requests go; name the model that your agent asks for
-  judge: {model: gpt-4o}                     # rates turns, and grades their replays
-  reflector: {model: gpt-4o}                 # proposes rules
+  task: {model: "${clawloop.model:default}", timeout: 600}   # where requests go; name the model that your agent asks for
+  judge: {model: "${clawloop.model:strong}"}                     # rates turns, and grades their replays
+  reflector: {model: "${clawloop.model:strong}"}                 # proposes rules
 output_dir: runs/live                        # a restart goes on from here
 budget: {max_calls: 20000}                   # caps learning; your agent's own requests are never refused
 # playbook: {start_from: runs/tickets}       # begin with what an earlier run learned

@@ -3,7 +3,7 @@
 env_type: math
 env_config: {difficulty: word_problems, num_tasks: 200}
 llm_clients:
-  task: {model: gpt-4o-mini, max_tokens: 256}   # reads OPENAI_API_KEY
+  task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY
 n_iterations: 3
 budget: {max_calls: 1500}   # for each run
 

@@ -202,7 +202,7 @@ def test_orders_has_its_tool_description_mended(model_server):
 def test_helpdesk_changes_only_its_faulty_stage(model_server):
     def sort_or_write(body):
         prompt, text = (message["content"] for message in body["messages"])
-        if body["model"] == "gpt-4o":
+        if body["model"] == "gpt-6.2-sol":
             return f"Our {text.split()[1]} team has your ticket."
         return team_for(prompt, text)
 
@@ -211,7 +211,7 @@ def test_helpdesk_changes_only_its_faulty_stage(model_server):
         "helpdesk", server, "n_iterations=1", "episodes_per_iter=12", "splits.test=4", "gate.max_episodes=8"
     )
     assert result["baseline"]["reward"] < result["final"]["reward"] == 1
-    written = {body["messages"][0]["content"] for body in server.bodies if body["model"] == "gpt-4o"}
+    written = {body["messages"][0]["content"] for body in server.bodies if body["model"] == "gpt-6.2-sol"}
     assert len(written) > 1
     assert len({re.sub(r"to \w+ for", "", prompt) for prompt in written}) == 1
     title = 'the prompt "You sort support tickets into billing, returns or technical."'

@@ -11,7 +11,7 @@ ConfigPath = Annotated[
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...", help="Overrides, like llm_clients.task.model=gpt-4o.", show_default=False
+        metavar="[KEY=VALUE]...", help="Overrides, like llm_clients.task.model=NAME.", show_default=False
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

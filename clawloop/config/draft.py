@@ -11,6 +11,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from clawloop.config.document import parse_yaml, read_document
 from clawloop.config.fields import Origin
+from clawloop.config.models import MODELS
 from clawloop.config.secrets import is_secret
 from clawloop.core.imports import make_importable
 
@@ -23,6 +24,8 @@ _INTERPOLATION = re.compile(r"(\\*)\$\{")
 _OVERRIDE = re.compile(r"\+{0,2}([\w-]+(?:\.[\w-]+|\[\d+\])*)=(.*)", re.DOTALL)
 _UNSET_VARIABLE = re.compile(r"Environment variable '(\w+)' not found")
 _HOW_TO_ESCAPE = r"to keep it as text, put a backslash first: \{0} (in double quotes, \\{0})"
+
+OmegaConf.register_resolver("clawloop.model", lambda name: MODELS[name], replace=True)
 
 
 @dataclass

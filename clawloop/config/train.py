@@ -14,8 +14,10 @@ from pydantic import (
     field_validator,
 )
 
+from clawloop.config.budget import BudgetConfig
 from clawloop.config.fields import MAY_CHANGE, PLANNED, InputPath, OutputPath, PositiveInt, Section, Text
 from clawloop.config.llm import LLMClientConfig, Role
+from clawloop.config.models import DEFAULT_MODEL
 from clawloop.config.rollout import RolloutConfig
 from clawloop.config.serve import ServeConfig
 from clawloop.config.sweep import SweepConfig
@@ -53,19 +55,6 @@ class SplitsConfig(Section):
     @property
     def has_test(self) -> bool:
         return bool(self.test) and not self.folds
-
-
-class BudgetConfig(Section):
-    """Caps on the whole run, over all its invocations."""
-
-    max_calls: PositiveInt | None = None
-    """Requests sent, retries included. Never passed."""
-    max_tokens: PositiveInt | None = None
-    """Input and output tokens."""
-    max_usd: PositiveFloat | None = None
-    """US dollars, at each client's input_price and output_price, or else at its list price."""
-    max_minutes: PositiveFloat | None = None
-    """Minutes of running."""
 
 
 class PlaybookConfig(Section):
@@ -127,7 +116,7 @@ class AgentConfig(Section):
     @classmethod
     def _has_task_client(cls, clients: dict[Role, LLMClientConfig]) -> dict[Role, LLMClientConfig]:
         if "task" not in clients:
-            raise ValueError("needs a task client, like task: {model: gpt-4o-mini}")
+            raise ValueError(f"needs a task client, like task: {{model: {DEFAULT_MODEL}}}")
         return clients
 
     @property

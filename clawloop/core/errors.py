@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import json
 from collections.abc import Iterable
 
 
@@ -57,4 +58,22 @@ def did_you_mean(name: object, valid: Iterable[str]) -> str:
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Name the install command unless every module is installed. Imports none of them."""
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise ConfigError(f'{purpose} needs {", ".join(missing)}: pip install "clawloop[{extra}]"')
+        raise ConfigError(f"{purpose} needs {', '.join(missing)}: {install_command(extra)}")
+
+
+def install_command(extra: str) -> str:
+    """Return the pip command that adds an extra to this copy of clawloop, from wherever it was installed.
+
+    The bare name is never used: on a package index it is not ours.
+    """
+    from importlib.metadata import distributions  # slow to import
+
+    installed = next(distributions(name="clawloop"), None)
+    match json.loads((installed and installed.read_text("direct_url.json")) or "{}"):
+        case {"url": url, "dir_info": {"editable": True}}:
+            return f'pip install --editable "{url}[{extra}]"'
+        case {"url": url, "vcs_info": {"vcs": vcs, "commit_id": commit}}:
+            return f'pip install "clawloop[{extra}] @ {vcs}+{url}@{commit}"'
+        case {"url": url}:
+            return f'pip install "clawloop[{extra}] @ {url}"'
+    return f'pip install ".[{extra}]", in a clone of clawloop'

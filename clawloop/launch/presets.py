@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from clawloop.config.models import DEFAULT_MODEL, with_model_names
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import write_atomically
@@ -26,7 +27,7 @@ env_type: {env_type}
 {env_config}
 system_prompt: ""  # the agent's starting instructions
 llm_clients:
-  task: {{model: gpt-4o-mini}}  # reads OPENAI_API_KEY; the other roles use it too unless they are named
+  task: {{model: {model}}}  # reads OPENAI_API_KEY; it also reflects, unless you name a reflector
 budget: {{max_calls: 5000}}  # never passed; learning ends sooner if more calls are unlikely to help
 """
 
@@ -64,7 +65,7 @@ def write_starter(env_type: str, target: Path, data: DataToSurvey | None = None)
         text, packaged = starter_config(data, target.parent), {}
     else:
         text = example.read_text(encoding="utf-8") if example else _generic_config(env_type, spec)
-    files = {target: f"# yaml-language-server: $schema={SCHEMA_FILE}\n{text}".encode()}
+    files = {target: f"# yaml-language-server: $schema={SCHEMA_FILE}\n{with_model_names(text)}".encode()}
     files |= {target.with_name(name): file.read_bytes() for name, file in packaged.items()}
     for path, content in files.items():
         if path.exists() and (path == target or path.is_dir() or path.read_bytes() != content):
@@ -88,4 +89,4 @@ def _generic_config(env_type: str, spec: EnvSpec) -> str:
             setting = f"# {name}: {json.dumps(field.get('default'))}"
         help_text = " ".join(field.get("description", "").split())
         lines.append(f"  {setting}  # {help_text}".rstrip("# "))
-    return _TEMPLATE.format(env_type=json.dumps(env_type), env_config="\n".join(lines))
+    return _TEMPLATE.format(env_type=json.dumps(env_type), env_config="\n".join(lines), model=DEFAULT_MODEL)

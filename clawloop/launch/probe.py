@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel, Field
 
+from clawloop.config.budget import BudgetConfig
 from clawloop.config.llm import LLMClientConfig, Role
-from clawloop.config.train import BudgetConfig, TrainConfig
+from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError, describe
 from clawloop.envs.remote.adapter import RemoteAdapter

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pydantic import BaseModel, FiniteFloat
 
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.episode import Usage
 from clawloop.core.errors import BudgetExhausted
 

@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
-from clawloop.config.train import BudgetConfig, TrainConfig
+from clawloop.config.budget import BudgetConfig
+from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import digest
 from clawloop.core.errors import RunFailed

@@ -1,4 +1,4 @@
-# GRPO on screenshots: a 256M vision model learns to act on what it sees. Needs: pip install "clawloop[local]"
+# GRPO on screenshots: a 256M vision model learns to act on what it sees. Needs: pip install ".[local]"
 # Start the stand-in desktops first, which also writes tasks.json: python examples/desktop/desktop.py
 mode: weight
 env_type: waa

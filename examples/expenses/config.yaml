@@ -9,6 +9,6 @@ env_config:
 system_prompt: >-
   Book this expense. Reply with its account alone: assets, entertainment, meals, supplies or travel.
 llm_clients:
-  task: {model: gpt-4o-mini, max_tokens: 16}   # reads OPENAI_API_KEY
+  task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY
 n_iterations: 3
 budget: {max_calls: 1000}

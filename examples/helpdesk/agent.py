@@ -25,5 +25,5 @@ def ask(model, prompt, text):
 
 
 name, _, ticket = sys.stdin.read().partition(": ")
-team = ask("gpt-4o-mini", SORTER.format(today=date.today()), ticket)
-print(ask("gpt-4o", WRITER.format(name=name), f"Team: {team}\nTicket: {ticket}"))
+team = ask("gpt-6-luna", SORTER.format(today=date.today()), ticket)
+print(ask("gpt-6.2-sol", WRITER.format(name=name), f"Team: {team}\nTicket: {ticket}"))

@@ -5,5 +5,5 @@ env_config:
   path: tasks.csv
   grader: contains
 llm_clients:
-  task: {model: gpt-4o-mini, keep_models: [gpt-4o]}   # the writer asks for gpt-4o, and keeps it
+  task: {model: gpt-6-luna, keep_models: [gpt-6.2-sol]}   # the writer asks for gpt-6.2-sol, and keeps it
 budget: {max_calls: 500}

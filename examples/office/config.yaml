@@ -12,7 +12,7 @@ system_prompt: >-
   purchasing, security or travel? Answer briefly, with the team's name alone.
 llm_clients:
   task:
-    provider: local  # runs here on torch: pip install "clawloop[local]"
+    provider: local  # runs here on torch: pip install ".[local]"
     model: HuggingFaceTB/SmolLM2-360M-Instruct
     temperature: 0
     max_tokens: 12

@@ -3,5 +3,5 @@ env_type: orders:build
 system_prompt: You answer questions about orders. Look each one up.
 playbook: {max_examples: 0}
 llm_clients:
-  task: {model: gpt-4o-mini}
+  task: {model: "${clawloop.model:default}"}
 budget: {max_calls: 400}

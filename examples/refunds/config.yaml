@@ -9,5 +9,5 @@ playbook:
   protect: [Answer with the team alone.]   # a program reads the answer
   max_examples: 0
 llm_clients:
-  task: {model: gpt-4o-mini}
+  task: {model: "${clawloop.model:default}"}
 budget: {max_calls: 400}

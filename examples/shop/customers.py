@@ -48,7 +48,7 @@ def visit(client: OpenAI, dice: random.Random) -> dict:
     (topic,) = dice.choices(TOPICS, [topic.percent for topic in TOPICS])
     question = topic.question.format(f"{dice.choice(ITEMS)} from order {dice.randrange(10**6)}")
     messages = [{"role": "system", "content": PROMPT}, {"role": "user", "content": question}]
-    reply = client.chat.completions.create(model="gpt-4o-mini", messages=messages)
+    reply = client.chat.completions.create(model="gpt-6-luna", messages=messages)
     text = reply.choices[0].message.content or ""
     is_right = topic.must_say in text
     is_liked = is_right != (dice.random() < WRONG_THUMBS)

@@ -1,6 +1,6 @@
 # Serves what learn.yaml learned, and measures its gain by the customers' own thumbs.
 llm_clients:
-  task: {model: gpt-4o-mini, api_base: "http://127.0.0.1:8040/v1"}   # model.py
+  task: {model: "${clawloop.model:default}", api_base: "http://127.0.0.1:8040/v1"}   # model.py
 playbook: {start_from: runs/shop}
 output_dir: runs/shop-live
 serve: {port: 30000, holdout: 0.1}

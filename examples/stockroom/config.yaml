@@ -3,7 +3,7 @@ mode: weight
 env_type: stockroom:build
 llm_clients:
   task:
-    provider: local  # pip install "clawloop[local]"
+    provider: local  # pip install ".[local]"
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     max_tokens: 24
 n_iterations: 6

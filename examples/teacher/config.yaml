@@ -1,4 +1,4 @@
-# A 135M model learns sums from a 360M teacher. It needs no key and no GPU: pip install "clawloop[local]".
+# A 135M model learns sums from a 360M teacher. It needs no key and no GPU: pip install ".[local]".
 # Only the test rows have answers, so all that the student learns comes from the teacher.
 mode: weight
 env_type: dataset

@@ -19,7 +19,7 @@ def fault_in(text):
 client = OpenAI()  # reads OPENAI_BASE_URL
 for event in sys.stdin:
     reply = client.chat.completions.create(
-        model="gpt-4o-mini",
+        model="gpt-6-luna",
         messages=[
             {"role": "system", "content": "Write the text message that tells our customer of this event."},
             {"role": "user", "content": event.strip()},

@@ -11,7 +11,7 @@ from clawloop.agent.playbook import Place, Playbook, Replacement, Rule
 from clawloop.agent.policy import Policy
 from clawloop.agent.rewriting import PATIENCE
 from clawloop.agent.stages import find_stages, has_marks
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.protocol import Request

@@ -76,7 +76,7 @@ def test_bad_task_ids_are_refused(ids):
 
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ConfigError, match=r'pip install "clawloop\[taubench\]"') as caught:
+    with pytest.raises(ConfigError, match=r"pip install .*\[taubench\]") as caught:
         import_tau2("retail")
     assert "tau2" not in str(caught.value)
 

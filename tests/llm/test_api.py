@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 
 from clawloop import LLMClientConfig
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import BudgetExhausted, ConfigError, EpisodeError, RunFailed
 from clawloop.llm import retry
 from clawloop.llm.api import find_key

@@ -8,7 +8,7 @@ from clawloop.agent.agent import Agent
 from clawloop.agent.playbook import Example, Playbook
 from clawloop.agent.policy import Policy
 from clawloop.config import llm
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import EpisodeError
 from clawloop.llm import responses_format
 from clawloop.llm.completions import fault_in, reply_in

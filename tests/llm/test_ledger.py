@@ -1,7 +1,7 @@
 import asyncio
 
 from clawloop import LLMClientConfig
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import BudgetExhausted
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger

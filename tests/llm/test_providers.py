@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from clawloop import LLMClientConfig
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted, EpisodeError, RunFailed
 from clawloop.llm import outage, retry

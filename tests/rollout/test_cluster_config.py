@@ -42,7 +42,7 @@ def test_an_address_needs_no_scheme():
 
 def test_a_missing_extra_is_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(ConfigError, match=r'pip install "clawloop\[dask\]"'):
+    with pytest.raises(ConfigError, match=r"pip install .*\[dask\]"):
         train(TrainConfig(**MATH, rollout=DASK))
 
 

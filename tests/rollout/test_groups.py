@@ -8,7 +8,7 @@ import pytest
 
 from clawloop import Outcome, Task, TrainConfig, register_env, train
 from clawloop.agent.policy import Policy
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import RunFailed
 from clawloop.llm.ledger import Ledger

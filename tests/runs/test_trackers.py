@@ -13,7 +13,7 @@ from tests.world import world_config
 
 def test_a_missing_extra_is_named_before_any_call(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(ConfigError, match=r"clawloop\[tensorboard\]"):
+    with pytest.raises(ConfigError, match=r"pip install .*\[tensorboard\]"):
         small_run(tensorboard=True)
     assert not Path("run").exists()
 

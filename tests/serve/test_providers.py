@@ -9,7 +9,7 @@ from aiohttp import web
 from clawloop import LLMClientConfig
 from clawloop.agent.agent import Agent
 from clawloop.agent.policy import Policy
-from clawloop.config.train import BudgetConfig
+from clawloop.config.budget import BudgetConfig
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.proxy.episode import open_endpoint

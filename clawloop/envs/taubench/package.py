@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from clawloop.core.errors import ConfigError, describe
+from clawloop.core.errors import ConfigError, describe, install_command
 
-_INSTALL = 'pip install "clawloop[taubench]"'
+_INSTALL = install_command("taubench")
 _GET_DATA = f"export TAU2_DATA_DIR=<its checkout>/data, or {_INSTALL}, which includes the data"
 _WHILE_IMPORTING = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or litellm downloads a price list
