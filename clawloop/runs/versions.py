@@ -42,6 +42,8 @@ class Version(PolicyRecord):
     origin: str
     time: str
     stage: ReleaseStage = "served"
+    doubt: str | None = None
+    """Why it gets no traffic until a person approves it, whatever the config says."""
     nearest_file: str | None = None
     """Of its nearest examples, relative to the run directory. Versions with the same ones share it."""
     router_file: str | None = None
@@ -53,6 +55,8 @@ class StoredVersions:
     def __init__(self, path: Path, system_prompt: str = "") -> None:
         self.by_number: dict[int, Version] = {}
         self.candidate: Version | None = None
+        self.in_good_standing: frozenset[int] = frozenset()
+        """The versions that an open conversation may keep: those active since the last rollback."""
         self.bare = Policy(system_prompt)
         self._path = path
         self._nearest: dict[str | None, NearestExamples | None] = {None: None}
@@ -72,7 +76,13 @@ class StoredVersions:
         version.policy = replace(
             version.policy, system_prompt=self.bare.system_prompt, nearest=nearest, router=router
         )
+        before = self.by_number.get(version.number)
         self.by_number[version.number] = version
+        if version.stage == "served":
+            is_rollback = before and before.stage != "candidate" and before.number != self.current.number
+            self.in_good_standing = frozenset(
+                [version.number, *(() if is_rollback else self.in_good_standing)]
+            )
         if self.candidate and self.candidate.number == version.number:
             self.candidate = None
         if version.stage == "served":
@@ -88,9 +98,9 @@ class Versions(StoredVersions):
         super().__init__(run.path, system_prompt)
         self._run, self._journal = run, journal
 
-    def add(self, policy: Policy, origin: str, stage: ReleaseStage) -> None:
+    def add(self, policy: Policy, origin: str, stage: ReleaseStage, doubt: str | None = None) -> None:
         number, parent = len(self.by_number), self.current.number if self.by_number else None
-        version = Version(number=number, parent=parent, origin=origin, time=now(), policy=policy)
+        version = Version(number=number, parent=parent, origin=origin, time=now(), policy=policy, doubt=doubt)
         if policy.nearest:
             version.nearest_file = file = f"{CHECKPOINTS}/nearest-{policy.nearest.version}.json"
             if file not in self._nearest:

@@ -26,7 +26,8 @@ class Assigner:
         canary = candidate.number if candidate and config.canary else None
         if earlier:
             is_in_arm = earlier.version == canary or (earlier.version == BARE and holdout)
-            return earlier.version if earlier.goes_on or is_in_arm else current.number, None
+            is_pinned = earlier.goes_on and self.may_go_on(earlier.version)
+            return earlier.version if is_pinned or is_in_arm else current.number, None
         if not holdout and canary is None:
             return current.number, None
         period = current.number, holdout, canary, 0.0 if canary is None else config.canary
@@ -35,6 +36,11 @@ class Assigner:
         if canary is not None and draw < holdout + config.canary:
             return canary, Assignment("canary", *period)
         return current.number, Assignment("current", *period)
+
+    def may_go_on(self, number: int) -> bool:
+        """Whether an open conversation may keep this version. It leaves one that was rolled back."""
+        candidate = self._versions.candidate
+        return number in (BARE, *self._versions.in_good_standing, candidate and candidate.number)
 
     def picks_teacher(self, turn: LiveTurn, earlier: Earlier | None) -> bool:
         """A conversation keeps its model, even if its client cuts off the opening that the router read."""

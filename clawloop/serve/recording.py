@@ -104,7 +104,7 @@ class Recorder:
         with suppress(sqlite3.Error):
             earlier = turns.earlier(self._store.reader, turn, self._idle_seconds)
         opener = self._openers.setdefault(turn.session, turn) if turn.session and not earlier else turn
-        if opener is turn:
+        if opener is turn or not self._assigner.may_go_on(opener.version):
             turn.version, turn.assignment = self._assigner.choose(earlier)
             turn.by_teacher = self._assigner.picks_teacher(turn, earlier)
         else:
