@@ -32,7 +32,7 @@ def report(
     from clawloop.report.page import write_report
 
     file = expand_home(output or (run_dirs[0] / REPORT if len(run_dirs) == 1 else COMPARISON))
-    if output:
+    if output or file.exists():
         check_page_path(file)
     write_report(run_dirs, file)
     print(file)

@@ -9,17 +9,28 @@ _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)", re.DOTALL)
 _WORD = re.compile(r'(?:\\.|[^\s"\\])+', re.DOTALL)
 _COMMAND = re.compile(
     r"""\\(?:
-        n(?:[ei](?![.)'])|u|eqq?|eg|abla|ot|otin|ewline|ewcommand|mid|[lg]eq?|less|gtr|exists|sim|cong
-            |parallel|subseteq|onumber|oindent|olimits|orm|atural|[ew]arrow)
-        |t(?:imes|ext[a-z]*|heta|au|anh?|op?|frac|binom|ilde|riangle[a-z]*|herefore|hinspace|ag|iny)
+        n(?:eqq?|abla|ot|otin|ewline|ewcommand|[lg]eq|gtr|subseteq|onumber|oindent|olimits|orm|atural|[ew]arrow)
+        |t(?:imes|ext(?:[a-z]*(?=\{)|style|backslash|bf|it|rm|tt)|heta|au|anh|frac|binom|ilde|riangle[a-z]*
+            |herefore|hinspace|ag|iny)
     )(?![a-zA-Z])|\\r[a-zA-Z]""",
     re.VERBOSE,
 )
-"""The LaTeX commands that begin like white space."""
+"""The LaTeX commands that begin like white space, and go on like no word."""
+_SHORT, _LONG = r"\\(?:n(?:[eiu]|eg|[lg]e)|t(?:op?|an|ext))", r"\\n(?:mid|less|exists|sim|cong|parallel)"
+_OPERAND = r"(?:[a-zA-Z](?![\w'’-])|[\d\\(-])"
+_COMMAND_IN_MATHS = re.compile(
+    rf"""(?:{_SHORT}|{_LONG})(?:[{{}}_^$]|\\[^nrt"])
+    |(?<=[$^_])(?:{_SHORT}|{_LONG})(?![a-zA-Z.'’-])
+    |(?<=[\w,=}}][ ]){_SHORT}(?![a-zA-Z)]|[.'’-][a-zA-Z])
+    |(?<=\b[a-z\d]){_SHORT}(?:\d|[ ]{_OPERAND})
+    |(?<=\b\w[ ]){_LONG}[ ]{_OPERAND}""",
+    re.VERBOSE,
+)
+r"""Those that go on like a word, as in `\ne-mail` and `\nless than`, where their neighbours rule that out."""
 _PATH = re.compile(r"\b[C-PR-Z]:(?:\\[\w$%-]+(?:\.\w+| [A-Z(][\w()]*)*)+")
-_SIGN_OF_PATH = re.compile(r"\\[^n]|\.[a-z]{2,4}$")
+_SIGN_OF_PATH = re.compile(r"\\[^nrt]|(?<!\\n)\\[rt][a-z]|\.[a-z]{2,4}$")
 r"""Without one it is a label and a line break, as in `Option C:\nyes`."""
-_SIGN_OF_PATTERN = re.compile(r"\\[dswDSW](?![a-zA-Z]{2})|\[\^|\[\\[nrt][\\\]]")
+_SIGN_OF_PATTERN = re.compile(r"\\[dswDSW](?![a-zA-Z]{2})|\[\^[^\]]*\\[nrt]|\[\\[nrt][\\\]]")
 
 
 def mend_backslashes(text: str) -> str:
@@ -43,7 +54,9 @@ def _mend_word(match: re.Match[str]) -> str:
             return "'"
         if escape[1] in "nrt":
             starts_sentence = word[escape.end() : escape.end() + 1].isupper()
-            is_meant = not (_COMMAND.match(word, escape.start()) or (is_pattern and not starts_sentence))
+            place = match.string, match.start() + escape.start()
+            is_command = _COMMAND.match(*place) or _COMMAND_IN_MATHS.match(*place)
+            is_meant = not (is_command or (is_pattern and not starts_sentence))
         else:  # nobody means a backspace or a form feed
             is_meant = len(escape[1]) > 1 or escape[1] in '\\"/'
         return escape[0] if is_meant else f"\\{escape[0]}"

@@ -1,15 +1,17 @@
-"""Reading text in the common encodings, and writing files atomically."""
+"""Reading text in the common encodings, and writing files atomically and for their owner alone."""
 
 import codecs
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from clawloop.core.errors import ConfigError, MissingFile, RunFailed
+
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 _ENCODING_NAMES = {"utf-8": "UTF-8", "utf-16-le": "UTF-16", "utf-16-be": "UTF-16", "cp1252": "Windows-1252"}
 
@@ -89,11 +91,43 @@ def writing(path: Path) -> Iterator[None]:
         raise RunFailed(f"cannot write {path}: {error.strerror}; make room or fix its access") from error
 
 
-def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+def open_private(path: str | Path, flags: int) -> int:
+    """An `opener` for `open` that leaves the file to its owner alone, whatever the umask."""
+    descriptor = os.open(path, flags, PRIVATE_FILE)
+    _restrict(Path(path), PRIVATE_FILE)
+    return descriptor
+
+
+def make_private_folder(path: Path, ours: Collection[str] = ()) -> None:
+    """Make a folder that only its owner can enter.
+
+    One that holds other names than `ours` keeps its mode, since it may be a project's or a shared one.
+    """
+    path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    if all(child.name in ours for child in path.iterdir()):
+        _restrict(path, PRIVATE_FOLDER)
+
+
+def _restrict(path: Path, mode: int) -> None:
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
+
+
+def check_replaceable(path: Path, *signs: bytes) -> None:
+    """Raise `ConfigError` if `path` is taken by a file that lacks any of the `signs` of one of ours."""
+    if os.path.lexists(path):
+        with reading(path):
+            content = path.read_bytes() if path.is_file() else b""
+        if not all(sign in content for sign in signs):
+            raise ConfigError(f"{path} exists, and clawloop did not write it; move it, or write elsewhere")
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes], *, private: bool = True) -> None:
+    """Replace a file whole or not at all. Unless it is `private`, the umask gives its mode."""
     temporary = path.with_name(f".{path.name}.tmp")
     with writing(path):
         try:
-            with temporary.open("wb") as file:
+            with open(temporary, "wb", opener=open_private if private else None) as file:
                 file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())

@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 from clawloop.config.models import DEFAULT_MODEL, with_model_names
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import write_atomically
+from clawloop.core.files import check_replaceable, write_atomically
 from clawloop.envs.dataset.starter import DataToSurvey, starter_config
 from clawloop.envs.protocol import EnvSpec
 from clawloop.envs.registry import ENV_BUILDERS, find_builder, spec_of
@@ -21,6 +21,7 @@ FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.p
 DEMO = FOLDER / "math.yaml"
 SCHEMA_FILE = "clawloop.schema.json"
 
+_SCHEMA_SIGN = b'"title": "TrainConfig"'
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 _TEMPLATE = """\
 env_type: {env_type}
@@ -72,9 +73,10 @@ def write_starter(env_type: str, target: Path, data: DataToSurvey | None = None)
             raise ConfigError(f"{path} exists; move it, or write elsewhere with --output")
     if not target.parent.is_dir():
         raise ConfigError(f"{target.parent}: no such folder; make it first")
-    files[target.with_name(SCHEMA_FILE)] = json.dumps(json_schema(), indent=2).encode()
+    check_replaceable(schema := target.with_name(SCHEMA_FILE), _SCHEMA_SIGN)
+    files[schema] = json.dumps(json_schema(), indent=2).encode()
     for path, content in files.items():
-        write_atomically(path, [content])
+        write_atomically(path, [content], private=False)
     return list(files)
 
 

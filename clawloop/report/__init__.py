@@ -4,16 +4,22 @@ import logging
 from pathlib import Path
 
 from clawloop.core.errors import ConfigError, describe
+from clawloop.core.files import check_replaceable
 from clawloop.runs.directory import REPORT
+
+_SIGNS = (" · clawloop</title>\n<style>".encode(), b"content=\"default-src 'none'; style-src 'sha256-")
+"""From the head of every page that any release has written."""
 
 log = logging.getLogger(__name__)
 
 
 def check_page_path(file: Path) -> None:
+    """Raise `ConfigError` unless a page can go there without replacing a file of the user's."""
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise ConfigError(f"--output: {file} is no HTML file; give a name that ends in .html")
     if not file.parent.is_dir():
         raise ConfigError(f"--output: there is no folder {file.parent}; make it, or name another")
+    check_replaceable(file, *_SIGNS)
 
 
 def try_to_report(run_dir: Path) -> None:

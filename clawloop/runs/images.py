@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clawloop.core.episode import Episode
-from clawloop.core.files import write_atomically, writing
+from clawloop.core.files import make_private_folder, write_atomically, writing
 from clawloop.core.messages import Message
 from clawloop.core.task import Task
 
@@ -31,7 +31,7 @@ def stored_url(url: str, run_dir: Path) -> str:
     name = f"{FOLDER}/{hashlib.blake2b(data, digest_size=16).hexdigest()}.{inline[1]}"
     if not (file := run_dir / name).exists():
         with writing(file.parent):
-            file.parent.mkdir(exist_ok=True)
+            make_private_folder(file.parent)
         write_atomically(file, [data])
     return name
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import write_atomically, writing
+from clawloop.core.files import open_private, write_atomically, writing
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -65,7 +65,7 @@ class Journal:
 
     def _open(self) -> None:
         with writing(self.path):
-            self._file = self.path.open("a+b", buffering=0)
+            self._file = open(self.path, "a+b", buffering=0, opener=open_private)  # noqa: SIM115
         self.size = self._file.seek(0, os.SEEK_END)
         self.truncate(self.size)
 

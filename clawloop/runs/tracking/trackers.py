@@ -13,6 +13,9 @@ from clawloop.runs.journal import Record
 
 PROJECT = "clawloop"
 
+_PRIVATE = 0o077
+"""The umask of a tracker's process, if its library writes into the run directory."""
+
 
 class Tracker(Protocol):
     """Made from the run directory and the flat config. A resumed run continues where it logged before."""
@@ -26,6 +29,7 @@ class TensorBoard:
     def __init__(self, run_dir: Path, config: Record) -> None:
         from tensorboard.summary import Writer
 
+        os.umask(_PRIVATE)
         self._writer = Writer(str(run_dir / "tensorboard"))
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
@@ -99,6 +103,7 @@ class WandB:
     def __init__(self, run_dir: Path, config: Record) -> None:
         import wandb
 
+        os.umask(_PRIVATE)
         id_file = run_dir / "wandb.id"
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT") or PROJECT,

@@ -111,3 +111,25 @@ def test_backslashes_are_kept_whether_or_not_they_were_doubled(text):
 )
 def test_real_escapes_still_work(string, text):
     assert texts_in(string) == [text]
+
+
+@pytest.mark.parametrize("before", ["Ask for:", "Ask for the name", "Ask for: ", "Plan B", "See [^1]", "**Ask**"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("\ne-mail", "\ne-Ticket", "\neg. this", "\ni.e. this", "\ni'm here", "\nu-turn", "\nless than 5"),
+        *("\nsim card", "\nmid-range", "\nparallel calls", "\nexists already", "\n\tan apple", "\n\textra"),
+    ],
+)
+def test_white_space_before_a_word_is_no_latex(before, line):
+    assert texts_in(json.dumps(before + line)[1:-1]) == [before + line]
+
+
+@pytest.mark.parametrize("text", ["By phone or \ne-mail", "Option C:\r\nyes", "Grade D:\tFail", "Jo\text. 12"])
+def test_valid_json_with_a_sensible_reading_is_left_alone(text):
+    assert texts_in(json.dumps(text)[1:-1]) == [text]
+
+
+@pytest.mark.parametrize("text", [r"If x\ne0", r"If x\ne y", r"Use $\nu$", r"Use \ne here", r"If 3 \nmid n"])
+def test_a_command_among_maths_is_repaired(text):
+    assert texts_in(text) == [text]
