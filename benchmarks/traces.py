@@ -90,7 +90,11 @@ def main() -> None:
                 for row in conversations(TRACES, system=LONG_SYSTEM):
                     file.writelines(json.dumps(record) + "\n" for record in FORMATS[name](row))
             settings = {"env_type": "traces", "env_config": {"path": str(log)}, "n_iterations": 1}
-            config.write_text(json.dumps(settings | {"llm_clients": {"task": {"model": "mock"}}}))
+            config.write_text(
+                json.dumps(
+                    settings | {"llm_clients": {role: {"model": "mock"} for role in ("task", "judge")}}
+                )
+            )
             seconds, cpu, memory = measured([*CLAWLOOP, "run", str(config), "--dry-run"])
             _, parsing, _ = measured([sys.executable, "-c", PARSE, str(log)])
             print(

@@ -84,10 +84,13 @@ class Needs:
     """Why its episodes cannot be spread over a cluster, if they cannot."""
     history: History | None = None
     """Set if its tasks come from rated logs."""
+    optional_roles: Sequence[Role] = ()
+    """Clients that its builder is given only if the config names them."""
 
     def __post_init__(self) -> None:
-        if not set(self.roles) <= set(ROLES):
-            raise ConfigError(f'roles must be a list like ["user", "judge"], not {self.roles!r}')
+        for roles in (self.roles, self.optional_roles):
+            if not set(roles) <= set(ROLES):
+                raise ConfigError(f'roles must be a list like ["user", "judge"], not {roles!r}')
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from clawloop.config.llm import LLMClientConfig
 from clawloop.core.errors import EpisodeError
 from clawloop.core.escapes import mend_backslashes
 from clawloop.core.messages import Message, json_values, render, shorten, storable
@@ -43,6 +44,20 @@ class JudgeGrader(Grader):
     async def ascore(self, task: Task, reply: str, cut_off: bool) -> Outcome:
         conversation = [*messages_of(task), {"role": "assistant", "content": reply}]
         return await judge(self.clients["judge"], self.rubric, conversation, as_text(task.answer))
+
+
+def missing_judge(task: LLMClientConfig) -> str:
+    """Return the problem of a config that names no judge, with the line that names the agent's own model."""
+    connection = task.model_dump(
+        include={"model", "provider", "api_base", "api", "dtype"}, exclude_defaults=True
+    )
+    if task.api_key:
+        connection["api_key"] = "${llm_clients.task.api_key}"
+    line = ", ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in connection.items())
+    return (
+        "llm_clients.judge: is required, since a model grades the replies. Name one that you trust, "
+        f"or let the agent's own model judge it by adding this under llm_clients: judge: {{{line}}}"
+    )
 
 
 async def judge(

@@ -1,7 +1,7 @@
 """Checking a whole config: its own keys, its environment's, and how they fit together."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -17,9 +17,12 @@ from clawloop.core.files import expand_home
 from clawloop.core.imports import make_importable
 from clawloop.envs.protocol import Builder, Needs
 from clawloop.envs.registry import find_builder, spec_of
+from clawloop.grading.judge import missing_judge
 from clawloop.learn.registry import LEARNERS, learner_roles
 from clawloop.llm.prices import has_price
 from clawloop.runs.directory import CONFIG, RunDir, is_run, refuse_if_served
+from clawloop.runs.evaluation import is_evaluation
+from clawloop.runs.migrations import read_stored_config
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,19 @@ def draft_of(path: str | PathLike[str], overrides: Overrides = ()) -> Draft:
         overrides = [f"output_dir={_quoted(str(file.parent))}", *listed(overrides)]
         for folder in RunDir(file.parent).manifest.module_folders:
             make_importable(Path(folder))
+    if file.name == CONFIG and (is_run(file.parent) or is_evaluation(file.parent)):
+        return stored_draft(file.parent, overrides)
     return read_draft(file, overrides)
+
+
+def stored_draft(folder: Path, overrides: Overrides = ()) -> Draft:
+    """Return the config that a directory holds, upgraded if an earlier release stored it."""
+
+    def roles_of(stored: Draft) -> tuple[Sequence[Role], Sequence[Role]]:
+        _, _, needs = _check_environment(stored)
+        return needs.roles, needs.optional_roles
+
+    return read_stored_config(folder, overrides, roles_of)
 
 
 def set_up(config: TrainConfig) -> Setup:
@@ -66,6 +81,8 @@ def check_draft(draft: Draft) -> Setup:
     config = check(TrainConfig, draft.data, draft)
     builder, env_config, needs = _check_environment(draft)
     if config is not None:
+        if named := [role for role in needs.optional_roles if role in config.llm_clients]:
+            needs = replace(needs, roles=[*dict.fromkeys([*needs.roles, *named])])
         if env_config is not None:
             config.env_config = env_config.model_dump(by_alias=True)
         has_cap = any(cap for _, cap in config.budget)
@@ -73,7 +90,8 @@ def check_draft(draft: Draft) -> Setup:
             config.model_fields_set.update(("n_iterations", "episodes_per_iter"))
         if not needs.examples:
             config.playbook.max_examples = 0
-        draft.problems += agent_conflicts(config, _roles(config, needs))
+        roles = [role for role in _roles(config, needs) if ("llm_clients", role) not in draft.faulty]
+        draft.problems += agent_conflicts(config, roles)
         draft.problems += _training_conflicts(config, needs)
     if draft.problems or config is None or builder is None:
         raise ConfigError(*dict.fromkeys(draft.problems))
@@ -107,6 +125,8 @@ def _check_environment(draft: Draft) -> tuple[Builder | None, BaseModel | None, 
 def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]:
     for learner in LEARNERS[config.mode]:
         yield from learner.problems(config)
+    if "judge" in roles and "judge" not in config.llm_clients:
+        yield missing_judge(config.llm_clients["task"])
     if config.weights.warm_start and config.mode == "harness_learning":
         yield "weights.warm_start: mode harness_learning trains no weights; set mode to weight or full"
     for role, client in config.llm_clients.items():

@@ -43,7 +43,8 @@ def test_a_builder_under_a_second_name_leaves_the_first_as_it_was():
 
 def needs_with(name="mine", **arguments):
     register_env(name, **arguments)(lambda config, clients: None)
-    return set_up(TrainConfig(env_type="mine", llm_clients={"task": {"model": "m"}})).needs
+    clients = {role: {"model": "m"} for role in ("task", "judge")}
+    return set_up(TrainConfig(env_type="mine", llm_clients=clients)).needs
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,8 @@ def test_a_swallowed_failure_of_the_judge_is_an_error_too(method):
     def respond(body):
         raise EpisodeError("judge is down")
 
-    assert "judge is down" in train_in(respond, env_type="judged").message
+    clients = {role: {"model": role, "api_base": "http://127.0.0.1:9/v1"} for role in ("task", "judge")}
+    assert "judge is down" in train_in(respond, env_type="judged", llm_clients=clients).message
 
 
 def test_an_outage_fails_the_run_closes_the_adapter_and_is_played_again_on_resume():

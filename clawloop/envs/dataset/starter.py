@@ -11,7 +11,7 @@ import yaml
 
 from clawloop.config.check import check
 from clawloop.config.draft import Draft, escape
-from clawloop.config.models import DEFAULT_MODEL
+from clawloop.config.models import DEFAULT_MODEL, MODELS
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.core.messages import counted, one_line
@@ -56,7 +56,10 @@ def starter_config(data: DataToSurvey, folder: Path) -> str:
     lines = ["env_type: dataset", "env_config:", *(f"  {_line(*setting)}" for setting in settings), ""]
     lines += ["# The agent's starting instructions. Say what the task is: a better start learns faster."]
     lines += [*_prompt_lines(instructions), ""]
-    lines += ["llm_clients:", f"  task: {{model: {DEFAULT_MODEL}}}  # reads OPENAI_API_KEY", ""]
+    lines += ["llm_clients:", f"  task: {{model: {DEFAULT_MODEL}}}  # reads OPENAI_API_KEY"]
+    if ("grader", "judge") in (setting[:2] for setting in grading):
+        lines += [f"  judge: {{model: {MODELS['strong']}}}  # every score is its verdict"]
+    lines += [""]
     lines += [_line(*setting) for setting in _learning(survey)]
     return "\n".join(lines) + "\n"
 

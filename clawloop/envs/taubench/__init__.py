@@ -16,7 +16,8 @@ def _needs(settings: TauBenchConfig) -> Needs:
     listed = _BASE_TASKS[settings.domain] if settings.task_split == "base" else None
     limits = (listed, settings.task_ids and len(settings.task_ids), settings.num_tasks)
     return Needs(
-        roles=["user", "judge"],
+        roles=["user"],
+        optional_roles=["judge"],
         calls_per_episode=min(_TYPICAL_CALLS[settings.domain], settings.max_steps),
         tasks=min((limit for limit in limits if limit), default=None),
         trials=settings.num_trials,

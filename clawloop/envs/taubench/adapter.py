@@ -8,7 +8,7 @@ from tau2.evaluator.evaluator import EvaluationType, evaluate_simulation
 from tau2.orchestrator.orchestrator import Orchestrator
 
 from clawloop.agent.agent import Agent
-from clawloop.core.errors import EpisodeError
+from clawloop.core.errors import ConfigError, EpisodeError
 from clawloop.core.task import FULL_REWARD, Outcome, Task
 from clawloop.envs.taubench.config import TauBenchConfig
 from clawloop.envs.taubench.domain import Domain
@@ -16,6 +16,7 @@ from clawloop.envs.taubench.feedback import exchanges_in, explain
 from clawloop.envs.taubench.judging import Judge, ask_model, fail_all, judged_by
 from clawloop.envs.taubench.participants import Chat, Participant, UnusableReply
 from clawloop.envs.taubench.tasks import Scenario
+from clawloop.grading.judge import missing_judge
 from clawloop.llm.factory import Clients
 from clawloop.llm.protocol import Reply
 
@@ -47,7 +48,9 @@ class TauBenchAdapter:
         self._scenarios = scenarios
         self._max_steps = settings.max_steps
         self._user = clients["user"]
-        self._judge = partial(ask_model, clients["judge"])
+        if "judge" not in clients and any(map(_assertions_in_words, scenarios.values())):
+            raise ConfigError(missing_judge(clients["task"].config))
+        self._judge = partial(ask_model, clients["judge"]) if "judge" in clients else fail_all
 
     def run_episode(self, task: Task, agent: Agent) -> Outcome:
         scenario = self._scenarios[task.id]
@@ -100,7 +103,7 @@ class TauBenchAdapter:
     def _grade(self, scenario: Scenario, simulation: Any, judge: Judge) -> Any:
         criteria = scenario.evaluation_criteria
         needs_judge = criteria is not None and "NL_ASSERTION" in criteria.reward_basis
-        with judged_by(judge, (needs_judge and criteria.nl_assertions) or []):
+        with judged_by(judge, _assertions_in_words(scenario)):
             return evaluate_simulation(
                 simulation=simulation,
                 task=scenario,
@@ -108,6 +111,12 @@ class TauBenchAdapter:
                 solo_mode=False,
                 domain=self._domain.registered_name,
             )
+
+
+def _assertions_in_words(scenario: Scenario) -> list[str]:
+    """Return the assertions that a judge must check for this task's reward."""
+    criteria = scenario.evaluation_criteria
+    return (criteria is not None and "NL_ASSERTION" in criteria.reward_basis and criteria.nl_assertions) or []
 
 
 def _saying(text: str) -> Chat:
