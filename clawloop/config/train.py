@@ -100,7 +100,7 @@ class AgentConfig(Section):
     system_prompt: str = ""
     """The agent's starting instructions."""
     llm_clients: dict[Role, LLMClientConfig]
-    """Models by role. A role left out takes the task client's model and connection; a teacher is optional."""
+    """Models by role. A judge must be named; a reflector or user that is left out is the task's model."""
     max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 32
     """Episodes at a time."""
     seed: NonNegativeInt = 0

@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from clawloop.config.draft import KeyPath, map_leaves, read_draft
+from clawloop.config.draft import KeyPath, map_leaves
 from clawloop.config.secrets import is_secret
 from clawloop.config.stored import differences
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.data.splits import Splits, by_split
 from clawloop.launch.splitting import new_splits
-from clawloop.launch.validation import Setup, check_draft
+from clawloop.launch.validation import Setup, check_draft, stored_draft
 from clawloop.runs.directory import CONFIG, FOLDS, TASKS, RunDir
 from clawloop.runs.journal import encode
 from clawloop.runs.starting import starting_playbook
@@ -22,7 +22,7 @@ from clawloop.runs.writer import RUNS_FOLDER, RunWriter
 def stored_setup(run_dir: Path) -> Setup:
     """For comparing with. A secret that was left out is null, so it gets a stand-in where null is refused."""
     file = run_dir / CONFIG
-    first = read_draft(file)
+    first = stored_draft(run_dir)
     with suppress(ConfigError):
         return check_draft(first)
 
@@ -30,7 +30,7 @@ def stored_setup(run_dir: Path) -> Setup:
         is_left_out = leaf is None and (path in first.faulty or is_secret(path[-1]))
         return "left out" if is_left_out and path[0] == "env_config" else leaf
 
-    draft = read_draft(file)
+    draft = stored_draft(run_dir)
     draft.data = map_leaves(draft.data, filled)
     try:
         return check_draft(draft)
