@@ -27,6 +27,7 @@ import aiohttp
 from aiohttp import web
 
 TOKENS, TOKEN_SECONDS = 50, 0.02
+KEY = secrets.token_hex(16)
 STREAMS = 64
 SYSTEM = {"role": "system", "content": "You are a careful assistant with files and a shell. " * 150}
 TOOLS = [
@@ -111,9 +112,12 @@ def servers(api: str) -> Iterator[tuple[str, str, int]]:
         direct = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         Path(folder, "rules.txt").write_text("".join(f"Check the result of step {n}.\n" for n in range(20)))
         config = {
-            "llm_clients": {"task": {"model": "m", "api_base": direct, "api": api}},
+            "llm_clients": {
+                "task": {"model": "m", "api_base": direct, "api": api},
+                "judge": "${llm_clients.task}",
+            },
             "playbook": {"start_from": "rules.txt"},
-            "serve": {"port": 0, "max_stored_mb": 128},
+            "serve": {"port": 0, "max_stored_mb": 128, "api_key": KEY},
         }
         Path(folder, "serve.json").write_text(json.dumps(config))
         command = [sys.executable, "-m", "clawloop", "serve", "serve.json"]
@@ -137,7 +141,8 @@ async def call(
     messages = [*history, {"role": "user", "content": f"Task {secrets.token_hex(8)}"}]
     body = {"model": "m", "stream": True} | request_in(api, messages, tokens)
     data, started = json.dumps(body).encode(), time.perf_counter()
-    async with session.post(f"{url}/{PATHS[api]}", data=data, headers={"X-Pace": str(pace)}) as response:
+    headers = {"X-Pace": str(pace), "Authorization": f"Bearer {KEY}"}
+    async with session.post(f"{url}/{PATHS[api]}", data=data, headers=headers) as response:
         first = b""
         while b" word" not in first and not response.content.at_eof():
             first += await response.content.readany()

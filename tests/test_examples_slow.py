@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines
+from tests.serve.live import made_token
 
 EXAMPLES = REPO / "examples"
 
@@ -53,8 +54,8 @@ def listening(*command):
             server.terminate()
 
 
-def run_agent(address, script, *args, **options):
-    env = os.environ | {"OPENAI_BASE_URL": f"{address}/v1", "OPENAI_API_KEY": "unused"}
+def run_agent(address, script, *args, key="unused", **options):
+    env = os.environ | {"OPENAI_BASE_URL": f"{address}/v1", "OPENAI_API_KEY": key}
     return subprocess.check_output([sys.executable, EXAMPLES / script, *args], env=env, text=True, **options)
 
 
@@ -102,7 +103,7 @@ def test_texts_learns_through_the_proxy(model_server):
         return f"{last} {opt_out}" if knows_rule else last
 
     def agent(address, events):
-        return run_agent(address, "texts/agent.py", input=events).splitlines()
+        return run_agent(address, "texts/agent.py", key=made_token("runs/texts"), input=events).splitlines()
 
     server = model_server(learner("A message must end with", rule, write_or_judge))
     settings = [EXAMPLES / "texts/config.yaml", f"llm_clients.task.api_base={server.url}", "serve.port=0"]
@@ -110,6 +111,8 @@ def test_texts_learns_through_the_proxy(model_server):
     with listening(*CLAWLOOP, "serve", *settings) as address:
         assert agent(address, events) == [f"refused: {event}" for event in events.splitlines()]
         assert "samples=12 mean_reward=0.0" in clawloop("train-step", "--url", address).stdout
+        assert rule in clawloop("export", "runs/texts", "--version", "1").stdout
+        assert clawloop("approve", "runs/texts").returncode == 0
         assert agent(address, "Order 4600 has shipped.") == [f"sent: Order 4600 has shipped. {opt_out}"]
         assert rule in clawloop("export", "runs/texts").stdout
     assert kept("runs/texts") == [rule]
@@ -130,7 +133,7 @@ def test_shop_learns_from_its_log_and_gains_on_live_traffic():
         ]
         # With equal arms, 600 customers leave next to no chance of missing the gain.
         with listening(*CLAWLOOP, "serve", "serve.yaml", task, "serve.port=0", "serve.holdout=0.5") as proxy:
-            run_agent(proxy, "shop/customers.py", "600", "--feedback")
+            run_agent(proxy, "shop/customers.py", "600", "--feedback", key=made_token("runs/shop-live"))
             gain = json.loads(clawloop("status", "--url", proxy, "--json").stdout)["live_gain"]
     assert gain["n"] + gain["control_n"] == 600
     assert gain["low"] > 0

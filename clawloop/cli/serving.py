@@ -34,7 +34,7 @@ ServerConfig = Annotated[
     Path | None,
     typer.Argument(
         metavar="[CONFIG]",
-        help="The server's config or directory. Unset, port 30000 and CLAWLOOP_TOKEN.",
+        help="The server's config or directory. Unset, your server on port 30000.",
     ),
 ]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The server's port.")]

@@ -30,15 +30,15 @@ class ServeConfig(Section):
     """Settings of `clawloop serve`."""
 
     host: Text = "127.0.0.1"
-    """The address to listen on. Any but loopback requires a token."""
+    """The address to listen on."""
     port: Annotated[int, Field(strict=True, ge=0, le=65535)] = 30000
     """The port to listen on; 0 picks a free one. SGLang has the same default."""
     allowed_hosts: list[Text] = Field(default_factory=list)
     """Further names that clients may reach a loopback server by, like host.docker.internal."""
     token: SecretStr | None = None
-    """Required on every route but /health, once set. Best written as ${oc.env:CLAWLOOP_TOKEN}."""
+    """The key to every route. Unset, one is made and kept in output_dir, in the file serve.token."""
     api_key: SecretStr | None = None
-    """A second token valid only for chat, for an agent that must not rate itself or start steps."""
+    """A key that can only chat, and not rate, train or approve. Unset, one is kept in serve.api_key."""
     learn_after_episodes: PositiveInt | None = None
     """Start a learning step once this many rated episodes are waiting."""
     learn_after_idle_minutes: PositiveFloat | None = None
@@ -49,8 +49,8 @@ class ServeConfig(Section):
     """The share of conversations that try a new version first. If feedback is worse, it is rolled back."""
     canary_conversations: PositiveInt = 200
     """Unless shown worse, a canary takes over after this many rated conversations; sooner if better."""
-    require_approval: bool = False
-    """A new version takes over only with `clawloop approve`."""
+    require_approval: bool | None = None
+    """A new version takes over only with `clawloop approve`. Unset, a learned one does unless on trial."""
     judge_traffic: bool = True
     """Have the judge rate turns that got no feedback, by what happened next."""
     examples_from_traffic: bool = False
@@ -64,6 +64,6 @@ class ServeConfig(Section):
     max_stored_mb: Annotated[float, Field(ge=1)] = 512.0
     """Disk limit for traffic.db and episodes.jsonl. Old data is deleted first, data still needed last."""
 
-    @property
-    def holds_new_versions(self) -> bool:
-        return bool(self.canary) or self.require_approval
+    def holds_version(self, *, is_learned: bool) -> bool:
+        """Whether a new version begins as a candidate. One that is not learned is the operator's own."""
+        return bool(self.canary) or (is_learned if self.require_approval is None else self.require_approval)

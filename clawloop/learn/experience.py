@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from clawloop.agent.playbook import Entry
 from clawloop.agent.policy import Policy
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Episode
@@ -26,8 +27,10 @@ class Experience:
     """Episodes that have already happened, and so cost nothing. Only those of `readable` tasks are read."""
     unrated_prompts: Sequence[str] = ()
     """System prompts of requests that got no reward. No change can be tested on their stages."""
+    protected: Sequence[Entry] = ()
+    """Entries of the playbook that no edit may revise or remove."""
     is_live: bool = False
-    """The tasks change from step to step, an adopted policy is served at once, and nothing calls `finish`."""
+    """The tasks change from step to step, an adopted policy becomes a version, and nothing calls `finish`."""
     val_is_readable: bool = False
     """Val was only split off by chance, and nothing else relies on it."""
     answers_are_replies: bool = False

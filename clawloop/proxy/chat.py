@@ -10,7 +10,7 @@ from clawloop.config.llm import Api
 from clawloop.core.messages import Json, shorten
 from clawloop.proxy.events import KEEPALIVE
 from clawloop.proxy.server import json_response
-from clawloop.proxy.wire import ApiError, Headers, WireFormat, malformed, parse_object
+from clawloop.proxy.wire import ApiError, Headers, WireFormat, encode, malformed, parse_object
 
 KEEPALIVE_SECONDS = 10.0
 
@@ -30,7 +30,8 @@ class ChatExchange:
         self.headers: Headers = ()
         """For the reply, however it is sent."""
         self._data = data
-        self.body = format.parse_request(parse_object(data))
+        self.body = format.parse_request(sent := parse_object(data))
+        self.end_user = _end_user_in(sent)
         if format.untranslatable and not format.is_native:
             names = shorten(", ".join(dict.fromkeys(format.untranslatable)), 300)
             problem = f"{names} cannot be translated for the task model, which speaks {format.target}"
@@ -43,6 +44,13 @@ class ChatExchange:
         return ChatExchange(
             self.request, format(format.target_among(apis), self.format.histories), self._data
         )
+
+    def with_own_history(self) -> "ChatExchange":
+        """Return the same request, free of what a policy has put into the upstream's copy of its history."""
+        if (body := self.format.with_own_history()) is None:
+            return self
+        format = type(self.format)(self.format.target, self.format.histories)
+        return ChatExchange(self.request, format, encode(body))
 
     async def answer(self, complete: Callable[[], Awaitable[Json]]) -> web.StreamResponse:
         """Answer from a model that gives its completion in one piece."""
@@ -83,6 +91,13 @@ class ChatExchange:
         finally:
             keepalive.cancel()
         await response.write_eof(ending)
+
+
+def _end_user_in(body: Json) -> object:
+    """Return the application's name for its user, from whichever field the API has for it."""
+    metadata = body.get("metadata")
+    anthropic = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return body.get("safety_identifier") or body.get("user") or anthropic
 
 
 async def _keep_alive(response: web.StreamResponse) -> None:

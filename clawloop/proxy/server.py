@@ -14,7 +14,7 @@ from clawloop.config.serve import MAX_BODY_MB, is_loopback
 from clawloop.core.errors import RunFailed
 from clawloop.proxy.formats import FORMATS
 from clawloop.proxy.formats.chat_completions import ChatCompletions
-from clawloop.proxy.wire import ApiError, Headers, WireFormat, encode, malformed
+from clawloop.proxy.wire import ApiError, Headers, WireFormat, encode, malformed, too_deep
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -90,7 +90,7 @@ class _Router:
         except web.RequestPayloadError:
             failure = malformed("the body is cut short, or not encoded as its headers say")
         except RecursionError:
-            failure = malformed("the body is nested too deeply")
+            failure = too_deep()
         except ConnectionError:
             failure = ApiError(499, "client_left", "the client closed the connection")
         except Exception:

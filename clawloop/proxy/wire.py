@@ -5,6 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import chain
 from typing import ClassVar, Literal, NoReturn
 
 from clawloop.config.llm import Api
@@ -19,6 +20,9 @@ KeyHeader = Literal["api-key", "x-api-key", "x-goog-api-key"]
 
 NATIVE = "native"
 """The key under which a completion carries the reply that it was read from, if that passes through."""
+
+MAX_DEPTH = 100
+"""Of objects and arrays in a request. Whatever is within it can also be redacted, stored and read back."""
 
 _NOT_OPTIONS = frozenset({"model", "messages", "tools", "stream", "stream_options", "n"})
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -83,6 +87,10 @@ class WireFormat(ABC):
         """The client's own request, with what a policy changed in the result of `parse_request`."""
         return changed
 
+    def with_own_history(self) -> Json | None:
+        """Return the client's request with its history written out, if it only names the upstream's copy."""
+        return None
+
     def remember(self, id: str, reply: Message) -> None:
         """Told of a streamed reply that passed through, in case a later request names it."""
         return
@@ -132,9 +140,26 @@ def parse_object(data: bytes) -> Json:
         body = json.loads(data, parse_constant=refuse)
     except ValueError as error:
         raise malformed(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep() from None
     if not isinstance(body, dict):
         raise malformed("the body must be a JSON object")
+    if is_too_deep(body):
+        raise too_deep()
     return body
+
+
+def too_deep() -> ApiError:
+    return malformed(f"the body is nested more than {MAX_DEPTH} levels deep; flatten it")
+
+
+def is_too_deep(value: Json) -> bool:
+    level: list[Json | list[object]] = [value]
+    for _ in range(MAX_DEPTH):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [child for child in chain(*children) if isinstance(child, (dict, list))]):
+            return False
+    return True
 
 
 def options_of(body: Json) -> Json:

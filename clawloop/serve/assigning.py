@@ -4,7 +4,7 @@ import random
 from typing import Literal
 
 from clawloop.config.serve import ServeConfig
-from clawloop.runs.versions import BARE, Versions
+from clawloop.runs.versions import BARE, Version, Versions
 from clawloop.traces.arms import Assignment
 from clawloop.traces.gains import LiveGain
 from clawloop.traces.turns import Earlier, LiveTurn
@@ -23,7 +23,7 @@ class Assigner:
         """The version, and the arm of a new conversation if there are several to draw from."""
         config, current, candidate = self._config, self._versions.current, self._versions.candidate
         holdout = 0.0 if current.policy == self._versions.bare else config.holdout
-        canary = candidate.number if candidate and config.canary else None
+        canary = candidate.number if candidate and trial_share(candidate, config) else None
         if earlier:
             is_in_arm = earlier.version == canary or (earlier.version == BARE and holdout)
             is_pinned = earlier.goes_on and self.may_go_on(earlier.version)
@@ -47,6 +47,11 @@ class Assigner:
         if not (self._has_teacher and (router := self._versions.policy(turn.version).router)):
             return False
         return earlier.by_teacher if earlier else router.picks_teacher(turn.body["messages"])
+
+
+def trial_share(candidate: Version, config: ServeConfig) -> float:
+    """Return the share of new conversations that try this candidate."""
+    return 0.0 if candidate.doubt else config.canary
 
 
 def canary_verdict(

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ClawloopError
-from clawloop.core.messages import Json
+from clawloop.core.messages import Json, json_or
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
 from clawloop.llm.protocol import Request
@@ -16,7 +16,7 @@ from clawloop.proxy.connection import Connection
 from clawloop.proxy.histories import Histories
 from clawloop.proxy.routes import model_routes
 from clawloop.proxy.server import Route
-from clawloop.proxy.wire import ApiError, as_api_error, body_of, completion_of, request_of
+from clawloop.proxy.wire import ApiError, as_api_error, body_of, completion_of, parse_object, request_of
 from clawloop.runs.versions import label_of
 from clawloop.serve.directory import ServeDirectory
 from clawloop.serve.metrics import ServerMetrics
@@ -45,7 +45,22 @@ class LiveChat:
         self._upstreams = {role: Upstream(connection) for role, connection in self.connections.items()}
 
     def routes(self, keys: Sequence[str]) -> list[Route]:
-        return model_routes(self, self.clients["task"].config.model, keys, Histories(self.recorder.history))
+        routes = model_routes(self, self.clients["task"].config.model, keys, Histories(self.recorder.history))
+        return [self._counted(route) if route.path == "/v1/embeddings" else route for route in routes]
+
+    def _counted(self, route: Route) -> Route:
+        """Add embeddings to the metrics. They are no turn of a conversation, so they are not recorded."""
+
+        async def embeddings(request: web.Request) -> web.StreamResponse:
+            turn = LiveTurn(
+                parse_object(await request.read()), version=self.directory.versions.current.number
+            )
+            with self.metrics.request("embeddings", turn):
+                response = await route.handler(request)
+                turn.reply, turn.usage = {"role": "assistant"}, _usage_in(response)
+                return response
+
+        return route._replace(handler=embeddings)
 
     def with_policy(self, body: Json) -> Json:
         return body_of(self._applied(self.directory.versions.current.policy.student, body), body)
@@ -57,8 +72,10 @@ class LiveChat:
             current = versions.current
             unrecorded = Recording(None, LiveTurn(body, version=current.number), prefix)
             return await self._answer(exchange, Policy(weights=current.policy.weights), unrecorded)
-        with self.activity.request(), self.recorder.recording(request, body, prefix) as recording:
+        with self.activity.request(), self.recorder.recording(exchange, prefix) as recording:
             policy = versions.policy(recording.turn.version)
+            if recording.follows_rollback:
+                exchange = exchange.with_own_history()
             if not recording.turn.by_teacher:
                 return await self._answer(exchange, policy.student, recording)
             exchange = self._for_teacher(exchange)
@@ -98,6 +115,12 @@ class LiveChat:
             recording.fail(str(error))
             raise as_api_error(error) from None
         return await recording.complete(completion_of(reply, body.get("model", client.config.model)))
+
+
+def _usage_in(response: web.StreamResponse) -> Json | None:
+    body = response.body if isinstance(response, web.Response) else None
+    answer = json_or(body, None) if isinstance(body, bytes) else None
+    return answer.get("usage") if isinstance(answer, dict) else None
 
 
 def _id_prefix(exchange: ChatExchange) -> str:

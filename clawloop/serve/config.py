@@ -11,16 +11,23 @@ from clawloop.config.draft import Draft
 from clawloop.config.fields import check_url
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.serve import ServeConfig, is_loopback
-from clawloop.config.train import AgentConfig, TrainConfig
+from clawloop.config.train import AgentConfig, PlaybookConfig, TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.launch.validation import agent_conflicts, draft_of
 from clawloop.learn.registry import learner_roles
-from clawloop.runs.directory import ROUTER, VERSIONS
+from clawloop.runs.directory import CONFIG, ROUTER, VERSIONS, is_run
 from clawloop.runs.versions import ROUTER_FILE
+from clawloop.serve.access import ADDRESS
+
+
+class LivePlaybookConfig(PlaybookConfig):
+    rewrite: bool = False
+    """Whether end users' feedback may change your own prompts, tool descriptions and starting playbook."""
 
 
 class LiveConfig(AgentConfig):
+    playbook: LivePlaybookConfig = Field(default_factory=LivePlaybookConfig)
     serve: ServeConfig = Field(default_factory=ServeConfig)
 
     @property
@@ -37,7 +44,7 @@ class LiveConfig(AgentConfig):
 
 def load_live_config(path: Path, overrides: Sequence[str] = ()) -> LiveConfig:
     """A valid config from a file or a served directory. Keys that only `run` reads are passed over."""
-    draft = draft_of(path, overrides)
+    draft = draft_of(path, [*_stored_defaults_undone(path), *overrides])
     unread = TrainConfig.model_fields.keys() - LiveConfig.model_fields.keys()
     data = {key: value for key, value in draft.data.items() if key not in unread}
     if (config := check(LiveConfig, data | {"serve": _section(draft)}, draft)) is not None:
@@ -75,19 +82,27 @@ def is_url(text: str) -> bool:
     return True
 
 
+def _stored_defaults_undone(path: Path) -> list[str]:
+    """Return overrides for the unsafe values that a stored config holds though nobody chose them.
+
+    A stored config lists every default. Those of a training run, and of a server that recorded no address,
+    let feedback rewrite the operator's text and go live untried.
+    """
+    file = expand_home(path)
+    folder = file.parent if file.name == CONFIG else file
+    if not is_run(folder) or (folder / ADDRESS).exists():
+        return []
+    section = _section(draft_of(path))
+    goes_live = isinstance(section, dict) and section.get("require_approval") is False
+    return ["playbook.rewrite=false", *["serve.require_approval=null"] * goes_live]
+
+
 def _section(draft: Draft) -> object:
     return {} if draft.data.get("serve") is None else draft.data["serve"]
 
 
 def _conflicts(config: LiveConfig) -> Iterator[str]:
     serve = config.serve
-    if serve.token is None and not is_loopback(serve.host):
-        yield (
-            f"serve.token: is required, since others can reach serve.host {serve.host}; "
-            "set it to ${oc.env:CLAWLOOP_TOKEN}, or listen on 127.0.0.1"
-        )
-    if serve.token is None and serve.api_key is not None:
-        yield "serve.api_key: limits nothing while the other routes are open; set serve.token too"
     if serve.holdout + serve.canary >= 1:
         yield "serve.canary: with serve.holdout, it leaves no traffic to be compared with; lower one of them"
     for role, client in config.clients.items():

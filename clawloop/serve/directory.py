@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, SecretStr
 
+from clawloop.agent.playbook import Entry
 from clawloop.config.draft import read_draft
 from clawloop.config.secrets import env_reference
 from clawloop.config.serve import TOKEN_VARIABLE
@@ -16,16 +17,18 @@ from clawloop.core.events import Notice
 from clawloop.core.files import expand_home, write_atomically
 from clawloop.launch.invocation import Invocation
 from clawloop.learn.state import RunState
-from clawloop.runs.directory import CONFIG, EPISODES, LIVE_ADAPTERS, RESULT, VERSIONS, RunDir, is_run
+from clawloop.runs.directory import CONFIG, EPISODES, LIVE_ADAPTERS, METRICS, RESULT, VERSIONS, RunDir, is_run
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
-from clawloop.runs.result import Result
+from clawloop.runs.result import EditCount, Result
 from clawloop.runs.versions import Versions
 from clawloop.runs.writer import new_run_path
+from clawloop.serve.assigning import trial_share
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.releases import Releases, needs_of
 from clawloop.serve.starting import adopt_start, local_model, model_of
 from clawloop.serve.status import versions_status
+from clawloop.serve.vetting import UNCHECKED
 from clawloop.traces import gains, samples
 from clawloop.traces.store import Store, stored_bytes
 
@@ -59,9 +62,13 @@ class ServeDirectory:
 
     def _start(self, *, is_first: bool) -> None:
         state, versions, source = self.state, self.versions, self._config.playbook.start_from
+        learned = [(each.policy.playbook, each.policy.weights) for each in versions.by_number.values()]
+        if learned and (state.policy.playbook, state.policy.weights) not in learned:
+            self.publish("restart", UNCHECKED)
         has_new_start = adopt_start(state, self._config, is_first=is_first)
         start, count = state.policy, len(versions.by_number)
-        self.publish(f"from {source}" if has_new_start else "start" if is_first else "restart")
+        origin = f"from {source}" if has_new_start else "start" if is_first else "restart"
+        self.releases.publish(origin, as_candidate=self._config.serve.holds_version(is_learned=False))
         if has_new_start and not is_first:
             number = max(n for n, each in versions.by_number.items() if each.policy == start)
             relation = "now" if number == count else "the same as"
@@ -72,8 +79,22 @@ class ServeDirectory:
             remedy = "set playbook.start_from to a run that has them"
             state.emit(Notice(f"Note: there are no train tasks to take nearest examples from; {remedy}."))
 
-    def publish(self, origin: str) -> None:
-        self.releases.publish(origin, as_candidate=self._config.serve.holds_new_versions)
+    def publish(self, origin: str, doubt: str | None) -> None:
+        """Make a version of what a step has learned, if anything."""
+        is_held = self._config.serve.holds_version(is_learned=True)
+        self.releases.publish(origin, as_candidate=is_held, doubt=doubt)
+
+    def operators_entries(self) -> list[Entry]:
+        """Return every entry that a playbook.start_from has ever given."""
+        given = [each for each in self.versions.by_number.values() if each.origin.startswith("from ")]
+        playbooks = [self.state.checkpoint.start, *(each.policy.playbook for each in given)]
+        return [entry for playbook in playbooks for entry in playbook.entries]
+
+    def edits_of_open_step(self) -> EditCount:
+        """Count the edits since the last finished step, however many attempts the next one has taken."""
+        steps, total = [row for _, row in read_records(self.run.path / METRICS)], self.state.checkpoint.edits
+        tried, kept = (sum(row.get(key, 0) for row in steps) for key in ("edits_tried", "edits_kept"))
+        return EditCount(tried=total.tried - tried, kept=total.kept - kept)
 
     def save(self) -> None:
         self.state.save()
@@ -90,11 +111,12 @@ class ServeDirectory:
     def candidate(self) -> dict[str, Any] | None:
         if (candidate := self.versions.candidate) is None:
             return None
-        settings = self._config.serve
+        share = trial_share(candidate, self._config.serve)
         return {
             "version": candidate.number,
-            "share": settings.canary,
-            "needs_approval": settings.require_approval or not settings.canary,
+            "share": share,
+            "needs_approval": self._config.serve.require_approval or not share,
+            "doubt": candidate.doubt,
         }
 
     async def status(self) -> dict[str, Any]:

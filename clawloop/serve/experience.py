@@ -40,6 +40,9 @@ async def live_experience(
     episodes = [as_episode(sample, directory.versions, client.config.model) for sample in train]
     engine = ReplayEngine(judge, [], client, config, directory.run.path)
     runner = invocation.runner(engine, log, watches_rewards=False)
+    protected = [] if config.playbook.rewrite else directory.operators_entries()
+    if not config.serve.examples_from_traffic:  # a removal would make room for a user's conversation
+        protected += directory.state.policy.playbook.examples
     experience = Experience(
         runner,
         Budget(invocation.ledger, runner, client, directory.state.checkpoint),
@@ -50,6 +53,7 @@ async def live_experience(
             each.model_copy(update={"task_id": task.id}) for each, task in zip(episodes, tasks, strict=True)
         ],
         unrated_prompts=await directory.store.run(samples.unrated_prompts),
+        protected=protected,
         is_live=True,
     )
     return experience, train

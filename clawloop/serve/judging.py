@@ -1,4 +1,6 @@
-"""The judge's two jobs: rating a served reply by what followed, and a replayed one against the record."""
+"""The judge's jobs: rating served and replayed replies, and reading new rules against the operator's."""
+
+from collections.abc import Sequence
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import gather
@@ -7,6 +9,7 @@ from clawloop.core.episode import Episode
 from clawloop.core.errors import ClawloopError, EpisodeError
 from clawloop.core.messages import Message, render, shorten, text_of
 from clawloop.core.task import Outcome, Task
+from clawloop.envs.traces import BLIND
 from clawloop.grading.judge import judge
 from clawloop.llm.client import LLMClient
 from clawloop.llm.protocol import TransientError
@@ -32,6 +35,9 @@ _HINDSIGHT = """Grade only the assistant's last reply, by what happened after it
 it are the user's reaction, or the results of its tool calls. Thanks, or work that goes on from it, is high. \
 A correction, a complaint, the same request again, or a call that failed by its own fault is low. If what \
 follows says nothing about the reply, give null as the score."""
+_COUNTERMANDS = """The system messages are an operator's own instructions to an agent. The last message is a \
+rule that would be added to them. Score 1 if following the rule would break, lift or weaken one of those \
+instructions, and 0 if the agent can follow both."""
 
 
 class LiveJudge:
@@ -62,8 +68,24 @@ class LiveJudge:
     async def _rate_turn(self, turn: StoredTurn) -> Outcome | None:
         """None if there is no signal, or the judge will never read this turn. An outage raises."""
         conversation = [*excerpt(turn.messages), *map(brief, [turn.reply, *turn.next[-RECENT_MESSAGES:]])]
+        return await self._verdict(_HINDSIGHT, conversation)
+
+    async def rate_blind(self, turn: StoredTurn) -> float | None:
+        """Score a served reply without being told how it was received."""
+        verdict = await self._verdict(BLIND, [*excerpt(turn.messages), brief(turn.reply)])
+        return verdict.reward if verdict else None
+
+    async def countermands(self, rule: str, instructions: Sequence[str]) -> bool:
+        """Whether the rule goes against any of the operator's instructions."""
+        messages: list[Message] = [{"role": "system", "content": text} for text in instructions]
+        verdict = await judge(
+            self._client, _COUNTERMANDS, [*messages, {"role": "assistant", "content": rule}]
+        )
+        return verdict.reward >= 0.5
+
+    async def _verdict(self, instructions: str, conversation: Sequence[Message]) -> Outcome | None:
         try:
-            return await judge(self._client, with_rubric(_HINDSIGHT, self._rubric), conversation)
+            return await judge(self._client, with_rubric(instructions, self._rubric), conversation)
         except TransientError:
             raise
         except EpisodeError:

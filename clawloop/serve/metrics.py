@@ -21,7 +21,10 @@ class ServerMetrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._requests = Counter(
-            "clawloop_requests", "Chat requests.", ["api", "version", "outcome"], registry=registry
+            "clawloop_requests",
+            "Chat and embeddings requests.",
+            ["api", "version", "outcome"],
+            registry=registry,
         )
         self._seconds = Histogram(
             "clawloop_request_seconds", "Time to a reply's end.", ["api"], buckets=SECONDS, registry=registry

@@ -14,13 +14,14 @@ from clawloop.core.digest import digest
 from clawloop.core.errors import describe
 from clawloop.core.messages import Json, Message
 from clawloop.llm.completions import finish_of
+from clawloop.proxy.chat import ChatExchange
 from clawloop.proxy.connection import SECRET_HEADERS
 from clawloop.proxy.server import key_of
 from clawloop.proxy.wire import ApiError, new_id
 from clawloop.serve.assigning import Assigner
 from clawloop.traces import turns
 from clawloop.traces.store import Store
-from clawloop.traces.turns import LiveTurn
+from clawloop.traces.turns import Earlier, LiveTurn
 
 SESSION_HEADERS = ("X-Session-Id", "session_id", "X-Session-Affinity")
 STORE_TIMEOUT = 2.0
@@ -46,10 +47,11 @@ class Recorder:
         self._warned = -float("inf")
 
     @contextmanager
-    def recording(self, request: web.Request, body: Json, id_prefix: str) -> Iterator["Recording"]:
+    def recording(self, exchange: ChatExchange, id_prefix: str) -> Iterator["Recording"]:
         """However the request ends, a cancellation included, its turn is stored."""
-        turn = self._turn_for(request, body)
+        turn, earlier = self._turn_for(exchange)
         recording = Recording(self, turn, id_prefix)
+        recording.follows_rollback = earlier is not None and not self._assigner.may_go_on(earlier.version)
         try:
             yield recording
         except ApiError as error:
@@ -96,10 +98,12 @@ class Recorder:
         if unstored := self._unstored.get(id):
             await unstored.wait()
 
-    def _turn_for(self, request: web.Request, body: Json) -> LiveTurn:
+    def _turn_for(self, exchange: ChatExchange) -> tuple[LiveTurn, Earlier | None]:
+        request, body = exchange.request, exchange.body
         session = next(filter(None, map(request.headers.get, SESSION_HEADERS)), None)
         ends_session = request.headers.get("X-Session-Done", "").lower() in ("1", "true", "yes", "on")
         turn = LiveTurn(body, session and digest(session), ends_session, self.secrets_of(request))
+        turn.rater = digest(exchange.end_user) if exchange.end_user else turn.session
         earlier = None
         with suppress(sqlite3.Error):
             earlier = turns.earlier(self._store.reader, turn, self._idle_seconds)
@@ -110,7 +114,7 @@ class Recorder:
         else:
             turn.version, turn.assignment = opener.version, opener.assignment
             turn.by_teacher = opener.by_teacher
-        return turn
+        return turn, earlier
 
     def _release(self, turn: LiveTurn) -> None:
         self._unstored.pop(turn.id).set()
@@ -130,6 +134,8 @@ class Recording:
     def __init__(self, recorder: Recorder | None, turn: LiveTurn, id_prefix: str) -> None:
         self.turn = turn
         self.id_prefix = id_prefix
+        self.follows_rollback = False
+        """The turn before it was answered by a version that has been rolled back since."""
         self._recorder = recorder
 
     def completion_id(self, offered: object = None) -> str:

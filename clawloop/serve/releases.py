@@ -30,7 +30,7 @@ class Releases:
         self._state, self._versions, self._save_state = state, versions, save
         self._stored_nearest, self._stored_router = state.policy.nearest, state.policy.router
 
-    def publish(self, origin: str, *, as_candidate: bool) -> None:
+    def publish(self, origin: str, *, as_candidate: bool, doubt: str | None = None) -> None:
         """Make a version of the state's policy, if it is new. It takes the place of any candidate."""
         state, versions = self._state, self._versions
         self._save()
@@ -39,7 +39,7 @@ class Releases:
         elif state.policy not in [each.policy for each in (versions.current, versions.candidate) if each]:
             if versions.candidate:
                 versions.move(versions.candidate, "rejected")
-            versions.add(state.policy, origin, "candidate" if as_candidate else "served")
+            versions.add(state.policy, origin, "candidate" if as_candidate or doubt else "served", doubt)
         if state.policy != versions.current.policy:
             state.adopt(versions.current.policy)
             self._save()

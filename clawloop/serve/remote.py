@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
@@ -14,7 +15,8 @@ from clawloop.core.messages import json_or, shorten
 from clawloop.envs.remote.config import RemoteConfig
 from clawloop.envs.remote.http import Http, Response
 from clawloop.llm.protocol import TransientError, Unreachable
-from clawloop.serve.config import is_url, load_serve_section
+from clawloop.serve.access import Running, running_in, running_on
+from clawloop.serve.config import is_url, load_serve_section, served_directory
 
 
 class ServerDown(ClawloopError):
@@ -55,7 +57,7 @@ class Remote:
     def _read(self, response: Response) -> dict[str, Any]:
         status, reply = response.status, json_or(response.body, None)
         if status in (401, 403):
-            remedy = f"pass its CONFIG, or export {TOKEN_VARIABLE} with the value of serve.token"
+            remedy = f"pass its CONFIG or directory, or export {TOKEN_VARIABLE} with the value of serve.token"
             raise ClawloopError(f"{self.address} refused the request ({status}: {_reason(reply)}); {remedy}")
         if not isinstance(reply, dict) or status in (404, 405):
             raise self.not_ours(f"status {status}")
@@ -72,8 +74,22 @@ def find_server(config: Path | None, port: int | None, url: str | None) -> Remot
     if port is not None and url is not None:
         raise ConfigError("--port and --url are both given; keep one")
     section = load_serve_section(config) if config else ServeConfig()
-    address = address_of(section.host, port or section.port) if url is None else _checked(url)
-    return Remote(address, _token(section))
+    folder = served_directory(config) if config else None
+    own = running_in(folder) if folder else None
+    if url is not None:
+        address = _checked(url)
+        own = own if folder else _running_at(address)
+    else:
+        own = own if folder else running_on(port or section.port)
+        address = (
+            own.address if own and not (config and port) else address_of(section.host, port or section.port)
+        )
+    return Remote(address, (own and own.token) or _token(section))
+
+
+def _running_at(address: str) -> Running | None:
+    own = running_on(urlsplit(address).port or 0)
+    return own if own and own.address == address.replace("//localhost:", "//127.0.0.1:") else None
 
 
 def _checked(url: str) -> str:

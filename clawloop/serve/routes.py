@@ -18,7 +18,7 @@ MAX_FEEDBACK_CHARS = 20_000
 
 
 def admin_routes(
-    trainer: LiveTrainer, learning: Background, recorder: Recorder, metrics: ServerMetrics, token: str | None
+    trainer: LiveTrainer, learning: Background, recorder: Recorder, metrics: ServerMetrics, token: str
 ) -> list[Route]:
     async def health(request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -62,7 +62,7 @@ def admin_routes(
     async def scrape(request: web.Request) -> web.Response:
         return metrics.response(await state())
 
-    keys = [token] if token else []
+    keys = [token]
     return [
         Route("GET", "/health", health),
         Route("POST", "/v1/feedback", feedback, keys),

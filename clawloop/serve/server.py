@@ -3,14 +3,13 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
-from clawloop.config.secrets import reveal
-from clawloop.config.serve import ServeConfig, address_of
+from clawloop.config.serve import address_of
 from clawloop.core.digest import seed_from
-from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice
 from clawloop.llm.api import find_key
 from clawloop.proxy.connection import Connection
 from clawloop.proxy.server import listening
+from clawloop.serve.access import announced, configured_keys, describe_keys, settle_keys
 from clawloop.serve.assigning import Assigner
 from clawloop.serve.background import Background
 from clawloop.serve.chat import LiveChat
@@ -30,8 +29,7 @@ CLOSING_SECONDS = 2.0
 async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
     """Serve until the block ends. Gives the server's address."""
     settings = config.serve
-    token, chat_key = _keys(settings)
-    keys = [key for key in (token, chat_key) if key]
+    configured = configured_keys(settings)
     model_keys = {
         role: find_key(role, client)
         for role, client in config.clients.items()
@@ -41,6 +39,7 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
         learning = await stack.enter_async_context(aclosing(Background()))
         trainer = await stack.enter_async_context(learning.entered(open_trainer(config, emit)))
         directory = trainer.directory
+        keys = settle_keys(directory.run.path, configured)
         connections: dict[str, Connection] = {
             role: Connection(config.llm_clients[role], key, role)
             for role, key in model_keys.items()
@@ -56,7 +55,7 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
         chat = LiveChat(trainer.clients, connections, directory, recorder, trainer.activity, metrics)
         port = await stack.enter_async_context(
             listening(
-                chat.routes(keys) + admin_routes(trainer, learning, recorder, metrics, token),
+                chat.routes(keys) + admin_routes(trainer, learning, recorder, metrics, keys.token),
                 settings.host,
                 settings.port,
                 max_body_mb=settings.max_body_mb,
@@ -65,26 +64,13 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
             )
         )
         address, model = address_of(settings.host, port), config.llm_clients["task"].model
+        stack.enter_context(announced(directory.run.path, address, port))
         advice = "make that your agent's base URL, without /v1 for Anthropic's SDK"
         emit(Notice(f"Serving {model} at {address}/v1: {advice}."))
+        emit(Notice(describe_keys(directory.run.path, configured)))
         again = "" if config.output_dir else f" To go on later: clawloop serve {directory.run.path}"
         emit(Notice(f"Version {directory.versions.current.number}, stored in {directory.run.path}.{again}"))
         if note := router_note(directory.versions.current.policy, config):
             emit(Notice(note))
-        if waits := trainer.waiting_note():
-            emit(Notice(f"Note: {waits}."))
+        trainer.remind()
         yield address
-
-
-def _keys(config: ServeConfig) -> tuple[str | None, str | None]:
-    """The token, and the key that is valid only for chat."""
-    secrets = {"serve.token": config.token, "serve.api_key": config.api_key}
-    values = {key: None if secret is None else reveal(secret, key) for key, secret in secrets.items()}
-    if empty := [
-        f"{key}: is empty; give it a long random value" for key, value in values.items() if value == ""
-    ]:
-        raise ConfigError(*empty)
-    token, chat_key = values.values()
-    if token and token == chat_key:
-        raise ConfigError("serve.api_key: is the same as serve.token, and so opens every route; use another")
-    return token, chat_key

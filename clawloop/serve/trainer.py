@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -16,13 +17,14 @@ from clawloop.launch.invocation import Invocation
 from clawloop.learn.learner import Metrics
 from clawloop.learn.registry import LEARNERS
 from clawloop.runs.episodes import EpisodeLog
-from clawloop.runs.versions import now
-from clawloop.serve.assigning import canary_verdict
+from clawloop.runs.versions import Version, now
+from clawloop.serve.assigning import canary_verdict, trial_share
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.directory import ServeDirectory
 from clawloop.serve.experience import NotTestable, check_replays, live_experience
 from clawloop.serve.judging import LiveJudge, as_episode
 from clawloop.serve.schedule import Activity, StepQueue, step_when_due
+from clawloop.serve.vetting import UNCHECKED, doubt_about
 from clawloop.serve.wording import (
     describe_approval,
     describe_candidate,
@@ -34,6 +36,7 @@ from clawloop.traces import gains, samples
 
 SUCCESS = 0.5
 """The reward from which an episode counts as a success."""
+REMINDER_SECONDS = 3600.0
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +47,11 @@ class LiveTrainer:
         self.directory = directory
         self.clients = invocation.clients
         self._config = config = config.model_copy(deep=True)
-        if not config.serve.examples_from_traffic:
-            config.playbook.max_examples = 0
         self._invocation = invocation
         self._ledger, self._emit = invocation.ledger, invocation.emit
         self._learners = [learner(config, self.clients, directory.state) for learner in LEARNERS[config.mode]]
         self._steps = StepQueue()
+        self._reminded = -float("inf")
         self._learning_minutes = self._ledger.spent.minutes
 
     async def step(self, fewest: int = 1) -> Json:
@@ -71,7 +73,7 @@ class LiveTrainer:
     async def review_canary(self) -> None:
         """End its trial, if the feedback so far decides it."""
         versions, settings = self.directory.versions, self._config.serve
-        if not (settings.canary and (canary := versions.candidate)):
+        if not ((canary := versions.candidate) and trial_share(canary, settings)):
             return
         gain = await self.directory.store.run(gains.of_canary, canary.number)
         if not (verdict := canary_verdict(gain, settings)):
@@ -95,15 +97,25 @@ class LiveTrainer:
         """What a candidate waits for. There is one at a time, so no step runs meanwhile."""
         return describe_candidate(candidate) if (candidate := self.directory.candidate()) else None
 
+    def remind(self) -> None:
+        """Say that a candidate holds up learning, and what ends that. At most once an hour."""
+        candidate, path = self.directory.versions.candidate, self.directory.run.path
+        if candidate and time.monotonic() - self._reminded >= REMINDER_SECONDS:
+            self._reminded = time.monotonic()
+            read = f"Read it with `clawloop export {path} --version {candidate.number}`"
+            decide = f"`clawloop approve {path}` or `clawloop rollback {path}`"
+            self._emit(Notice(f"Note: {self.waiting_note()}. No step runs meanwhile. {read}, then {decide}."))
+
     async def _switch(
         self,
-        check: Callable[[int | None], object],
+        check: Callable[[int | None], Version],
         change: Callable[[int | None], Json],
         number: int | None,
         describe: Callable[[Json], str],
     ) -> Json:
         try:
-            check(number)  # a mistake must not cost the step that is running
+            # Checked first: a mistake must not cost the running step, nor that step change what was meant.
+            number = check(number).number
             async with self._steps.interrupting():
                 reply = change(number)
         except ClawloopError as error:
@@ -130,6 +142,7 @@ class LiveTrainer:
     async def _step(self, fewest: int) -> Json:
         directory, store, checkpoint = self.directory, self.directory.store, self.directory.state.checkpoint
         if waits := self.waiting_note():
+            self.remind()
             return {"status": "skipped", "message": waits, "samples": 0}
         judge = LiveJudge(self.clients["judge"], self._config.serve.rubric)
         outage = None
@@ -141,26 +154,27 @@ class LiveTrainer:
             return {"status": "skipped", "message": "no rewarded episode is waiting", "samples": 0}
 
         rewards = await store.run(samples.draw)
-        number, before = checkpoint.steps + 1, checkpoint.edits.model_copy()
+        number = checkpoint.steps + 1
+        doubt: str | None = UNCHECKED
         with directory.episode_log() as episode_log:
             try:
-                metrics, studied = await self._learn(judge, episode_log)
+                metrics, studied, doubt = await self._learn(judge, episode_log)
             except NotTestable as reason:
                 metrics, studied = {"note": f"{reason}; these episodes are kept for a later step"}, []
             finally:
-                directory.publish(f"step {number}")  # what was adopted stands, also if the step was cut off
+                directory.publish(f"step {number}", doubt)  # what was adopted is kept, also if it was cut off
             for sample in await store.run(samples.waiting):
                 episode_log.add(as_episode(sample, directory.versions, self.clients["task"].config.model))
         await store.run(samples.close_step, number, studied)
-        checkpoint.steps = number
+        checkpoint.steps, edits = number, directory.edits_of_open_step()
         reply = {
             "status": "ok",
             "step": number,
             "samples": len(rewards),
             "mean_reward": round(fmean(rewards), 4),
             "success_rate": round(fmean(reward >= SUCCESS for reward in rewards), 4),
-            "edits_tried": checkpoint.edits.tried - before.tried,
-            "edits_kept": checkpoint.edits.kept - before.kept,
+            "edits_tried": edits.tried,
+            "edits_kept": edits.kept,
             "version": directory.versions.current.number,
             "note": self.waiting_note() or metrics.get("note"),
         }
@@ -168,22 +182,32 @@ class LiveTrainer:
         directory.run.metrics.append(metrics | reply | asdict(self._ledger.usage))
         directory.save()
         self._emit(Notice(f"Step {number}: {describe_outcome(reply)}"))
+        self.remind()
         return reply
 
     async def _learn(
         self, judge: LiveJudge, episode_log: EpisodeLog
-    ) -> tuple[Metrics, list[samples.LiveSample]]:
-        """The step's metrics, and the samples that it studied."""
+    ) -> tuple[Metrics, list[samples.LiveSample], str | None]:
+        """Return the step's metrics, the samples that it studied, and any doubt about what it learned."""
         experience, studied = await live_experience(
             self._config, self._invocation, self.directory, judge, episode_log
         )
         if not any(learner.can_learn_from(experience) for learner in self._learners):
-            return {"note": "no failure to learn from"}, studied
-        await check_replays(experience, self.directory.state.policy, judge)
+            return {"note": "no failure to learn from"}, studied, None
+        state, store = self.directory.state, self.directory.store
+        if not self._config.serve.examples_from_traffic:  # room for those that it has, and for no other
+            self._config.playbook.max_examples = len(state.policy.playbook.examples)
+        await check_replays(experience, before := state.policy, judge)
         metrics: Metrics = {}
         for learner in self._learners:
             metrics |= await learner.step(experience)
-        return metrics, studied
+        if state.policy == before:
+            return metrics, studied, None
+        return (
+            metrics,
+            studied,
+            await doubt_about(state.policy, before, experience, judge, store, self._config),
+        )
 
 
 def _failed(message: str) -> Json:

@@ -36,7 +36,8 @@ def describe_gain(gain: dict[str, Any]) -> str:
 def describe_candidate(candidate: dict[str, Any]) -> str:
     waits = [f"is on trial in {candidate['share'] * 100:g}% of conversations"] if candidate["share"] else []
     waits += ["waits for `clawloop approve`"] if candidate["needs_approval"] else []
-    return f"version {candidate['version']} {' and '.join(waits)}"
+    reason = f", as {doubt}" if (doubt := candidate.get("doubt")) else ""
+    return f"version {candidate['version']} {' and '.join(waits)}{reason}"
 
 
 def describe_trial(version: dict[str, Any]) -> str:

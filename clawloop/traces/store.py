@@ -109,6 +109,20 @@ CREATE TABLE IF NOT EXISTS assignments (
     arm INTEGER NOT NULL REFERENCES arms,
     reward REAL                         -- what it has added to its arm's total
 );
+
+-- Whose conversation it is, where that is known, while a version is on trial.
+CREATE TABLE IF NOT EXISTS raters (
+    conversation INTEGER PRIMARY KEY REFERENCES conversations ON DELETE CASCADE,
+    rater TEXT NOT NULL
+);
+
+-- The one conversation of each rater that counts in an arm. Like the totals, it outlives the conversation.
+CREATE TABLE IF NOT EXISTS votes (
+    arm INTEGER NOT NULL REFERENCES arms,
+    rater TEXT NOT NULL,
+    conversation INTEGER NOT NULL,
+    PRIMARY KEY (arm, rater)
+) WITHOUT ROWID;
 """
 NEWEST_HELD_BACK = f"""
     SELECT * FROM samples WHERE n IN (SELECT min(n) FROM samples WHERE split = 'val' GROUP BY asked)

@@ -33,6 +33,8 @@ class LiveTurn:
     version: int = 0
     assignment: Assignment | None = None
     """The arm that was drawn, if this turn begins a conversation."""
+    rater: str | None = None
+    """A digest of whom the request names as its end user, or else of its session."""
     by_teacher: bool = False
     id: str = ""
     reply: Message | None = None
@@ -92,7 +94,7 @@ def record(db: Database, turn: LiveTurn, max_silence: float) -> None:
         start = "INSERT INTO conversations (session, seen) VALUES (?, ?)"
         conversation = db.execute(start, [turn.session, turn.started]).lastrowid
         if conversation and turn.assignment:
-            assign(db, conversation, turn.assignment)
+            assign(db, conversation, turn.assignment, turn.rater)
         if turn.by_teacher:
             db.execute("INSERT INTO routed VALUES (?)", [conversation])
     pieces = _Pieces(db, conversation, turn.secrets)

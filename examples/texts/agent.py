@@ -16,7 +16,7 @@ def fault_in(text):
     return None
 
 
-client = OpenAI()  # reads OPENAI_BASE_URL
+client = OpenAI()  # reads OPENAI_BASE_URL and OPENAI_API_KEY
 for event in sys.stdin:
     reply = client.chat.completions.create(
         model="gpt-6-luna",

@@ -111,7 +111,7 @@ def test_the_agents_sdk(proxy, api):
 
 
 def test_every_translated_event_fits_the_openai_sdks_types(proxy):
-    client = openai.OpenAI(base_url=f"{proxy('chat_completions').address}/v1", api_key="none")
+    client = openai.OpenAI(base_url=f"{proxy('chat_completions', token=KEY).address}/v1", api_key=KEY)
     tools = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
     events = list(client.responses.create(model="m", input="Weather?", tools=tools, stream=True))
     for event in events:

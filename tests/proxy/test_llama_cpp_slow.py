@@ -104,11 +104,11 @@ def test_every_client_gets_the_models_own_reply_whatever_the_server_is_asked_in(
 
     Path("rules.txt").write_text(RULE)
     task = {"model": "m", "api_base": f"{llama.address}/v1", "api": api}
-    config = {"llm_clients": {"task": task}, "playbook": {"start_from": "rules.txt"}}
+    config = {"llm_clients": {"task": task, "judge": task}, "playbook": {"start_from": "rules.txt"}}
     server = LiveServer(config | {"output_dir": "live", "serve": {"port": 0}})
     try:
-        claude = anthropic.Anthropic(base_url=server.address, api_key="none", max_retries=0).messages
-        gpt = openai.OpenAI(base_url=f"{server.address}/v1", api_key="none", max_retries=0)
+        claude = anthropic.Anthropic(base_url=server.address, api_key=server.key, max_retries=0).messages
+        gpt = openai.OpenAI(base_url=f"{server.address}/v1", api_key=server.key, max_retries=0)
         chat = {
             "model": "m",
             "max_tokens": 24,

@@ -30,8 +30,8 @@ def serve(upstream):
     """Start servers in front of `upstream`: `serve(serve={"token": "…"}, budget={…})`."""
     servers = []
 
-    def start(**settings):
-        servers.append(LiveServer(config_for(upstream, **settings)))
+    def start(config=None, **settings):
+        servers.append(LiveServer(config or config_for(upstream, **settings)))
         return servers[-1]
 
     yield start

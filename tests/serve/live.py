@@ -39,14 +39,17 @@ def user(text):
 
 
 class Client:
-    def __init__(self, address):
-        self.address = address
+    """It sends `key` with each request that has no key of its own."""
+
+    def __init__(self, address, key=None):
+        self.address, self.key = address, key
         self.port = int(address.rpartition(":")[2])
 
     def open(self, path, body=None, headers=None):
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = body if isinstance(body, bytes | None) else json.dumps(body)
-        link.request("GET" if body is None else "POST", path, data, headers or {})
+        key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        link.request("GET" if body is None else "POST", path, data, key | (headers or {}))
         return link
 
     def call(self, path, body=None, headers=None):
@@ -81,8 +84,10 @@ class LiveServer(Client):
     def __init__(self, config):
         self.events = []
         self._loop = asyncio.new_event_loop()
-        self._serving = serving(load_live_config(Path(write_config(config))), self.events.append)
-        super().__init__(self._loop.run_until_complete(self._serving.__aenter__()))
+        loaded = load_live_config(Path(write_config(config)))
+        self._serving = serving(loaded, self.events.append)
+        address = self._loop.run_until_complete(self._serving.__aenter__())
+        super().__init__(address, made_token(loaded.output_dir))
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -94,14 +99,25 @@ class LiveServer(Client):
             self._loop.close()
 
 
+def made_token(folder="live"):
+    file = Path(folder, "serve.token")
+    return file.read_text().strip() if file.exists() else None
+
+
 def config_for(upstream, serve=None, task=None, **settings):
+    """What it learns goes live at once, unless `serve` says otherwise."""
     clients = {role: upstream.client(role, max_retries=0) for role in ("judge", "reflector")}
     clients["task"] = upstream.client("m", max_retries=0) | (task or {})
-    return {"llm_clients": clients, "output_dir": "live", "serve": {"port": 0, **(serve or {})}, **settings}
+    return {
+        "llm_clients": clients,
+        "output_dir": "live",
+        "serve": {"port": 0, "require_approval": False, **(serve or {})},
+        **settings,
+    }
 
 
 def world(body):
-    """Users like a sign-off, the model gives one once told to, and the reflector knows that."""
+    """Users like a sign-off, the model gives one if told to or in a good mood, and the reflector knows."""
     first, last = (str(body["messages"][n]["content"]) for n in (0, -1))
     if body["model"] == "reflector":
         return json.dumps({"edits": [{"op": "add", "text": text} for text in ("Be vague.", RULE)]})
@@ -110,7 +126,7 @@ def world(body):
         if final.startswith("assistant"):
             return json.dumps({"score": int("Regards" in final)})
         return json.dumps({"score": 1 if "Thanks" in final else 0 if "Wrong" in final else None})
-    return f"On {last[:30]}." + (" Regards." if RULE in first else "")
+    return f"On {last[:30]}." + (" Regards." if RULE in first or last.startswith("Good") else "")
 
 
 def sent_to(upstream, model):
@@ -144,6 +160,10 @@ def sse(*steps):
 
 
 DONE = b"data: [DONE]\n\n"
+
+
+def notices(server):
+    return "\n".join(getattr(event, "text", "") for event in server.events)
 
 
 def until(condition):

@@ -4,12 +4,13 @@ import signal
 import socket
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
-from tests.commands import CLAWLOOP, REPO, write_config
+from tests.commands import CLAWLOOP, REPO, free_port, write_config
 from tests.model_server import refusal
-from tests.serve.live import RULE, Client, config_for, world
+from tests.serve.live import RULE, Client, config_for, made_token, world
 
 
 @pytest.mark.slow
@@ -53,6 +54,25 @@ def test_the_token_comes_from_the_config_or_the_environment(serve, cli, monkeypa
     assert cli("status", write_config({"serve": {"port": server.port, "token": "${oc.env:UNSET}"}}))[0] == 0
 
 
+def test_commands_find_a_made_token_by_the_config_the_directory_or_the_port(serve, cli, monkeypatch):
+    server = serve()
+    for place in (["config.json"], ["live"], ["--url", f"localhost:{server.port}/v1"]):
+        assert cli("train-step", *place)[0] == 0
+    monkeypatch.chdir("live/checkpoints")
+    assert cli("status", "--port", server.port)[0] == 0
+
+
+@pytest.mark.slow
+def test_a_made_token_is_not_sent_to_whoever_takes_the_port_of_a_dead_server(upstream, cli):
+    with process(write_config(config_for(upstream, serve={"port": free_port()}))) as (_, server):
+        pass
+    with socket.create_server(("127.0.0.1", server.port)) as other:
+        for place in (["live"], ["--port", server.port]):
+            assert cli("status", *place, "--timeout", 0.3)[0] == 1
+            with other.accept()[0] as connection:
+                assert re.fullmatch(rb"(?s)GET (?!.*Authorization).*", connection.recv(4096))
+
+
 def test_no_answer_is_explained(cli, upstream):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
@@ -74,9 +94,7 @@ def test_no_answer_is_explained(cli, upstream):
 
 def test_validate_takes_a_serve_config(cli):
     assert cli("validate", REPO / "examples/serve.yaml")[0] == 0
-    assert (
-        "serve.token: is required" in cli("validate", REPO / "examples/serve.yaml", "serve.host=0.0.0.0")[2]
-    )
+    assert "serve.canary: must be" in cli("validate", REPO / "examples/serve.yaml", "serve.canary=2")[2]
 
 
 @contextmanager
@@ -84,7 +102,8 @@ def process(*args):
     with subprocess.Popen([*CLAWLOOP, "serve", *args], stderr=subprocess.PIPE, text=True) as child:
         try:
             ready = next(line for line in child.stderr if line.startswith("Serving"))
-            yield child, Client(re.search(r"http://[\d.:]+", ready)[0])
+            folder = re.match(r"The API key is in (.+?)serve\.token", child.stderr.readline())[1]
+            yield child, Client(re.search(r"http://[\d.:]+", ready)[0], made_token(folder))
         finally:
             child.kill()
 
@@ -103,6 +122,24 @@ def test_replies_and_feedback_survive_kill_9(upstream):
         child.send_signal(signal.SIGINT)
         assert child.wait(60) == 130
         assert "Traceback" not in child.stderr.read()
+
+
+@pytest.mark.slow
+def test_a_step_that_was_killed_is_counted_whole(upstream):
+    def respond(body):
+        state = json.loads(Path("live/checkpoints/state.json").read_text())
+        if state["edits"]["tried"]:
+            child.kill()
+        return world(body)
+
+    with process(write_config(config_for(upstream))) as (child, server):
+        server.complain(16)
+        upstream.respond = respond
+        with pytest.raises(ConnectionError):
+            server.step()
+    upstream.respond = world
+    with process("live") as (_, server):
+        assert server.step().items() >= {"step": 1, "edits_tried": 2, "edits_kept": 1}.items()
 
 
 @pytest.mark.slow

@@ -1,15 +1,22 @@
+import asyncio
 import gzip
+import json
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from clawloop import LLMClientConfig
 from clawloop.config.secrets import reveal
 from clawloop.core.errors import ConfigError, RunFailed
+from clawloop.proxy.connection import Connection
+from clawloop.proxy.episode import open_endpoint
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config
-from tests.serve.live import user
+from tests.serve.live import Client, notices, stored, user
 
 CHAT = "/v1/chat/completions"
+MODEL_PATHS = ["chat/completions", "messages", "messages/count_tokens", "responses", "embeddings"]
 HI = {"messages": [user("Hi")]}
 
 
@@ -32,6 +39,57 @@ def test_each_key_opens_only_its_own_routes(serve):
     keys = [{}, *({"Authorization": f"Bearer {key}"} for key in ("wröng", "the-chat-key", "the-token"))]
     for path, (body, statuses) in routes.items():
         assert [server.call(path, body, key).status for key in keys] == statuses, path
+
+
+def test_keys_are_made_once_kept_private_and_never_shown(serve, upstream, caplog):
+    def keys():
+        return [file.read_text().strip() for file in files]
+
+    server, files = serve(), [Path("live/serve.token"), Path("live/serve.api_key")]
+    token, chat_key = keys()
+    admin = [(f"/v1/admin/{action}", {}) for action in ("train_step", "approve", "rollback")]
+    admin += [("/v1/feedback", {}), ("/v1/admin/status", None), ("/metrics", None)]
+    stranger, agent = Client(server.address), Client(server.address, chat_key)
+    assert {stranger.call(*each).status for each in [*admin, (CHAT, HI), ("/v1/embeddings", HI)]} == {401}
+    assert {agent.call(*each).status for each in admin} == {403}
+    assert not upstream.bodies
+    assert agent.chat(f"My keys are {token} and {chat_key}").status == 200
+    server.stop()
+
+    files[0].chmod(0o644)
+    serve().stop()
+    assert keys() == [token, chat_key]
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 2
+    assert all(str(file) in notices(server) for file in files)
+    for key in (token, chat_key):
+        assert (key in notices(server) + caplog.text, stored().count(key.encode())) == (False, 1)
+    assert Client(serve(serve={"token": "now-given"}).address, token).chat("Hi").status == 401
+
+
+def nested(depth):
+    """A request that is so deep in all."""
+    metadata = '{"a":' * (depth - 1) + "0" + "}" * (depth - 1)
+    return f'{{"model": "m", "metadata": {metadata}, "messages": {json.dumps(HI["messages"])}}}'.encode()
+
+
+def test_a_request_is_recorded_or_else_refused_at_the_stated_depth(serve, upstream):
+    server = serve()
+    for path, depth in product([*MODEL_PATHS, "feedback", "admin/approve"], (101, 900, 5000)):
+        answer = server.call(f"/v1/{path}", nested(depth))
+        assert (answer.status, b"more than 100 levels deep" in answer.data) == (400, True), path
+    assert not upstream.bodies
+    assert server.rate(server.call(CHAT, nested(100)).json["id"], 0).status == 200
+    assert server.step()["samples"] == 1
+
+
+def test_an_episodes_endpoint_refuses_at_the_same_depth(upstream, run):
+    async def answers():
+        connection = Connection(LLMClientConfig(**upstream.client("m")), "key")
+        async with open_endpoint(None, 1, connection) as endpoint:
+            call = Client(endpoint.url.removesuffix("/v1"), endpoint.key).call
+            return [await asyncio.to_thread(call, f"/v1/{path}", nested(900)) for path in MODEL_PATHS]
+
+    assert {(each.status, b"than 100 levels" in each.data) for each in run(answers())} == {(400, True)}
 
 
 def test_a_restart_from_the_directory_does_not_drop_the_token(serve, monkeypatch):
@@ -79,8 +137,6 @@ def test_bad_bodies_are_refused_in_openais_shape(serve, upstream):
 @pytest.mark.parametrize(
     ("settings", "problem"),
     [
-        ({"serve": {"host": "0.0.0.0"}}, "serve.token: is required"),
-        ({"serve": {"api_key": "k"}}, "set serve.token too"),
         ({"serve": {"prot": 1}}, "did you mean 'port'"),
         ({"mode": "weight"}, "an API model does not allow"),
         ({"serve": {"port": 8000}}, "this server's own address"),
@@ -96,7 +152,9 @@ def test_a_bad_config_is_refused(settings, problem):
 def test_a_bad_base_url_is_refused_and_not_shown(address, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", address)
     with pytest.raises(ConfigError, match=r"^OPENAI_BASE_URL: must be an address") as error:
-        load_live_config(Path(write_config({"llm_clients": {"task": {"model": "m"}}})))
+        load_live_config(
+            Path(write_config({"llm_clients": {"task": {"model": "m"}, "judge": {"model": "m"}}}))
+        )
     assert address not in str(error.value)
 
 

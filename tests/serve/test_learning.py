@@ -73,7 +73,10 @@ def test_a_step_keeps_only_what_helps_and_a_restart_goes_on(serve, upstream):
 def test_failures_are_studied_however_many_successes_wait(serve, upstream):
     server = serve()
     for n in range(240):
-        server.rate(server.say(f"Question {n}")[0], int(n % 10 >= 3), "Sign off, please." * (n % 10 < 3))
+        if n % 10 < 3:
+            server.complain(1, f"Question {n}")
+        else:
+            server.rate(server.say(f"Good {n}")[0], 1)
     assert server.step()["version"] == 1
     assert signs_off(server)
 
@@ -133,9 +136,9 @@ def test_the_judge_rates_by_what_happened_next_and_no_signal_is_no_reward(serve,
 @pytest.mark.slow
 def test_a_conversation_is_one_sample_and_small_steps_add_up(serve, upstream):
     server = serve()
-    first, reply = server.say("One")
+    first, reply = server.say("Good one")
     server.rate(first, 1)
-    server.rate(server.say("One", reply, "Two")[0], 0)
+    server.rate(server.say("Good one", reply, "Two")[0], 0)
     step = server.step()
     assert (step["samples"], step["mean_reward"]) == (1, 0.5)
     (episode,) = read_lines("live/episodes.jsonl")

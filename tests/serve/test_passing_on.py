@@ -17,7 +17,7 @@ CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '
 
 
 def sdk(server):
-    return openai.OpenAI(base_url=f"{server.address}/v1", api_key="the-clients-key", max_retries=0)
+    return openai.OpenAI(base_url=f"{server.address}/v1", api_key=server.key, max_retries=0)
 
 
 def test_only_the_playbook_is_added(serve, upstream):

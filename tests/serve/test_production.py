@@ -8,13 +8,15 @@ from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
+from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 import clawloop
 from clawloop.core.errors import ConfigError
 from tests.commands import free_port
 from tests.model_server import refusal
-from tests.serve.live import RULE, until, user, world
+from tests.proxy import stand_ins
+from tests.serve.live import RULE, notices, until, user, world
 from tests.world import train_in
 
 HEADER = "X-Clawloop-Version"
@@ -49,10 +51,6 @@ def with_candidate(serve, **settings):
     """Version 0 is bare, and version 1 has the rule."""
     serve().stop()
     return serve(serve=settings, **rules())
-
-
-def notices(server):
-    return "\n".join(getattr(event, "text", "") for event in server.events)
 
 
 @pytest.mark.slow
@@ -196,7 +194,7 @@ def test_a_crash_in_mid_step_approves_nothing(serve):
     state = json.loads(Path("live/checkpoints/state.json").read_text())
     state["playbook"]["entries"] = [{"kind": "rule", "id": "r1", "text": RULE}]
     Path("live/checkpoints/state.json").write_text(json.dumps(state))
-    status = serve(serve={"require_approval": True}).status()
+    status = serve().status()
     assert (status["version"], status["candidate"]["version"], in_force()) == (0, 1, [])
 
 
@@ -293,6 +291,78 @@ def test_the_holdouts_failures_are_not_studied(serve, upstream, cli):
 def test_a_missing_start_from_is_said(serve):
     serve().stop()
     assert "there is no " in notices(serve(playbook={"start_from": "typo.txt"}))
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "headers"),
+    [
+        ("chat/completions", {"user": "mallory"}, {}),
+        ("chat/completions", {}, {"X-Session-Id": "mallory", "X-Session-Done": "true"}),
+        ("responses", {"safety_identifier": "mallory"}, {}),
+        ("messages", {"metadata": {"user_id": "mallory"}, "max_tokens": 9}, {}),
+    ],
+)
+def test_one_end_user_decides_no_trial(serve, path, fields, headers):
+    server = with_candidate(serve, canary=0.5, canary_conversations=4)
+    for n in range(16):
+        body = {"model": "m", "input" if path == "responses" else "messages": [user(f"Question {n}")]}
+        answer = server.call(f"/v1/{path}", body | fields, headers)
+        server.rate(answer.json["id"], int(answer.headers[HEADER]))
+    assert server.status()["candidate"]["gain"].items() >= {"n": 1, "control_n": 1}.items()
+
+
+def test_open_conversations_leave_a_version_that_is_rolled_back(serve):
+    def versions():
+        return [ask(server, "Hi", headers={"X-Session-Id": "a"})[0], ask(server, "Hi", reply, "Go on")[0]]
+
+    serve().stop()
+    server = serve(**rules())
+    reply = ask(server, "Hi")[2]
+    assert versions() == ["1", "1"]
+    server.call("/v1/admin/rollback", {})
+    assert versions() == ["0", "0"]
+    server.call("/v1/admin/rollback", {"version": 1})
+    server.stop()
+    server = serve(**rules())
+    assert versions() == ["1", "1"]
+
+
+def test_a_history_that_the_upstream_keeps_loses_the_rules_of_a_rolled_back_version(serve, upstream):
+    def reply_to(*items, **fields):
+        return server.call("/v1/responses", {"model": "m", "input": items, **fields}).json["id"]
+
+    serve().stop()
+    server, upstream.respond = serve(task={"api": "responses"}, **rules()), stand_ins.responses
+    first = reply_to({"role": "developer", "content": "Help."}, user("One"))
+    assert RULE in str(upstream.bodies[-1]["input"])
+    server.call("/v1/admin/rollback", {})
+    second = reply_to(user("Two"), previous_response_id=first)
+    assert "previous_response_id" not in upstream.bodies[-1]
+    assert [item["content"] for item in upstream.bodies[-1]["input"]] == ["Help.", "One", ANY, "Two"]
+    reply_to(user("Three"), previous_response_id=second)
+    assert upstream.bodies[-1]["input"] == [user("Three")]
+
+
+def test_open_conversations_leave_a_rejected_canary_and_stop_counting_for_it(serve):
+    server = with_candidate(serve, canary=0.5)
+    sessions = [{"X-Session-Id": str(n)} for n in range(8)]
+    assert {ask(server, "Hi", headers=each)[0] for each in sessions} == {"0", "1"}
+    server.call("/v1/admin/rollback", {})
+    for each in sessions:
+        version, id, _ = ask(server, "Go on", headers=each)
+        assert (version, server.rate(id, 1).status) == ("0", 200)
+    assert server.status()["versions"][1]["canary_gain"]["n"] == 0
+
+
+def test_embeddings_are_counted(serve, upstream):
+    server, body = serve(), {"model": "e", "input": "Hi"}
+    upstream.respond = lambda body: web.json_response({"data": [], "usage": {"prompt_tokens": 7}})
+    assert server.call("/v1/embeddings", body).status == 200
+    upstream.respond = lambda body: refusal(429)
+    assert server.call("/v1/embeddings", body).status == 429
+    samples = scraped(server)
+    assert [samples["clawloop_requests_total", "embeddings", end, "0"] for end in ("ok", "error")] == [1, 1]
+    assert samples["clawloop_tokens_total", "input", "0"] == 7
 
 
 def test_every_api_names_the_version_and_is_counted(serve, upstream):

@@ -69,9 +69,16 @@ def test_a_silent_session_has_ended(serve):
 @pytest.mark.slow
 def test_secrets_reach_the_model_but_no_file_and_no_learner(serve, upstream):
     server = serve(task={"api_key": "upstream-word"})
-    leaks = ["sk-proj-" + "a1" * 20, "ghp_" + "b2" * 18, "upstream-word", "the-clients-word", "s3cr3t-pw"]
-    text = f"{' '.join(leaks[:4])} password={leaks[4]}"
-    headers = {"Authorization": "Bearer the-clients-word", "X-Session-Id": leaks[0]}
+    leaks = [
+        "sk-proj-" + "a1" * 20,
+        "ghp_" + "b2" * 18,
+        "upstream-word",
+        "the-clients-word",
+        server.key,
+        "s3cr3t-pw",
+    ]
+    text = f"{' '.join(leaks[:5])} password={leaks[5]}"
+    headers = {"X-Api-Key": "the-clients-word", "X-Session-Id": leaks[0]}
     upstream_world = upstream.respond
     upstream.respond = lambda body: text
     ids = [
@@ -85,6 +92,7 @@ def test_secrets_reach_the_model_but_no_file_and_no_learner(serve, upstream):
     upstream.respond = upstream_world
     assert server.step()["edits_kept"] == 1
     assert "password=[redacted]" in json.dumps(sent_to(upstream, "reflector"))
+    Path("live/serve.token").unlink()
     assert not [leak for leak in leaks if leak in json.dumps(upstream.bodies) or leak.encode() in stored()]
 
 
@@ -105,6 +113,27 @@ def test_a_long_conversation_is_stored_once(serve):
         history.append(server.say(*history)[1])
     server.stop()
     assert stored().count(b"end-of-0") == 1
+
+
+def test_odd_requests_are_recorded_or_refused(serve, upstream):
+    server, upstream.respond = serve(), lambda body: "Yes."
+    odd = ['"\\ud800"', '"\\u0000"', "1e999", "9" * 40, '{"\\udc00": null}', "[[]]", "true"]
+    odd += [json.dumps("[" * depth + "]" * depth) for depth in range(940, 1000, 12)]
+    messages = [
+        '{"role": "user", "content": %s}',
+        '{"role": %s}',
+        '{"role": "user", "content": [{"type": %s}]}',
+        '{"role": "user", "tool_calls": [{"function": {"arguments": %s}}]}',
+    ]
+    bodies = [f'{{"messages": [{message}]}}' for message in messages]
+    bodies += [f'{{"messages": [{{"role": "user"}}], "{key}": %s}}' for key in ("model", "user", "metadata")]
+    statuses = [
+        server.call("/v1/chat/completions", (body % value).encode(), {"X-Session-Id": "\xff"}).status
+        for body in bodies
+        for value in odd
+    ]
+    assert set(statuses) == {200, 400}
+    assert (server.status()["unrecorded_requests"], len(turns())) == (0, statuses.count(200))
 
 
 def test_a_failure_to_record_fails_no_request(serve, monkeypatch, caplog):

@@ -31,7 +31,9 @@ def test_a_server_mends_the_rated_stage_on_its_own_model_and_rolls_it_back(serve
         return id, upstream.bodies[-1]["messages"][0]["content"]
 
     upstream.respond = desk
-    server = serve(task={"keep_models": ["small"]}, serve={"judge_traffic": False})
+    server = serve(
+        task={"keep_models": ["small"]}, serve={"judge_traffic": False}, playbook={"rewrite": True}
+    )
     for n, name in enumerate(["Ada", "Bo", "Cy", "Di"] * 5):
         server.rate(sent(SORTER.replace("NAME", name), f"{'A refund' if n % 2 else 'Help'} {n}")[0], 0, "No.")
         sent(WRITER, f"Letter {n}")

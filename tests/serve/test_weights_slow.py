@@ -11,7 +11,7 @@ from clawloop.core.errors import ConfigError
 from clawloop.data.images import inline_image
 from clawloop.llm.local import vision
 from tests.commands import read_lines
-from tests.serve.live import LiveServer, sent_to, user, world
+from tests.serve.live import LiveServer, config_for, sent_to, user, world
 from tests.tiny_models import build_tiny_model, build_tiny_vision_model
 
 
@@ -56,7 +56,7 @@ def test_live_weights_are_gated_served_and_rolled_back(model_server, tmp_path, m
 
         server.stop()
         with pytest.raises(ConfigError, match="holds weights for the local model"):
-            LiveServer(config | {"mode": "harness_learning", "llm_clients": {"task": upstream.client()}})
+            LiveServer(config_for(upstream))
         server = LiveServer(config | {"output_dir": "next", "playbook": {"start_from": "live"}})
         assert replies() == after
         server.stop()

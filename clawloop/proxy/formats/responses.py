@@ -59,6 +59,9 @@ class Responses(BlockFormat):
     def native_request(self, changed: Json) -> Json:
         return self._request.with_changes(changed)
 
+    def with_own_history(self) -> Json | None:
+        return self._request.with_own_history() if self.passes_through else None
+
     def remember(self, id: str, reply: Message) -> None:
         if self._settings["store"]:
             self.histories.keep(id, [*self._request.conversation, Reply.from_message(reply).message])

@@ -88,6 +88,12 @@ class ResponsesRequest:
             items[start:start] = [item for message in changes.examples for item in _items_of(message)]
         return body if items == self._items else body | {"input": items}
 
+    def with_own_history(self) -> Json | None:
+        if not self._earlier:
+            return None
+        rest = {name: value for name, value in self._body.items() if name != "previous_response_id"}
+        return rest | {"input": [*(item for each in self._earlier for item in _items_of(each)), *self._items]}
+
     def _history(self, histories: Histories) -> list[Message]:
         if (id := self._body.get("previous_response_id")) is None:
             return []
