@@ -1,8 +1,8 @@
 """The one seam between environments and the model that learns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from clawloop.agent.passages import name_of
 from clawloop.agent.policy import Policy
@@ -14,6 +14,8 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.messages import Message, Tool
 from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import NativeRequest, Reply, Request
+
+T = TypeVar("T")
 
 
 class Agent:
@@ -114,6 +116,11 @@ class Agent:
     ) -> Reply:
         """`chat`, for a plain `def run_episode`."""
         return self._client.wait_for(self.chat(messages, tools, options=options, model=model))
+
+    async def embed(self, model: str, most: int, send: Callable[[], Awaitable[tuple[T, int | None]]]) -> T:
+        """Count a call for embeddings as part of this episode. For the proxy: see `LLMClient.embed`."""
+        with self.spent.open():
+            return await self._client.embed(model, most, send)
 
     def _record(self, history: list[Message]) -> None:
         # Callers rewrite old turns (ids, dropped images), but a next turn still holds the earlier replies.

@@ -73,8 +73,8 @@ class LLMClientConfig(Section):
     temperature: NonNegativeFloat | None = None
     """Sampling temperature. Unset, the server chooses; a local model uses 1."""
     max_tokens: PositiveInt | None = None
-    """The longest reply. Unset, the server chooses; a local model uses 512."""
-    timeout: Annotated[PositiveFloat, MAY_CHANGE] = 120.0
+    """The longest reply. Unset, the server chooses; a local model writes until it ends or loops."""
+    timeout: Annotated[PositiveFloat, MAY_CHANGE] = 600.0
     """Seconds to wait for one request to a server."""
     max_retries: Annotated[NonNegativeInt, MAY_CHANGE] = 5
     """Further tries after a rate limit, a server error, a time-out or a dropped connection."""

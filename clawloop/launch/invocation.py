@@ -7,9 +7,10 @@ from pathlib import Path
 
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.train import AgentConfig
-from clawloop.core.errors import BudgetExhausted, RunStopped, require_extra
+from clawloop.core.errors import BudgetExhausted, RunStopped, describe, require_extra
 from clawloop.core.events import Listener, Notice
 from clawloop.launch.validation import Setup
+from clawloop.llm.default_budget import default_budget
 from clawloop.llm.factory import Clients, open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.prices import assumed_price_notice, usd_for
@@ -28,16 +29,20 @@ class Invocation(AsyncExitStack):
 
     def __init__(self, config: AgentConfig, emit: Listener) -> None:
         super().__init__()
-        self.ledger, self.emit = Ledger(config.budget), emit
+        self.ledger, self.emit = Ledger(config.budget, default_budget(config)), emit
         self.clients: Clients = {}
-        self._configs = config.llm_clients
+        self._config = config
 
     def claim(self, path: Path, *, resume: bool) -> RunWriter:
         """Hold a run directory, and go on counting from its earlier calls."""
         run = self.enter_context(claim(path, resume=resume))
         earlier = (self._priced(record) for _, record in read_records(run.calls.path))
-        self.ledger.attach(earlier, run.calls.append)
+        self.ledger.attach(earlier, run.calls.append, run.episodes.calls)
         return run
+
+    def expect(self, calls: int) -> None:
+        """Size the default limit for a plan of this many calls."""
+        self.ledger.default = default_budget(self._config, calls)
 
     async def open_clients(self, configs: Mapping[Role, LLMClientConfig]) -> None:
         self.clients = await self.enter_async_context(open_clients(configs, self.ledger))
@@ -60,7 +65,8 @@ class Invocation(AsyncExitStack):
     def _priced(self, call: Record) -> Record:
         """A call that had no known price gets today's: one unknown cost would switch off `max_usd`."""
         if (usage := call["usage"]).get("usd", 0.0) is None:
-            client = self._configs.get(call.get("role", "task"), self._configs["task"])
+            clients = self._config.llm_clients
+            client = clients.get(call.get("role", "task"), clients["task"])
             usage["usd"] = usd_for(client, usage.get("input_tokens", 0), usage.get("output_tokens", 0))
         return call
 
@@ -72,10 +78,10 @@ def recording_stops(result: Result | Evaluation | Comparison) -> Iterator[None]:
         yield
     except RunStopped as stop:
         result.status = "budget_exhausted" if isinstance(stop, BudgetExhausted) else "failed"
-        result.message = str(stop)
+        result.message = describe(stop)
     except asyncio.CancelledError:
         result.status, result.message = "interrupted", None
         raise
     except Exception as error:
-        result.status, result.message = "failed", str(error)
+        result.status, result.message = "failed", describe(error)
         raise

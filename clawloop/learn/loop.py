@@ -58,15 +58,22 @@ async def improve(
             state.emit(PhaseStarted(f"Iteration {result.iterations + 1}" + f" of {limit}" * (limit < inf)))
             await _take_step(stepping, experience, state)
             result.iterations = state.steps // len(stepping)
+            if budget.ledger.unplanned_stop:
+                raise budget.ledger.unplanned_stop
     except BudgetExhausted as stop:
-        result.status, result.message = "budget_exhausted", str(stop)
-        if budget.baseline and not state.steps:
-            result.message += " before the first step, counting what is held back for the final test"
+        if limit == inf and state.steps and not budget.ledger.unplanned_stop:
+            state.emit(Notice("Learning ends here, as it was planned to for this budget."))
+        else:
+            result.status, result.message = "budget_exhausted", str(stop)
+            if budget.baseline and not state.steps:
+                result.message += " before the first step, counting what is held back for the final test"
 
     policy, budget.closing_episodes = state.policy, 0
     budget.reserve_for(policy)
     for learner in reversed(learners):  # so a playbook is weighed with the weights that are handed back
         policy = await learner.finish(experience, policy)
+    if cut := budget.ledger.unplanned_stop:
+        result.status, result.message = "budget_exhausted", result.message or str(cut)
     state.run.write(PLAYBOOK, policy.playbook)
     result.weights, result.nearest_examples = policy.weights, policy.nearest.k if policy.nearest else 0
     result.obstacle = next(filter(None, (learner.obstacle for learner in learners)), None)

@@ -80,11 +80,14 @@ def to_usage(usage: Json) -> Json:
     """Anthropic's `input_tokens` leaves out what the cache read and wrote; `prompt_tokens` has it all."""
     read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
     sent, received = (usage.get("input_tokens") or 0) + read + written, usage.get("output_tokens") or 0
+    details = {"cached_tokens": read, "cache_write_tokens": written}
+    if for_an_hour := (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens"):
+        details["hour_cache_write_tokens"] = for_an_hour
     return {
         "prompt_tokens": sent,
         "completion_tokens": received,
         "total_tokens": sent + received,
-        "prompt_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
+        "prompt_tokens_details": details,
     } | ({"cost": usage["cost"]} if "cost" in usage else {})
 
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import re
 from dataclasses import replace
 
 import httpx2
@@ -22,15 +21,17 @@ from clawloop.llm.dialects import DIALECTS, key_headers
 from clawloop.llm.failures import CONNECTION_ERRORS, connection_error, error_message, no_completion
 from clawloop.llm.hints import hints_for
 from clawloop.llm.protocol import (
+    LENGTH_FIELDS,
     LENGTH_OPTIONS,
     Backend,
     NativeRequest,
     Reply,
+    ReplyLost,
     Request,
     RequestAdapted,
     TransientError,
 )
-from clawloop.llm.quirks import Quirk, adapt, quirks_shown, warn_of
+from clawloop.llm.quirks import Quirk, adapt, end_at_stop, quirks_shown, warn_of
 from clawloop.llm.refusals import Refusal
 
 CONNECT_TIMEOUT = 3.0
@@ -43,7 +44,6 @@ _TRANSLATED = {
     "stop",
     "thinking",
 }
-_OUTPUT_LIMIT = re.compile(rb"max_tokens: \d+ (?:>|\\u003e) (\d{1,9}), which is the maximum")
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,8 @@ class ApiBackend(Backend):
         overruled = LENGTH_OPTIONS if self._config.max_tokens else ()
         options = {key: value for key, value in request.options.items() if key not in overruled}
         required = {*self._extra_body, *(options.keys() - body.keys())}
-        chat = adapt(options | body | self._extra_body, self._quirks, required)
+        asked = self._capped(options | body | self._extra_body, request.cap)
+        chat = adapt(asked, self._quirks, required)
         native = request.native if request.native and request.native.api in self._config.protocols else None
         api = native.api if native else self._config.protocol
         sent = (
@@ -116,6 +117,8 @@ class ApiBackend(Backend):
             if native
             else self._translated(chat, api, request.shared)
         )
+        if request.cap:
+            sent |= {name: request.cap for name in LENGTH_FIELDS if name in sent}
         response = await self._post(api, sent, native.headers if native else {})
         refusal, usage = Refusal(response.status_code, response.content, response.headers), None
         if response.is_success:
@@ -123,25 +126,31 @@ class ApiBackend(Backend):
                 answer = json.loads(refusal.body.decode(errors="replace"))
                 completion = DIALECTS[api].to_completion(answer)
                 if not (fault := fault_in(completion)):
-                    return self._accept(
-                        request, replace(reply_in(completion), native=answer if native else None)
-                    )
+                    if "stop" in asked and "stop" not in chat and not native:
+                        end_at_stop(completion["choices"][0]["message"], asked["stop"])
+                    return self._accept(replace(reply_in(completion), native=answer if native else None))
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise TransientError(
-                    no_completion(self._name, self._role, refusal.body, self._secrets)
-                ) from None
+                raise ReplyLost(no_completion(self._name, self._role, refusal.body, self._secrets)) from None
             refusal = Refusal(fault[0], json.dumps(fault[1]).encode(), response.headers)
             usage = completion.get("usage")
         if refusal.is_cut_off:  # it reports no usage, but the model did write up to its limit
             limit = Request([], options=chat).max_tokens
-            return self._accept(request, Reply.from_message({}, "length", output_tokens=limit))
-        error = self._adapt_to(refusal, chat, required) or self._error_for(refusal)
+            return self._accept(Reply.from_message({}, "length", output_tokens=limit))
+        error = self._adapt_to(refusal, chat, required) or self._error_for(refusal, request.cap)
         if usage and isinstance(error, TransientError):
             error.billed = with_usage(Reply(""), usage)
         raise error
 
     async def close(self) -> None:
         await self._sdk.close()
+
+    def _capped(self, chat: Json, cap: int | None) -> Json:
+        """Return the request with `cap` in place of its own limit, or under the server's name for one."""
+        if not cap:
+            return chat
+        is_openai = self._config.endpoint.address == ENDPOINTS["openai"].address
+        own = [name for name in LENGTH_OPTIONS if name in chat]
+        return chat | dict.fromkeys(own or ["max_completion_tokens" if is_openai else "max_tokens"], cap)
 
     def _translated(self, chat: Json, api: Api, shared: int = 0) -> Json:
         """A field of `extra_body` that has no translation is taken to be the server's own."""
@@ -177,9 +186,9 @@ class ApiBackend(Backend):
         except (openai.APIConnectionError, *CONNECTION_ERRORS) as error:
             raise connection_error(error, self._name, self._config.timeout, role=self._role) from None
 
-    def _accept(self, request: Request, reply: Reply) -> Reply:
+    def _accept(self, reply: Reply) -> Reply:
         self._has_answered = True
-        for hint in hints_for(request, reply):
+        for hint in hints_for(reply):
             if hint not in self._hints:
                 self._hints.add(hint)
                 log.warning("Warning: %s %s.", self._name, hint)
@@ -189,15 +198,14 @@ class ApiBackend(Backend):
         # Once a temperature has been accepted, a refusal that mentions it is quoting the prompt.
         if self._has_answered and all(quirk.field != "temperature" for quirk in self._quirks):
             required = required | {"temperature"}
-        if shown := quirks_shown(refusal.status, refusal.body, sent, required):
-            warn_of(shown - self._quirks, self._config.model)
-            self._quirks |= shown
-        elif (limit := _OUTPUT_LIMIT.search(refusal.body)) and sent.keys().isdisjoint(LENGTH_OPTIONS):
-            self._sampling["max_tokens"] = int(limit[1])  # the Messages API needs one, and ours was too high
-        else:
+        if not (shown := quirks_shown(refusal.status, refusal.body, sent, required)):
             return None
+        warn_of(shown - self._quirks, self._config.model)
+        self._quirks |= shown
         return RequestAdapted(f"{self._name} refused a field of the request")
 
-    def _error_for(self, refusal: Refusal) -> ClawloopError:
+    def _error_for(self, refusal: Refusal, cap: int | None) -> ClawloopError:
         problem = f"{self._name} answered {refusal.status}: {error_message(refusal.body, self._secrets)}"
+        if cap and (refused := refusal.of_cap(cap, problem)):
+            return refused
         return refusal.as_error(problem, self._role, has_answered=self._has_answered)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from clawloop.core.files import write_atomically, writing
+from clawloop.core.files import make_private_folder, write_atomically, writing
 
 OPTIMISER_FILE = "optimiser.safetensors"
 REPORT_FILE = "step.json"
@@ -14,7 +14,7 @@ def write_checkpoint(folder: Path, files: Mapping[str, bytes]) -> None:
     draft = folder.with_name(f".{folder.name}.tmp")
     with writing(folder):
         try:
-            draft.mkdir(parents=True, exist_ok=True)
+            make_private_folder(draft)
             for name, content in files.items():
                 write_atomically(draft / name, [content])
             draft.rename(folder)

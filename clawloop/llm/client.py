@@ -1,13 +1,13 @@
-"""The client that every role uses: each attempt is admitted, journalled, throttled and charged."""
+"""The client that every role uses: each attempt is throttled, sized, admitted and charged."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from clawloop.config.llm import AGENT_ROLES, LLMClientConfig
@@ -16,12 +16,24 @@ from clawloop.core.episode import Usage
 from clawloop.core.errors import BudgetExhausted, ClawloopError, RunFailed, RunStopped
 from clawloop.core.messages import Message, Tool, count_message_tokens
 from clawloop.llm import outage
-from clawloop.llm.ledger import Meter
+from clawloop.llm.ledger import Cost, Demand, Grant, Meter
 from clawloop.llm.outage import Health
-from clawloop.llm.prices import usd_for
-from clawloop.llm.protocol import Backend, Reply, Request, TransientError, Unreachable
+from clawloop.llm.prices import dearest_rates, has_price, usd_for
+from clawloop.llm.protocol import (
+    Backend,
+    CapRefused,
+    ContextTooLong,
+    Reply,
+    ReplyLost,
+    Request,
+    RequestAdapted,
+    TransientError,
+    Unreachable,
+)
 from clawloop.llm.retry import MAX_RETRY_AFTER, with_retries
+from clawloop.llm.sizing import Sizer, Sizing
 from clawloop.llm.throttle import Throttle
+from clawloop.llm.truncation import was_prompt_cut
 
 T = TypeVar("T")
 
@@ -83,6 +95,7 @@ class LLMClient:
         self.backend = backend
         self._meter = meter
         self._throttle = Throttle()
+        self._sizers: dict[str | None, Sizer] = {}
         self._loop = asyncio.get_running_loop()
         self._from_threads: set[Future[Any]] = set()
         self._closed = False
@@ -107,11 +120,42 @@ class LLMClient:
         spent = _episode.get() or EpisodeUsage()
         try:
             reply = await self._send(request, spent)
+            if self.config.provider != "local" and was_prompt_cut(request, reply):
+                raise ContextTooLong(
+                    f"the server of the {self.role} model {self.config.model} counted far fewer tokens "
+                    "than it was sent, so it cut the prompt; raise its context length "
+                    "(OLLAMA_CONTEXT_LENGTH in Ollama)"
+                )
         except ClawloopError as error:
             spent.failures[self.role] = spent.last_failure = error
             raise
         spent.failures.pop(self.role, None)
         return reply
+
+    async def embed(self, model: str, most: int, send: Callable[[], Awaitable[tuple[T, int | None]]]) -> T:
+        """Count a call for embeddings of up to `most` tokens, which `send` makes.
+
+        It returns the answer, and the tokens that the server counted. A model with no list price is counted
+        at this client's input price.
+        """
+        listed = self.config.model_copy(update={"model": model, "input_price": None, "output_price": None})
+        config = listed if has_price(listed) else self.config
+        spent = _episode.get() or EpisodeUsage()
+        try:
+            grant = await self._admit(
+                Demand(self.role, Cost(0, most, most * dearest_rates(config, most).input)), spent
+            )
+        except ClawloopError as error:
+            spent.failures[self.role] = spent.last_failure = error
+            raise
+        usage = None
+        try:
+            answer, counted = await send()
+            tokens = most if counted is None else counted
+            usage = Usage(0, tokens, 0, usd_for(config, tokens, 0))
+            return answer
+        finally:
+            await self._charge(spent, grant, usage)
 
     def wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the client's loop, and block this thread until it is done."""
@@ -136,22 +180,13 @@ class LLMClient:
             future.cancel()
         await self.backend.close()
 
-    def cost_of(self, request: Request, reply: Reply) -> Usage:
-        """Tokens and dollars. What a server does not report is estimated, so that caps still hold."""
-        sent, received = reply.input_tokens, reply.output_tokens
-        sent = count_message_tokens(request.messages) if sent is None else sent
-        received = count_message_tokens([reply.message]) if received is None else received
-        config = self.config.for_model(request.model) if request.model else self.config
-        usd = usd_for(config, sent, received, reply.cached_tokens, reply.cache_write_tokens)
-        # A gateway that knows no price may report a cost of 0.
-        return Usage(0, sent, received, reply.usd if reply.usd or usd is None else usd)
-
     def priced(self, sent: int, received: int) -> Usage:
         return Usage(0, sent, received, usd_for(self.config, sent, received))
 
     async def _send(self, request: Request, spent: EpisodeUsage, outages: int = 0) -> Reply:
+        sizing = self._sizer(request).start(request)
         try:
-            return await with_retries(lambda: self._attempt(request, spent), self.config.max_retries)
+            return await with_retries(lambda: self._attempt(request, sizing, spent), self.config.max_retries)
         except TransientError as error:
             health = await self._health_after(error)
             if health is Health.BACK and outages < _MAX_OUTAGES:
@@ -175,8 +210,11 @@ class LLMClient:
         if is_unreachable and not patience:
             return Health.DOWN
 
+        request = self._last_answered or _HELLO
+        sizing = self._sizer(request).start(request)
+
         async def probe() -> Reply:
-            return await self._attempt(self._last_answered or _HELLO, EpisodeUsage())
+            return await self._attempt(request, sizing, EpisodeUsage())
 
         async def test() -> Health:
             if patience:
@@ -193,35 +231,64 @@ class LLMClient:
             health = await asyncio.shield(self._check)
         return Health.BACK if is_unreachable and health is Health.UP else health
 
-    async def _attempt(self, request: Request, spent: EpisodeUsage) -> Reply:
+    async def _attempt(self, request: Request, sizing: Sizing, spent: EpisodeUsage) -> Reply:
+        sizer, usage = self._sizer(request), None
         async with self._throttle.slot():
-            await self._meter.admit(self.role)
-            spent.add(self.role, Usage(calls=1))
+            grant = await self._admit(demand := sizer.demand(self.role, sizing), spent)
+            cap = sizer.cap(sizing, demand, grant)
             try:
-                reply = await self.backend.complete(request)
+                reply = await self.backend.complete(replace(request, cap=cap) if cap else request)
+                sizer.note(sizing, usage := self._cost_of(request, sizing, reply))
             except ClawloopError as error:
-                await self._charge(spent, self._note_failure(request, error))
+                usage = self._note_failure(request, sizing, error)
+                if isinstance(error, CapRefused):
+                    sizer.note_refusal(sizing, error)
                 raise
+            finally:
+                await self._charge(spent, grant, usage)
         self._last_answered, self._last_fault = request, None
         self._answered.add(self._server)
-        await self._charge(spent, self.cost_of(request, reply))
+        if sizer.was_cut(sizing, cap, reply):
+            raise RequestAdapted("the reply needs more room than it was given")
         return reply
 
-    def _note_failure(self, request: Request, error: ClawloopError) -> Usage:
-        """Gives what the failed call cost."""
+    def _sizer(self, request: Request) -> Sizer:
+        if (model := request.model) not in self._sizers:
+            self._sizers[model] = Sizer(self.config.for_model(model) if model else self.config)
+        return self._sizers[model]
+
+    def _cost_of(self, request: Request, sizing: Sizing, reply: Reply) -> Usage:
+        """Return a reply's tokens and dollars. What a server does not report is estimated."""
+        sent, received = reply.input_tokens, reply.output_tokens
+        sent = count_message_tokens(request.messages) if sent is None else sent
+        received = count_message_tokens([reply.message]) if received is None else received
+        cache = reply.cached_tokens, reply.cache_write_tokens, reply.hour_cache_write_tokens
+        usd = usd_for(self._sizer(request).config, sent, received, *cache, sizing.bounds.service_tier)
+        # A gateway that knows no price may report a cost of 0.
+        return Usage(0, sent, received, reply.usd if reply.usd or usd is None else usd)
+
+    def _note_failure(self, request: Request, sizing: Sizing, error: ClawloopError) -> Usage | None:
+        """Return what the failed call cost, or None if that is not known."""
         if not isinstance(error, TransientError):
+            return Usage()
+        if isinstance(error, CapRefused):
             return Usage()
         self._last_fault = error
         self._announce_wait(error.retry_after or 0.0)
         if error.billed and (error.billed.input_tokens or error.billed.output_tokens):
-            return self.cost_of(request, error.billed)
-        return Usage(calls=-1 if isinstance(error, Unreachable) else 0)
+            return self._cost_of(request, sizing, error.billed)
+        return None if isinstance(error, ReplyLost) else Usage(calls=-isinstance(error, Unreachable))
 
     def _announce_wait(self, seconds: float) -> None:
         if _LONG_WAIT <= seconds <= MAX_RETRY_AFTER and time.monotonic() > self._announced_until:
             self._announced_until = time.monotonic() + seconds
             log.warning("Waiting %.0f s, as the %s model's server asks.", seconds, self.role)
 
-    async def _charge(self, spent: EpisodeUsage, usage: Usage) -> None:
-        spent.add(self.role, usage)
-        await self._meter.charge(self.role, usage)
+    async def _admit(self, demand: Demand, spent: EpisodeUsage) -> Grant:
+        grant = await self._meter.admit(demand)
+        spent.add(self.role, Usage(calls=1))
+        return grant
+
+    async def _charge(self, spent: EpisodeUsage, grant: Grant, usage: Usage | None) -> None:
+        spent.add(self.role, usage or Usage())
+        await self._meter.charge(grant, usage)

@@ -82,8 +82,12 @@ def with_usage(reply: Reply, usage: object) -> Reply:
         reply,
         input_tokens=sent,
         output_tokens=received,
-        cached_tokens=cached or _count(usage, "cached_tokens") or 0,
+        cached_tokens=cached
+        or _count(usage, "cached_tokens")
+        or _count(usage, "cache_read_input_tokens")
+        or 0,
         cache_write_tokens=written or 0,
+        hour_cache_write_tokens=_count(details, "hour_cache_write_tokens") or 0,
         usd=_cost(usage),
     )
 

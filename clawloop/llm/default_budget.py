@@ -12,7 +12,7 @@ from clawloop.llm.prices import has_price, usd_for
 DEFAULT_USD = 50
 DEFAULT_TOKENS = 100_000_000
 """Stands in for dollars where a price is unknown."""
-DEFAULT_CALLS = 10_000
+DEFAULT_CALLS = 50_000
 CALLS_PER_EXPECTED = 10
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import aiohttp
 
 from clawloop.core.messages import json_or, one_line
-from clawloop.llm.protocol import TransientError, Unreachable
+from clawloop.llm.protocol import ReplyLost, TransientError, Unreachable
 
 CONNECTION_ERRORS = (aiohttp.ClientError, TimeoutError, ConnectionError)
 
@@ -28,8 +28,8 @@ def connection_error(
     subject = f"{server} {route}".rstrip()
     if isinstance(error, TimeoutError):
         remedy = role and f"; raise llm_clients.{role}.timeout"
-        return TransientError(f"{subject} gave no reply in {seconds:g} s{remedy}")
-    return TransientError(f"{subject} dropped the connection ({type(error).__name__})")
+        return ReplyLost(f"{subject} gave no reply in {seconds:g} s{remedy}")
+    return ReplyLost(f"{subject} dropped the connection ({type(error).__name__})")
 
 
 def error_message(body: bytes, secrets: Iterable[str] = ()) -> str:

@@ -10,11 +10,13 @@ from clawloop.config.llm import LLMClientConfig
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
-_CLOSED_MODEL = re.compile(r"(?:openai/|anthropic/|google/)?((?:gpt-(?!oss)|chatgpt-|o\d|claude-|gemini-).*)")
+_CLOSED_MODEL = re.compile(
+    r"(?:openai/|anthropic/|google/)?((?:gpt-(?!oss)|chatgpt-|o\d|claude-|gemini-|text-embedding-(?:3|ada)).*)"
+)
 """Nobody can host these, so any other server that offers one is a gateway to its maker."""
 _OWN_DEPLOYMENTS = ("azure", "databricks", "modal")
 """Providers at which the customer names the model, or rents the machine."""
-_CACHE_READ, _CACHE_WRITE = 0.1, 1.25
+_CACHE_READ, _CACHE_WRITE, _HOUR_CACHE_WRITE = 0.1, 1.25, 2
 """Anthropic's prices for cached tokens, as multiples of the input price."""
 
 
@@ -25,28 +27,65 @@ class Listing(NamedTuple):
     """Requests go to another address than the provider's."""
 
 
+class Rates(NamedTuple):
+    """US dollars per token."""
+
+    input: float
+    output: float
+
+
 def usd_for(
-    client: LLMClientConfig, sent: int, received: int, cached: int = 0, written: int = 0
+    client: LLMClientConfig,
+    sent: int,
+    received: int,
+    cached: int = 0,
+    written: int = 0,
+    for_an_hour: int = 0,
+    service_tier: str | None = None,
 ) -> float | None:
-    """The cost of one call, or None if the price is unknown.
+    """Return the cost of one call, or None if the price is unknown.
 
     `cached` and `written` are the parts of `sent` that were read from a cache, and written to one.
+    `for_an_hour` is the part of `written` that is kept that long.
     """
     cached = min(cached, sent)
     written = min(written, sent - cached)
+    for_an_hour = min(for_an_hour, written)
     if price := client.price:
         if (read_price := client.cached_input_price) is None:
             read_price = price.input * (_CACHE_READ if client.provider == "anthropic" else 1)
-        fresh = sent - cached + written * (_CACHE_WRITE - 1)
+        fresh = (
+            sent - cached + written * (_CACHE_WRITE - 1) + for_an_hour * (_HOUR_CACHE_WRITE - _CACHE_WRITE)
+        )
         return (fresh * price.input + cached * read_price + received * price.output) / 1e6
     if (listing := _listing_of(client)) is None:
         return None
     from genai_prices import Usage
 
     usage = Usage(
-        input_tokens=sent, output_tokens=received, cache_read_tokens=cached, cache_write_tokens=written
+        input_tokens=sent,
+        output_tokens=received,
+        cache_read_tokens=cached,
+        cache_write_tokens=written,
+        cache_write_1h_tokens=for_an_hour or None,
     )
-    return float(listing.model.calc_price(usage, listing.provider).total_price)
+    context = {"service_tier": service_tier} if service_tier else None
+    return float(listing.model.calc_price(usage, listing.provider, price_context=context).total_price)
+
+
+def dearest_rates(client: LLMClientConfig, sent: int, service_tier: str | None = None) -> Rates:
+    """Return the most that a token costs in a call with a prompt of this size. Unknown prices are 0."""
+
+    def usd(received: int = 0, written: int = 0) -> float:
+        for_an_hour = written if client.protocol == "messages" else 0
+        return usd_for(client, sent, received, 0, written, for_an_hour, service_tier) or 0.0
+
+    return Rates(max(usd(), usd(written=sent)) / sent, (usd(received=sent) - usd()) / sent)
+
+
+def context_of(client: LLMClientConfig) -> int | None:
+    """Return the longest prompt that a listed model takes."""
+    return listing.model.context_window if (listing := _listing_of(client)) else None
 
 
 def has_price(client: LLMClientConfig) -> bool:
@@ -79,8 +118,10 @@ def _look_up(model: str, address: str) -> Listing | None:
     host = next((provider for provider in table.providers if _is_at(provider, address)), None)
     if host is None and closed is None:
         return None
+    name = closed[1] if closed and not host else model
+    maker = "openai" if name.startswith("text-embedding-") and not host else None
     try:
-        found = table.find_provider_model(closed[1] if closed and not host else model, host, None, None)
+        found = table.find_provider_model(name, host, maker, None)
     except LookupError:
         return None
     return Listing(*found, is_assumed=host is None)

@@ -15,6 +15,8 @@ from clawloop.core.messages import Message, Tool, json_or, split_thinking, stora
 from clawloop.llm.trainer import Trainer
 
 LENGTH_OPTIONS = ("max_completion_tokens", "max_tokens")
+LENGTH_FIELDS = (*LENGTH_OPTIONS, "max_output_tokens")
+"""Under the names of every protocol."""
 
 _NOT_KEPT = frozenset({"role", "content", "tool_calls", "refusal", "annotations", "audio", "index"})
 
@@ -45,6 +47,8 @@ class Request:
     native: NativeRequest | None = None
     model: str | None = None
     """Another model on the client's server. A local model answers all the same."""
+    cap: int | None = None
+    """A limit on the reply that the client sets, in place of any other."""
 
     @property
     def max_tokens(self) -> int | None:
@@ -82,6 +86,8 @@ class Reply:
     """The input tokens that the server read from its cache, at a lower price."""
     cache_write_tokens: int = 0
     """The input tokens that it wrote to its cache, at a higher one."""
+    hour_cache_write_tokens: int = 0
+    """Those of them that it keeps for an hour, at a higher price still."""
     usd: float | None = None
     """What the server says that the call cost."""
     logprobs: Any = field(default=None, repr=False)
@@ -160,6 +166,10 @@ class TransientError(EpisodeError):
         """What the server charged for, if the failure came with a count of tokens."""
 
 
+class ReplyLost(TransientError):
+    """The request was sent and no reply was read, so it may have been billed."""
+
+
 class RateLimited(TransientError):
     """The server asks for fewer requests."""
 
@@ -170,3 +180,11 @@ class Unreachable(TransientError):
 
 class RequestAdapted(TransientError):
     """The server refused a field, and the backend has adapted its requests. Retry at once."""
+
+
+class CapRefused(RequestAdapted):
+    """`Request.cap` is more than the model can write. `most` is how much it can, if the server said."""
+
+    def __init__(self, message: str, cap: int, most: int | None, counts_prompt: bool) -> None:
+        super().__init__(message)
+        self.cap, self.most, self.counts_prompt = cap, most, counts_prompt

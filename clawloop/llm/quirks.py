@@ -49,6 +49,7 @@ QUIRKS = (
         f"{_REFUSES}.{{0,40}}temperature|temperature.{{0,40}}{_REFUSES}",
         warning="refuses a temperature, so it uses its own",
     ),
+    Quirk("stop", rf"{_REFUSES}.{{0,40}}\bstop\b|\bstop\b.{{0,40}}{_REFUSES}", lambda stop: {}),
     Quirk(
         "tools",
         "tools with reasoning_effort",
@@ -80,6 +81,13 @@ def quirks_shown(status: int, error: bytes, sent: Json, required: Collection[str
     text = error[:10_000].decode(errors="replace") if status in (400, 422, 500) else ""
     named = [quirk for quirk in QUIRKS if re.search(quirk.refusal, text, re.IGNORECASE)]
     return {quirk for quirk in named if adapt(sent, [quirk], required) != sent}
+
+
+def end_at_stop(message: Message, stop: object) -> None:
+    """Cut a reply where its server would have, had it taken `stop`."""
+    for text in stop if isinstance(stop, list) else [stop]:
+        if text and isinstance(text, str) and isinstance(content := message.get("content"), str):
+            message["content"] = content.partition(text)[0]
 
 
 def warn_of(quirks: Collection[Quirk], model: str) -> None:

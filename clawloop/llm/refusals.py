@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from clawloop.core.errors import ClawloopError, EpisodeError, RunFailed
 from clawloop.llm.failures import error_message
-from clawloop.llm.protocol import ContextTooLong, RateLimited, TransientError
+from clawloop.llm.protocol import CapRefused, ContextTooLong, RateLimited, TransientError
 from clawloop.llm.retry import parse_retry_after
 
 
@@ -38,6 +38,13 @@ _TOO_LONG = _any_of(
     "context_length_exceeded|exceed_context_size|maximum context length|^prompt is too long",
     r"exceeds? the (available |model's )?context (size|window|length)|input token count.{0,30} exceeds",
 )
+_LIMIT_TOO_HIGH = _any_of(
+    r"(max_(completion_|output_|new_)?tokens|maxOutputTokens).{0,100}"
+    r"(too (large|big|high)|maximum|at most|less than|range|exceed|[<>])"
+)
+_HIGHEST_LIMIT = _any_of(
+    r"max_tokens: \d+ > (\d{1,9}), which is the max", r"supports at most (\d{1,9}) completion"
+)
 _WAIT = _any_of(
     r'(?:retryDelay[\\": ]+|(?:retry|try again) (?:in|after) )(?:(\d+)m(?=\d))?(\d+(?:\.\d+)?) ?(ms|s)'
 )
@@ -65,6 +72,15 @@ class Refusal(NamedTuple):
             for minutes, number, unit in _WAIT.findall(self._text)
         ]
         return max(waits, default=None)
+
+    def of_cap(self, cap: int, problem: str) -> CapRefused | None:
+        """Return the refusal as one of our cap on the reply, if that may be its reason."""
+        counts_prompt = self._says(_TOO_LONG)
+        if self.status not in (400, 422) or not (counts_prompt or self._says(_LIMIT_TOO_HIGH)):
+            return None
+        stated = _HIGHEST_LIMIT.search(error_message(self.body))
+        most = min(cap - 1, int(stated[1] or stated[2])) if stated else None
+        return CapRefused(problem, cap, most, counts_prompt)
 
     def as_error(self, problem: str, role: str, *, has_answered: bool) -> ClawloopError:
         """`problem` with its remedy. Once the server `has_answered`, a doubtful case is this request's."""

@@ -2,14 +2,15 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 
 from clawloop.agent.agent import Agent
 from clawloop.core.errors import ClawloopError, RunStopped
-from clawloop.core.messages import Json
+from clawloop.core.messages import Json, json_or
+from clawloop.llm.bounds import tokens_at_most
 from clawloop.llm.protocol import NativeRequest, TransientError
 from clawloop.llm.quirks import without_developer_role
 from clawloop.proxy.chat import ChatExchange
@@ -47,6 +48,28 @@ class Endpoint:
         model = {"model": config.kept(body.get("model")) or config.model} if self.connection else {}
         return body_of(self._agent.policy.apply_request(request_of(body)), body | model)
 
+    async def embed(self, body: Json, forward: Callable[[], Awaitable[web.Response]]) -> web.Response:
+        """Forward a request for embeddings, within the budget and as part of the episode's cost."""
+
+        async def send() -> tuple[web.Response | ApiError, int | None]:
+            try:
+                response = await forward()
+            except ApiError as refusal:
+                return refusal, None if refusal.status == 504 else 0  # a time-out may have been billed
+            match json_or(response.body if isinstance(response.body, bytes) else b"", None):
+                case {"usage": {"prompt_tokens": int(tokens)} | {"total_tokens": int(tokens)}} if tokens > 0:
+                    return response, tokens
+            return response, None
+
+        try:
+            answer = await self._agent.embed(str(body.get("model")), tokens_at_most(body), send)
+        except RunStopped as stop:
+            self._halt(stop)
+            raise as_api_error(stop) from None
+        if isinstance(answer, ApiError):
+            raise answer
+        return answer
+
     async def _complete(self, exchange: ChatExchange) -> Json:
         if self.calls >= self._max_calls:
             self._halt(None)
@@ -81,7 +104,7 @@ async def open_endpoint(
 ) -> AsyncIterator[Endpoint]:
     """`connection` is to the server of the agent's model, if it has one. It is closed with the endpoint."""
     endpoint = Endpoint(agent, max_calls, connection)
-    routes = model_routes(endpoint, MODEL, [endpoint.key], Histories())
+    routes = model_routes(endpoint, MODEL, [endpoint.key], Histories(), endpoint.embed)
     try:
         async with listening(routes, allowed_hosts=_FROM_CONTAINERS) as port:
             endpoint.url = f"http://127.0.0.1:{port}/v1"

@@ -1,6 +1,6 @@
 """The routes that a model's API has: one for each wire format, token counts, embeddings and models."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -13,7 +13,10 @@ from clawloop.proxy.formats import FORMATS
 from clawloop.proxy.formats.messages import Messages
 from clawloop.proxy.histories import Histories
 from clawloop.proxy.server import Route, json_response
-from clawloop.proxy.wire import ApiError, WireFormat, encode
+from clawloop.proxy.wire import ApiError, WireFormat, encode, parse_object
+
+Embed = Callable[[Json, Callable[[], Awaitable[web.Response]]], Awaitable[web.Response]]
+"""Given a request for embeddings and a function that forwards it, returns the answer."""
 
 
 class Model(Protocol):
@@ -28,7 +31,13 @@ class Model(Protocol):
         """A chat request as the model would be sent it."""
 
 
-def model_routes(model: Model, name: str, keys: Sequence[str], histories: Histories) -> list[Route]:
+def model_routes(
+    model: Model,
+    name: str,
+    keys: Sequence[str],
+    histories: Histories,
+    embed: Embed = lambda body, forward: forward(),
+) -> list[Route]:
     apis = model.connection.config.protocols if model.connection else ("chat_completions",)
 
     async def read(format: type[WireFormat], request: web.Request) -> ChatExchange:
@@ -50,7 +59,10 @@ def model_routes(model: Model, name: str, keys: Sequence[str], histories: Histor
         if model.connection is None:
             problem = "the task model has no server that could give embeddings; ask another address for them"
             raise ApiError(404, "no_embeddings", problem)
-        return await model.connection.forward("/embeddings", await request.read(), request)
+        data = await request.read()
+        return await embed(
+            parse_object(data), partial(model.connection.forward, "/embeddings", data, request)
+        )
 
     async def models(request: web.Request) -> web.StreamResponse:
         entry = {"id": name, "object": "model", "created": 0, "owned_by": "clawloop"}

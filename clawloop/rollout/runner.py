@@ -35,8 +35,6 @@ class Runner:
         self.engine = engine
         self.last_error: str | None = None
         self.skipped_groups = 0
-        self._usage: dict[str | None, tuple[Usage, int]] = {}
-        """Total usage and episodes, by policy version; under None, of all the agent's."""
         self.log = log
         self._ledger = ledger
         self._emit = emit
@@ -78,6 +76,7 @@ class Runner:
         kept: dict[int, T] = {}
         if fresh := self._unplayed(jobs):
             self.require(jobs)
+            self._ledger.mark(self.log.calls)
             await self.engine.check()
         queue = iter(fresh.items())
         begin_later = list(fresh)[self.engine.max_concurrency :] if group_size else []
@@ -105,6 +104,7 @@ class Runner:
         while len(kept) < len(fresh):
             await _run_workers(work, min(self.engine.max_concurrency, len(fresh) - len(kept)))
             if out_of_budget:
+                self._ledger.mark(self.log.calls)
                 raise out_of_budget[0]
             if self._errors_in_a_row >= MAX_ERRORS_IN_A_ROW:
                 raise self.failure(f"{self._errors_in_a_row} episodes in a row errored")
@@ -121,9 +121,9 @@ class Runner:
 
     def typical_cost(self, policy: Policy) -> Cost:
         """The mean cost of its episodes; before it has several, of all the agent's so far."""
-        usage, count = self._usage.get(policy.version, (Usage(), 0))
+        usage, count = self.log.usage.get(policy.version, (Usage(), 0))
         if count < (1 if policy.by_teacher else FEWEST_FOR_A_MEAN):
-            usage, count = self._usage.get(None, (Usage(), 1))
+            usage, count = self.log.usage.get(None, (Usage(), 1))
         return Cost.of(usage, 1 / count)
 
     def require(self, jobs: Sequence[Job]) -> None:
@@ -144,14 +144,13 @@ class Runner:
         return {key: job for job in jobs if (key := _key(job)) not in self.log}
 
     def _read(self, job: Job) -> Episode:
-        self._note_usage(episode := self.log[_key(job)])
+        episode = self.log[_key(job)]
         episode.split = job.task.split or episode.split  # one fold's test task is another's train task
         self.last_error = self.last_error or episode.error
         return episode
 
     def _record(self, episode: Episode, *, is_trusted: bool) -> None:
         self.log.add(episode)
-        self._note_usage(episode)
         self._emit(EpisodeFinished(episode, self._ledger.usage))
         if episode.error is None:
             self._errors_in_a_row = 0
@@ -163,11 +162,6 @@ class Runner:
             self._errors_shown += 1
             self._emit(Notice(f"An episode errored and is left out of every score: {episode.error}"))
         self.last_error = episode.error
-
-    def _note_usage(self, episode: Episode) -> None:
-        for version in [episode.policy] if episode.by_teacher else [episode.policy, None]:
-            usage, count = self._usage.get(version, (Usage(), 0))
-            self._usage[version] = usage + episode.usage, count + 1
 
 
 async def _run_workers(work: Callable[[], Coroutine[None, None, None]], count: int) -> None:

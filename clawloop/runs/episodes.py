@@ -1,8 +1,8 @@
 """episodes.jsonl: the record of every episode, and the cache that keeps one from being paid for twice."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from clawloop.core.episode import Episode
+from clawloop.core.episode import Episode, Usage
 from clawloop.runs.images import inline_url, stored_url, with_episode_images
 from clawloop.runs.journal import Journal, read_as, record_at
 from clawloop.runs.result import EpisodeCount
@@ -28,27 +28,34 @@ class EpisodeLog:
         self.count = EpisodeCount()
         self.own_rewards, self.rewards_differ = 0, False
         """Both are of the agent's episodes, without the teacher's."""
+        self.calls = 0
+        """Of the episodes that can be reused."""
+        self.usage: dict[str | None, tuple[Usage, int]] = {}
+        """Their total usage and number, by policy version; under None, of all the agent's."""
         self._first_reward: float | None = None
         self._journal, self._conditions = journal, conditions
         self._run_dir = journal.path.parent
         self._offsets: dict[int, int] = {}
-        last_errors: list[int] = []
+        last_errors: dict[int, Episode] = {}
         for offset, episode in read_as(journal.path, Episode.model_validate):
             if conditions and (
                 episode.reward is None or episode.conditions != conditions.get(episode.task_id)
             ):
                 continue
-            key = self._index(episode, offset)
-            if episode.error is None:
-                last_errors.clear()
+            last_errors[self._index(episode, offset)] = episode
+            while episode.error is None and last_errors:
+                self._add_usage(last_errors.popitem()[1])
+        for key, episode in last_errors.items():
+            if retry_last_errors:
+                del self._offsets[key]
             else:
-                last_errors.append(key)
-        if retry_last_errors:
-            for key in last_errors:
-                self._offsets.pop(key, None)
+                self._add_usage(episode)
 
     def __contains__(self, key: int) -> bool:
         return key in self._offsets
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (self[key] for key in [*self._offsets])
 
     def __getitem__(self, key: int) -> Episode:
         episode = Episode.model_validate(record_at(self._journal.path, self._offsets[key]))
@@ -60,6 +67,13 @@ class EpisodeLog:
             exclude={name for name in ("tools", "turns", "conditions") if not getattr(episode, name)}
         )
         self._index(episode, self._journal.append(record))
+        self._add_usage(episode)
+
+    def _add_usage(self, episode: Episode) -> None:
+        self.calls += episode.usage.calls
+        for version in [episode.policy] if episode.by_teacher else [episode.policy, None]:
+            usage, count = self.usage.get(version, (Usage(), 0))
+            self.usage[version] = usage + episode.usage, count + 1
 
     def _index(self, episode: Episode, offset: int) -> int:
         key = episode_key(episode.policy, episode.task_id, episode.sample, episode.attempt)

@@ -22,7 +22,7 @@ def test_too_small_a_budget_is_refused_with_the_least_that_does():
         train_in(world.respond, budget={"max_calls": least - 1})
 
     result = train_in(world.respond, budget={"max_calls": least})
-    assert (result.status, result.edits.kept, result.final.n) == ("budget_exhausted", 1, 60)
+    assert (result.status, result.edits.kept, result.final.n) == ("completed", 1, 60)
     assert result.usage.calls == world.asked.total() <= least
 
 

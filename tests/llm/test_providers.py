@@ -150,7 +150,7 @@ def test_max_usd_holds_against_hidden_thinking_and_calls_in_flight(model_server,
 
 def test_a_failed_call_holds_no_dollars_back(model_server, using, ledger):
     queue = ["Hi", *(refusal(500) for _ in range(4)), "Hi"]
-    ledger.budget = BudgetConfig(max_usd=130e-6)
+    ledger.budget = BudgetConfig(max_usd=600e-6)
     replies = using(model_server(lambda body: queue.pop(0)), lambda client: at_once(client, 2), **PRICES)
     assert [reply.content for reply in replies] == ["Hi", "Hi"]
 
@@ -330,11 +330,32 @@ def test_reasoning_without_an_answer_points_at_the_parser_once(model_server, usi
     assert caplog.text.count("reasoning parser") == 1
 
 
-@pytest.mark.parametrize(("counted", "is_cut"), [(4096, True), (2500, True), (4500, False), (7000, False)])
-def test_a_prompt_that_the_server_cut_is_noticed(model_server, using, caplog, counted, is_cut):
-    server = model_server(answering(completion("Hi") | {"usage": {"prompt_tokens": counted}}))
-    using(server, lambda client: client.chat([{"role": "user", "content": "word" * 6000}]))
-    assert ("OLLAMA_CONTEXT_LENGTH" in caplog.text) == is_cut
+PROSE = "The parcel left our depot on Monday. " * 700  # 6,475 tokens at 4 bytes each
+
+
+@pytest.mark.parametrize(
+    ("prompt", "usage", "is_cut"),
+    [
+        (PROSE, {"prompt_tokens": 4096}, True),
+        (PROSE, {"prompt_tokens": 2500}, True),
+        (PROSE, {"prompt_tokens": 100}, True),
+        ("包裹已于星期一发出。" * 2500, {"prompt_tokens": 2048}, True),
+        (PROSE, {"prompt_tokens": 4500}, False),
+        (PROSE, {"prompt_tokens": 6144}, False),
+        (PROSE, {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 5500}}, False),
+        (PROSE, {"prompt_tokens": 100, "cache_read_input_tokens": 5500}, False),
+        (PROSE, {"prompt_tokens": 100, "cache_creation_input_tokens": 5500}, False),
+        (PROSE, {"prompt_tokens": 0, "completion_tokens": 0}, False),
+        (PROSE, None, False),
+        (("total" + " " * 100 + "-" * 100 + "\n") * 150, {"prompt_tokens": 1000}, False),
+    ],
+    ids=lambda value: value[:5] if isinstance(value, str) else None,
+)
+def test_a_prompt_that_the_server_cut_is_an_error(model_server, using, ledger, prompt, usage, is_cut):
+    server = model_server(answering(completion("Hi") | {"usage": usage}))
+    reply = using(server, lambda client: client.chat([{"role": "user", "content": prompt}]))
+    assert isinstance(reply, ContextTooLong) == ("OLLAMA_CONTEXT_LENGTH" in str(reply)) == is_cut
+    assert (ledger.usage.calls, ledger.usage.input_tokens > 0) == (1, True)
 
 
 def test_an_azure_address_is_told_its_other_form():

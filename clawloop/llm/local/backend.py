@@ -2,22 +2,27 @@
 
 import json
 import logging
+import zlib
 from collections.abc import Sequence
 
 from clawloop.config.llm import IMAGE_SETTINGS, TEMPLATE_SETTINGS, LLMClientConfig, ModelSpec
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.errors import EpisodeError
 from clawloop.core.events import Listener, Notice
+from clawloop.llm.ledger import GROWTH
 from clawloop.llm.local.chat import PromptSettings
 from clawloop.llm.local.engine import InferenceEngine, Sampling
 from clawloop.llm.local.options import with_options_in_words
 from clawloop.llm.local.training.trainer import LoraTrainer
 from clawloop.llm.protocol import Backend, Reply, Request
+from clawloop.llm.sizing import LONGEST_REPLY
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_TEMPERATURE = 1.0
-DEFAULT_MAX_TOKENS = 512
+FIRST_MAX_TOKENS = 512
+"""With no limit given, a longer reply is drawn again with more, since a batch holds room for each limit."""
+LOOP_COMPRESSION = 8
 
 
 class LocalBackend:
@@ -30,7 +35,7 @@ class LocalBackend:
         template_settings = config.extra_body.get(TEMPLATE_SETTINGS)
         self.sampling = Sampling(
             temperature,
-            config.max_tokens or DEFAULT_MAX_TOKENS,
+            config.max_tokens or FIRST_MAX_TOKENS,
             PromptSettings(
                 template_settings if isinstance(template_settings, dict) else {}, config.max_images
             ),
@@ -53,12 +58,19 @@ class LocalBackend:
                 if not isinstance(asked, int | float) or not 0 <= asked <= 2:
                     raise EpisodeError("temperature must be a number from 0 to 2")
                 temperature = asked
-        sampling = self.sampling._replace(temperature=temperature, max_tokens=limit or DEFAULT_MAX_TOKENS)
         request, asked_for = with_options_in_words(request)
         for option in set(asked_for) - self._unenforced:
             logger.warning("A local model is asked in words to follow %s, and may not", option)
         self._unenforced.update(asked_for)
-        return await self.engine.generate(request, sampling)
+        most = request.cap or limit or LONGEST_REPLY
+        length = most if limit else min(most, FIRST_MAX_TOKENS)
+        while True:
+            sampling = self.sampling._replace(temperature=temperature, max_tokens=length)
+            reply = await self.engine.generate(request, sampling)
+            is_cut = reply.finish_reason == "length" and reply.output_tokens == length
+            if not is_cut or length == most or _is_looping(reply):
+                return reply
+            length = min(most, GROWTH * length)
 
     async def load(self, emit: Listener) -> None:
         emit(Notice(f"Loading {self._model}…"))
@@ -69,3 +81,9 @@ class LocalBackend:
 
     async def close(self) -> None:
         await self.engine.close()
+
+
+def _is_looping(reply: Reply) -> bool:
+    """Whether its last tokens repeat themselves, so that more room would not end it."""
+    tail = str(reply.turn.sampled_ids[-FIRST_MAX_TOKENS:] if reply.turn else "").encode()
+    return len(tail) > LOOP_COMPRESSION * len(zlib.compress(tail))

@@ -4,7 +4,7 @@ import asyncio
 import json
 import pickle
 from collections.abc import Iterable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import digest
 from clawloop.core.episode import Usage
-from clawloop.core.errors import ConfigError, describe
+from clawloop.core.errors import ClawloopError, ConfigError, describe
 from clawloop.core.imports import make_importable
 from clawloop.core.task import Task
 from clawloop.data.splits import collect_tasks
 from clawloop.llm.factory import open_clients
+from clawloop.llm.ledger import Demand, Grant
 from clawloop.rollout.cluster.channel import Channel, Connection
 from clawloop.rollout.engine import Job, ScoreContext
 from clawloop.rollout.local import LocalEngine, open_local_engine
@@ -93,6 +94,7 @@ class _Host:
     def __init__(self, channel: Channel, stack: AsyncExitStack) -> None:
         self._channel = channel
         self._stack = stack
+        self._returns: set[asyncio.Task[None]] = set()
         self._nearest: NearestExamples | None = None
 
     async def build(self, spec: WorkerSpec) -> None:
@@ -126,8 +128,18 @@ class _Host:
     async def score_context(self, tasks: Sequence[Task]) -> ScoreContext:
         return await self._engine.score_context(tasks)
 
-    async def admit(self, role: str) -> None:
-        await self._channel.call("admit", role)
+    async def admit(self, demand: Demand) -> Grant:
+        asking: asyncio.Future[Grant] = asyncio.ensure_future(self._channel.call("admit", demand))
+        try:
+            return await asyncio.shield(asking)
+        except asyncio.CancelledError:  # or the coordinator would hold its reservation for ever
+            self._returns.add(task := asyncio.create_task(self._give_back(asking)))
+            task.add_done_callback(self._returns.discard)
+            raise
 
-    async def charge(self, role: str, usage: Usage) -> None:
-        await self._channel.call("charge", role, usage)
+    async def charge(self, grant: Grant, usage: Usage | None) -> None:
+        await self._channel.call("charge", grant, usage)
+
+    async def _give_back(self, asking: asyncio.Future[Grant]) -> None:
+        with suppress(ClawloopError):
+            await self.charge(await asking, Usage(calls=-1))

@@ -5,9 +5,11 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from pkgutil import resolve_name
+from typing import TypeVar
 
 from distributed import Client
 from distributed.comm.core import Comm, connect
@@ -15,9 +17,11 @@ from distributed.comm.core import Comm, connect
 from clawloop.agent.nearest import NearestExamples
 from clawloop.core.episode import Usage
 from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, RunStopped, describe
-from clawloop.llm.ledger import Meter
+from clawloop.llm.ledger import Demand, Grant, Meter
 from clawloop.rollout.cluster.channel import Channel, ChannelClosed, Methods
 from clawloop.rollout.cluster.host import OPERATION, WorkerSpec, install
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.5
 CLOSE_SECONDS = 30.0
@@ -38,6 +42,8 @@ class RemoteWorker:
     is_excluded: bool = False
     nearest: NearestExamples | None = None
     """Those that it was last sent."""
+    grants: set[Grant] = field(default_factory=set)
+    """Of its calls in flight."""
 
     def has_one_episode(self) -> bool:
         return self.load == 1
@@ -164,7 +170,10 @@ class WorkerPool:
         comm = worker = None
         try:
             worker = RemoteWorker(name, Channel(comm := await self._connect(address)))
-            methods: Methods = {"admit": self._admit, "charge": self._charge}
+            methods: Methods = {
+                "admit": partial(self._admit, worker),
+                "charge": partial(self._charge, worker),
+            }
             serving = asyncio.create_task(worker.channel.serve(methods))
             await worker.channel.call("build", self._spec)
             self.workers.append(worker)
@@ -183,6 +192,10 @@ class WorkerPool:
                 log.warning("Lost %s; its episodes are played again.", name)
             if comm:
                 comm.abort()
+            if worker:
+                worker.channel.closed = True
+                while worker.grants:
+                    await self._meter.charge(worker.grants.pop(), None)
         if name not in self._unfit:
             self._managers.pop(address, None)  # if only the connection broke, it is met again
 
@@ -206,18 +219,25 @@ class WorkerPool:
             raise ConfigError("cannot be reached from here; run clawloop on the cluster's network") from None
         return comm
 
-    async def _admit(self, role: str) -> None:
+    async def _admit(self, worker: RemoteWorker, demand: Demand) -> Grant:
         if self._closing:  # the result is written, and must count every call
             raise RunStopped("the run has ended")
-        await self._metered(self._meter.admit(role))
+        grant = await self._metered(self._meter.admit(demand))
+        if worker.channel.closed:  # it was lost while this call waited
+            await self._meter.charge(grant, Usage(calls=-1))
+            raise ChannelClosed
+        worker.grants.add(grant)
+        return grant
 
-    async def _charge(self, role: str, usage: Usage) -> None:
-        await self._metered(self._meter.charge(role, usage))
+    async def _charge(self, worker: RemoteWorker, grant: Grant, usage: Usage | None) -> None:
+        if grant in worker.grants:
+            worker.grants.remove(grant)
+            await self._metered(self._meter.charge(grant, usage))
 
-    async def _metered(self, journalling: Awaitable[None]) -> None:
+    async def _metered(self, journalling: Awaitable[T]) -> T:
         """A full disk here comes back from the worker that met it, which is not to blame."""
         try:
-            await journalling
+            return await journalling
         except RunFailed as failure:
             self._meter_failure = failure
             raise
