@@ -46,6 +46,7 @@ def test_live_weights_are_gated_served_and_rolled_back(model_server, tmp_path, m
         for step in range(12):
             server.complain(16, f"Q{step}")
             assert server.step()["status"] == "ok"
+            server.call("/v1/admin/approve", {})
             if weights := clawloop.load("live").weights:
                 break
         assert Path(weights, "adapter_model.safetensors").is_file()
