@@ -1,6 +1,6 @@
 """The chat routes of `serve`: apply the current policy, get the model's reply, and record the turn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -16,7 +16,7 @@ from clawloop.proxy.connection import Connection
 from clawloop.proxy.histories import Histories
 from clawloop.proxy.routes import model_routes
 from clawloop.proxy.server import Route
-from clawloop.proxy.wire import ApiError, as_api_error, body_of, completion_of, parse_object, request_of
+from clawloop.proxy.wire import ApiError, as_api_error, body_of, completion_of, request_of
 from clawloop.runs.versions import label_of
 from clawloop.serve.directory import ServeDirectory
 from clawloop.serve.metrics import ServerMetrics
@@ -45,22 +45,18 @@ class LiveChat:
         self._upstreams = {role: Upstream(connection) for role, connection in self.connections.items()}
 
     def routes(self, keys: Sequence[str]) -> list[Route]:
-        routes = model_routes(self, self.clients["task"].config.model, keys, Histories(self.recorder.history))
-        return [self._counted(route) if route.path == "/v1/embeddings" else route for route in routes]
+        name, histories = self.clients["task"].config.model, Histories(self.recorder.history)
+        return model_routes(self, name, keys, histories, self._embed)
 
-    def _counted(self, route: Route) -> Route:
-        """Add embeddings to the metrics. They are no turn of a conversation, so they are not recorded."""
-
-        async def embeddings(request: web.Request) -> web.StreamResponse:
-            turn = LiveTurn(
-                parse_object(await request.read()), version=self.directory.versions.current.number
-            )
-            with self.metrics.request("embeddings", turn):
-                response = await route.handler(request)
-                turn.reply, turn.usage = {"role": "assistant"}, _usage_in(response)
-                return response
-
-        return route._replace(handler=embeddings)
+    async def _embed(self, body: Json, forward: Callable[[], Awaitable[web.Response]]) -> web.Response:
+        """Count embeddings in the metrics. They are no turn of a conversation, so they are not recorded."""
+        turn = LiveTurn(body, version=self.directory.versions.current.number)
+        with self.metrics.request("embeddings", turn):
+            response = await forward()
+            answer = json_or(response.body, None) if isinstance(response.body, bytes) else None
+            turn.reply = {"role": "assistant"}
+            turn.usage = answer.get("usage") if isinstance(answer, dict) else None
+            return response
 
     def with_policy(self, body: Json) -> Json:
         return body_of(self._applied(self.directory.versions.current.policy.student, body), body)
@@ -115,12 +111,6 @@ class LiveChat:
             recording.fail(str(error))
             raise as_api_error(error) from None
         return await recording.complete(completion_of(reply, body.get("model", client.config.model)))
-
-
-def _usage_in(response: web.StreamResponse) -> Json | None:
-    body = response.body if isinstance(response, web.Response) else None
-    answer = json_or(body, None) if isinstance(body, bytes) else None
-    return answer.get("usage") if isinstance(answer, dict) else None
 
 
 def _id_prefix(exchange: ChatExchange) -> str:
