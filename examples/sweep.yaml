@@ -5,7 +5,7 @@ env_config: {difficulty: word_problems, num_tasks: 200}
 llm_clients:
   task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY
 n_iterations: 3
-budget: {max_calls: 1500}   # for each run
+budget: {max_calls: 102000}   # for the whole sweep: 1,500 for each of its 64 runs, and the winner's 4
 
 sweep:
   space:

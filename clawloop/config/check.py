@@ -1,18 +1,24 @@
 """Validating a config draft, and reporting every problem with its key and remedy."""
 
 import copy
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from clawloop.config.draft import Draft, KeyPath, dotted, map_strings
-from clawloop.config.fields import PLANNED
+from clawloop.config.draft import Draft, dotted, escape
+from clawloop.config.fields import MAY_CHANGE, PLANNED, Reference, References, Section
 from clawloop.config.secrets import is_secret
+from clawloop.config.tree import KeyPath, map_strings, value_at
 from clawloop.core.errors import did_you_mean
+from clawloop.core.hiding import hidden, without_passwords
 from clawloop.core.messages import shorten
 
 M = TypeVar("M", bound=BaseModel)
@@ -47,7 +53,7 @@ def check(model: type[M], data: Any, draft: Draft, at: KeyPath = ()) -> M | None
 
     map_strings(data, check_text, at)
     try:
-        return model.model_validate(data, context=draft.origin)
+        return _with_references(model.model_validate(data, context=draft.origin), draft, at)
     except ValidationError as failure:
         errors = failure.errors(include_url=False)
     rest = copy.deepcopy(data)
@@ -55,12 +61,54 @@ def check(model: type[M], data: Any, draft: Draft, at: KeyPath = ()) -> M | None
         key = (*at, *(path := _path_in(data, error)))
         if key not in draft.faulty or error["type"] == "value_error":  # a union has one error per member
             draft.faulty.add(key)
-            problem = _explain(error, model, path, key in draft.from_variables)
+            problem = _explain(error, model, path, draft.references.get(key))
             draft.problems.append(f"{dotted(key) or 'config'}: {problem}")
         _remove(rest, path)
     with suppress(ValidationError):
         return model.model_validate(rest, context=draft.origin)
     return None
+
+
+def _with_references(valid: M, draft: Draft, at: KeyPath) -> M:
+    """Note what validation made of each value from the environment, to know it again when it is stored."""
+    data = as_data(valid) if draft.references else None
+    for key, reference in draft.references.items():
+        if key[: len(at)] == at:
+            path, text = key[len(at) :], reference.text
+            value = value_at(data, path, reference.value)
+            folder = _anchoring_folder(reference.value, value, draft)
+            is_fixed = not folder and not any(map(may_change, _fields_on(type(valid), path)))
+            text = escape(os.path.join(folder, "")) + text if folder else text  # noqa: PTH118
+            checksum = reference.checksum if is_fixed else None
+            draft.references[key] = replace(reference, text=text, value=value, checksum=checksum)
+    if isinstance(valid, Section) and not at:
+        valid._references = References(draft.references)
+    return valid
+
+
+def _anchoring_folder(given: object, valid: object, draft: Draft) -> str | None:
+    """Return the folder that validation put before a relative path, if it did."""
+    if not isinstance(given, str) or os.path.isabs(given):  # noqa: PTH117
+        return None
+    folders = [*([draft.origin.folder] if draft.origin else []), Path.cwd()]
+    return next((str(folder) for folder in folders if os.path.normpath(folder / given) == valid), None)
+
+
+def references_of(config: Section) -> dict[KeyPath, Reference]:
+    """Return the references of a config whose values have not been changed since they were read."""
+    if not (references := config._references.by_key):
+        return {}
+    data = as_data(config)
+    return {key: each for key, each in references.items() if value_at(data, key, ...) == each.value}
+
+
+def as_draft(config: Section) -> Draft:
+    """Return a config as a draft, to check it again."""
+    return Draft(as_data(config), references=references_of(config))
+
+
+def may_change(field: FieldInfo) -> bool:
+    return MAY_CHANGE in (*field.metadata, *nested_types(field.annotation))
 
 
 def as_data(value: Any) -> Any:
@@ -92,8 +140,9 @@ def _remove(data: Any, path: KeyPath) -> None:
         del data[path[-1]]
 
 
-def _explain(error: ErrorDetails, model: type[BaseModel], path: KeyPath, from_variable: bool) -> str:
+def _explain(error: ErrorDetails, model: type[BaseModel], path: KeyPath, reference: Reference | None) -> str:
     kind, value, context = error["type"], error["input"], error.get("ctx", {})
+    shown = f"the value of {without_passwords(reference.text)}" if reference else _show(value)
     if kind == "missing":
         return "is required; add it"
     if kind in ("extra_forbidden", "invalid_key"):
@@ -105,15 +154,15 @@ def _explain(error: ErrorDetails, model: type[BaseModel], path: KeyPath, from_va
         literals = [option for option in _types_at(model, path) if get_origin(option) is Literal]
         choices = [str(choice) for literal in literals for choice in get_args(literal)]
         hint = did_you_mean(value, choices or _quoted(context["expected"]))
-        return f"{_show(value)} is not a choice; {hint}"
+        return f"{shown} is not a choice; {hint}"
     if kind == "string_too_short":
         return "must not be empty"
-    problem = error["msg"].removeprefix("Value error, ")
+    problem = hidden(error["msg"].removeprefix("Value error, "))
     if path and is_secret(path[-1]):
         return "must be text, best as ${oc.env:NAME}"
     if kind in _EXPECTED:
-        problem = f"must be {_EXPECTED[kind].format(**context)}, not {_show(value)}"
-    if from_variable and isinstance(value, str) and (kind in _EXPECTED or value[:1].isdigit()):
+        problem = f"must be {_EXPECTED[kind].format(**context)}, not {shown}"
+    if reference and isinstance(value, str) and (kind in _EXPECTED or value[:1].isdigit()):
         problem += "; a variable is text until it is decoded: write ${oc.decode:${oc.env:NAME}}"
     return problem
 
@@ -135,6 +184,12 @@ def nested_types(annotation: Any) -> Iterator[Any]:
     yield annotation
     for argument in get_args(annotation):
         yield from nested_types(argument)
+
+
+def _fields_on(model: type[BaseModel], path: KeyPath) -> Iterator[FieldInfo]:
+    for depth, key in enumerate(path):
+        owners = _types_at(model, path[:depth])
+        yield from (owner.model_fields[key] for owner in owners if key in getattr(owner, "model_fields", ()))
 
 
 def _types_at(model: type[BaseModel], path: KeyPath) -> list[Any]:

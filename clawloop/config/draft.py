@@ -1,7 +1,7 @@
 """A config before it is checked: file and overrides merged, and `${…}` resolved by omegaconf."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,29 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from clawloop.config.document import parse_yaml, read_document
-from clawloop.config.fields import Origin
-from clawloop.config.models import MODELS
+from clawloop.config.fields import Origin, Reference
+from clawloop.config.references import PAST_LIMIT, Resolver, TooLarge
 from clawloop.config.secrets import is_secret
+from clawloop.config.tree import KeyPath as KeyPath
+from clawloop.config.tree import map_leaves as map_leaves
+from clawloop.config.tree import map_strings, value_at
+from clawloop.core.digest import digest
+from clawloop.core.errors import ConfigError
+from clawloop.core.hiding import without_passwords
 from clawloop.core.imports import make_importable
 
-KeyPath = tuple[str | int, ...]
 Override = str | tuple[str, Any]
 Overrides = Sequence[Override] | Mapping[str, Any]
 """Texts like `a.b=3`, or dotted keys with their values, which may be objects of Python's."""
+
+CHECKSUMS = "$checksums"
+"""The key of a stored config that tells, for each `${oc.env:…}`, whether its value is still the same."""
 
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
 _OVERRIDE = re.compile(r"\+{0,2}([\w-]+(?:\.[\w-]+|\[\d+\])*)=(.*)", re.DOTALL)
 _UNSET_VARIABLE = re.compile(r"Environment variable '(\w+)' not found")
 _HOW_TO_ESCAPE = r"to keep it as text, put a backslash first: \{0} (in double quotes, \\{0})"
-
-OmegaConf.register_resolver("clawloop.model", lambda name: MODELS[name], replace=True)
+_CHANGED = "has another value than when this run began; restore the variable, or override this key"
 
 
 @dataclass
@@ -35,7 +42,8 @@ class Draft:
     problems: list[str] = field(default_factory=list)
     faulty: set[KeyPath] = field(default_factory=set)
     """Keys whose problem is already listed."""
-    from_variables: set[KeyPath] = field(default_factory=set)
+    references: dict[KeyPath, Reference] = field(default_factory=dict)
+    """The keys whose values came from the environment."""
 
 
 def dotted(path: Sequence[object]) -> str:
@@ -45,18 +53,6 @@ def dotted(path: Sequence[object]) -> str:
 def escape(text: str) -> str:
     """`text` in the form that omegaconf resolves back to it."""
     return _INTERPOLATION.sub(lambda found: found[1] * 2 + r"\${", text)
-
-
-def map_leaves(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
-    if isinstance(value, dict):
-        return {key: map_leaves(item, change, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_leaves(item, change, (*path, index)) for index, item in enumerate(value)]
-    return change(path, value)
-
-
-def map_strings(value: Any, change: Callable[[KeyPath, str], Any], path: KeyPath = ()) -> Any:
-    return map_leaves(value, lambda at, leaf: change(at, leaf) if isinstance(leaf, str) else leaf, path)
 
 
 def listed(overrides: Overrides) -> list[Override]:
@@ -143,25 +139,36 @@ def resolve_draft(draft: Draft) -> Draft:
     def resolve(path: KeyPath, text: str) -> Any:
         if "${" not in text or path in draft.faulty:
             return text
-        if text.startswith("${oc.env"):
-            draft.from_variables.add(path)
         try:
-            node: Any = tree
-            for key in path:
-                node = node[key]
-            return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+            value = resolver.resolve(path)
         except (OmegaConfBaseException, RecursionError) as error:
             fail(path, _explain(text, error))
             return text
+        except TooLarge:
+            raise ConfigError(f"{dotted(path)}: {PAST_LIMIT}") from None
+        for key, written in resolver.references(path).items():
+            checksum = _checksum(part := value_at(value, key[len(path) :]))
+            is_overridden = draft.origin and text in draft.origin.overridden
+            if value_at(stored, (written,), checksum) != checksum and not is_overridden:
+                fail(path, f"{written} {_CHANGED}")
+                return text
+            draft.references[key] = Reference(written, part, checksum)
+        return value
 
+    stored = draft.data.pop(CHECKSUMS, {})
     prepared = map_strings(draft.data, prepare)
     try:
-        tree = OmegaConf.create(prepared, flags={"allow_objects": True})
+        resolver = Resolver(prepared)
     except OmegaConfBaseException as error:
         fail((str(error.full_key or "config"),), f"{str(error).splitlines()[0]}; use plain keys and values")
     else:
         draft.data = map_strings(draft.data, resolve)
     return draft
+
+
+def _checksum(value: object) -> str:
+    """Return a hash too short to give a value away. A URL's password is no part, so it may be changed."""
+    return digest(without_passwords(str(value)))[:4]
 
 
 def _explain(text: str, error: Exception) -> str:

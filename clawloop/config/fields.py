@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -13,15 +13,34 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationInfo,
     WrapValidator,
 )
 
+from clawloop.config.tree import KeyPath
 from clawloop.core.files import expand_home
 from clawloop.core.imports import FunctionReference
 
 PLANNED = "planned"
-"""Marks a key that, left unset beside a budget, is planned from that budget. It is then stored unset."""
+"""Marks a key that the run decides if it is left unset, as from its budget. It is then stored unset."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """How a value that came from the environment was written. It is stored in place of that value."""
+
+    text: str
+    value: Any = field(repr=False)
+    checksum: str | None
+    """Of the value, if a run's results depend on it."""
+
+
+@dataclass(frozen=True)
+class References:
+    """A config's references, by key. Two configs with the same values are equal, whatever these are."""
+
+    by_key: dict[KeyPath, Reference] = field(default_factory=dict, compare=False)
 
 
 class Section(BaseModel):
@@ -36,6 +55,7 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+    _references: References = PrivateAttr(default_factory=References)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from clawloop.config.tree import map_strings
 from clawloop.core.errors import ConfigError
+from clawloop.core.hiding import hide_variable, without_passwords
 
 MARK = "[redacted]"
 SHORTEST_SECRET = 6
@@ -37,6 +39,7 @@ def reveal(secret: SecretStr, key: str) -> str:
 
     def read(reference: re.Match[str]) -> str:
         name, default = reference.groups()
+        hide_variable(name)
         if (value := os.environ.get(name, default and default.strip("'\""))) is None:
             raise ConfigError(f"{key}: the variable {name} is not set; export {name}=…")
         return "" if value == "null" else value
@@ -92,3 +95,8 @@ def _as_secret(value: object, key: object) -> SecretStr | None:
     if isinstance(value, str) and is_secret(key, value):
         return SecretStr(value)
     return value if isinstance(value, SecretStr) else None
+
+
+def without_url_passwords(data: Any) -> Any:
+    """Return a copy with no password in a URL. The agent's prompt is no setting, and stays word for word."""
+    return map_strings(data, lambda path, text: text if "system_prompt" in path else without_passwords(text))

@@ -7,10 +7,12 @@ import yaml
 from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
-from clawloop.config.check import as_data, nested_types
-from clawloop.config.draft import dotted, escape
-from clawloop.config.fields import MAY_CHANGE
-from clawloop.config.secrets import is_secret, without_secrets
+from clawloop.config.check import as_data, may_change, references_of
+from clawloop.config.draft import CHECKSUMS, dotted, escape
+from clawloop.config.fields import Section
+from clawloop.config.secrets import is_secret, without_secrets, without_url_passwords
+from clawloop.config.tree import map_strings, with_values
+from clawloop.core.hiding import without_passwords
 
 
 class _Dumper(yaml.SafeDumper):
@@ -29,16 +31,35 @@ _Dumper.add_representer(
 )
 
 
-def to_yaml(config: BaseModel) -> str:
-    """Every setting, defaults included. A secret stays the `${oc.env:…}` it came from, or is left out."""
-    return yaml.dump(
-        _storable(as_data(config)), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30
-    )
+def as_stored(config: Section) -> dict[str, Any]:
+    """Return every setting, defaults included, with what came from the environment as its `${oc.env:…}`.
+
+    A secret that was written out is left out, and so is the password of a URL.
+    """
+    written = {key: reference.text for key, reference in references_of(config).items()}
+    stored: dict[str, Any] = without_url_passwords(with_values(_storable(as_data(config)), written))
+    return stored
+
+
+def to_yaml(config: Section, *, pinned: bool = True) -> str:
+    """Return `as_stored` as YAML. If `pinned`, it is refused once a variable that matters has changed."""
+    data = as_stored(config)
+    checksums = {
+        without_passwords(reference.text): reference.checksum
+        for key, reference in references_of(config).items()
+        if reference.checksum and key[:2] != ("llm_clients", "reflector")  # it only proposes
+    }
+    if checksums and pinned and "env_type" in data:  # a server compares with no earlier results
+        data[CHECKSUMS] = checksums
+    quoted = map_strings(data, lambda path, text: text if is_secret(path[-1], text) else _Quoted(text))
+    return yaml.dump(quoted, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
 
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     """Each value, with its dotted key."""
     for key, value in settings.items():
+        if key == CHECKSUMS:
+            continue
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}.")
         else:
@@ -57,7 +78,7 @@ def _as_yaml(value: Any) -> Any:
             return sorted(map(_storable, value))
         case None | bool() | int() | float():
             return value
-    return _Quoted(escape(str(getattr(value, "value", value))))
+    return escape(str(getattr(value, "value", value)))
 
 
 def fixed_settings(value: Any) -> Any:
@@ -72,11 +93,7 @@ def fixed_settings(value: Any) -> Any:
 
 def _counts(field: FieldInfo, value: object) -> bool:
     """A newer field is left out while it is empty, so that stored digests stay valid."""
-    return not (_may_change(field) or (field.exclude_if and field.exclude_if(value)))
-
-
-def _may_change(field: FieldInfo) -> bool:
-    return MAY_CHANGE in (*field.metadata, *nested_types(field.annotation))
+    return not (may_change(field) or (field.exclude_if and field.exclude_if(value)))
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: bool = False) -> Iterator[str]:
@@ -85,12 +102,12 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: b
         return
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):
         for name, field in type(new).model_fields.items():
-            if everything or not _may_change(field):
+            if everything or not may_change(field):
                 yield from differences(
                     getattr(old, name, None), getattr(new, name), (*path, name), everything=everything
                 )
     elif isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from differences(old.get(key), new.get(key), (*path, key), everything=everything)
-    elif _storable(old) != _storable(new):
+    elif without_url_passwords(_storable(old)) != without_url_passwords(_storable(new)):
         yield dotted(path)

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from clawloop.config.fields import MAY_CHANGE, PositiveInt, Section
-from clawloop.config.secrets import is_secret, without_secrets
+from clawloop.config.secrets import is_secret, without_secrets, without_url_passwords
 
 MAX_TRIALS = 10_000
 NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -96,9 +96,14 @@ def size_of(dimension: Dimension) -> float:
     return dimension.size if isinstance(dimension, Range) else len(dimension)
 
 
+def shareable(value: Any) -> Any:
+    """Return a copy that a study may store: with no key written out, and no password in a URL."""
+    return without_url_passwords(without_secrets(value))
+
+
 def label_of(value: JsonValue) -> str:
     """A value as a study stores it."""
-    return json.dumps(without_secrets(value), sort_keys=True, ensure_ascii=False)
+    return json.dumps(shareable(value), sort_keys=True, ensure_ascii=False)
 
 
 class SweepConfig(Section):

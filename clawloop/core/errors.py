@@ -5,6 +5,8 @@ import importlib.util
 import json
 from collections.abc import Iterable
 
+from clawloop.core.hiding import hidden
+
 
 class ClawloopError(Exception):
     """An error whose message is all that the user needs: it is shown without a traceback."""
@@ -44,8 +46,8 @@ class BudgetExhausted(RunStopped):
 
 
 def describe(error: BaseException) -> str:
-    """One line for a person; our own messages need no class name."""
-    return str(error) if isinstance(error, ClawloopError) else f"{type(error).__name__}: {error}"
+    """Return one line for a person, fit to be stored. Our own messages need no class name."""
+    return hidden(str(error) if isinstance(error, ClawloopError) else f"{type(error).__name__}: {error}")
 
 
 def did_you_mean(name: object, valid: Iterable[str]) -> str:
@@ -68,7 +70,7 @@ def install_command(extra: str) -> str:
     """
     from importlib.metadata import distributions  # slow to import
 
-    installed = next(distributions(name="clawloop"), None)
+    installed = next(iter(distributions(name="clawloop")), None)
     match json.loads((installed and installed.read_text("direct_url.json")) or "{}"):
         case {"url": url, "dir_info": {"editable": True}}:
             return f'pip install --editable "{url}[{extra}]"'

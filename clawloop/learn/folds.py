@@ -9,6 +9,7 @@ from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
 from clawloop.core.episode import Usage
 from clawloop.core.events import Event, Notice
+from clawloop.core.files import make_private_folder
 from clawloop.data.splits import Splits, clusters_of
 from clawloop.learn.budget import Budget
 from clawloop.learn.experience import Experience
@@ -48,7 +49,8 @@ async def cross_validate(
         own_budget = replace(budget, baseline=baseline.on(fold["test"]), held_back=held_back)
         own = replace(experience, budget=own_budget, train=fold["train"], val=fold["val"])
         name = f"Fold {number} of {len(folds)}"
-        with claim(fold_path(state.run.path, number), resume=True) as run:
+        make_private_folder((path := fold_path(state.run.path, number)).parent)
+        with claim(path, resume=True) as run:
             policy = await _learn_fold(plan, make_learners, own, state, run, fold, name)
         before, after = baseline.on(fold["test"]).score, (await test.play_final(policy, fold["test"])).score
         if before.reward is not None and after.reward is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 
+from clawloop.config.budget import BudgetConfig
 from clawloop.config.check import nested_types
 from clawloop.config.fields import anchor
 from clawloop.config.stored import differences
@@ -15,9 +16,10 @@ from clawloop.launch.resume import changed_keys
 from clawloop.launch.validation import Setup
 from clawloop.runs.directory import PLAYBOOK, is_run
 from clawloop.sweep.definition import Definition
+from clawloop.sweep.spending import as_budget, caps_of
 
 
-def refuse_changes(earlier: Definition, now: Definition) -> None:
+def refuse_changes(earlier: Definition, now: Definition, *, has_runs: bool = True) -> None:
     keys = list(differences(earlier.settings, now.settings, ("sweep",)))
     if list(earlier.settings.space) != list(now.settings.space):
         keys.append("sweep.space")
@@ -27,8 +29,18 @@ def refuse_changes(earlier: Definition, now: Definition) -> None:
         old, new = (each.setup(now.probes()[0], run) for each in (earlier, now))
         keys += changed_keys(old, new)
         # A single run may be given more of these, but then trials could not be compared.
-        keys += [k for k in ("n_iterations", "budget") if getattr(old.config, k) != getattr(new.config, k)]
+        keys += ["n_iterations"] * (old.config.n_iterations != new.config.n_iterations)
+        may_set_budget = earlier.budget is not None and not (has_runs and caps_of(earlier.budget))
+        keys += ["budget"] * (old.config.budget != new.config.budget and not may_set_budget)
     _refuse(keys, "another value")
+
+
+def keep_shares(earlier: Definition, now: Definition) -> None:
+    """Give later runs the caps that the earlier ones had. A larger budget then pays for more of them."""
+    if earlier.budget is None:
+        now.budget, now.share = None, BudgetConfig()
+    else:
+        now.share = as_budget(caps_of(now.share) | caps_of(earlier.share))
 
 
 def refuse_edits(expected: Mapping[str, str], found: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """Optuna's storage on SQLite or PostgreSQL, with several of its calls made one transaction."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, Operationa
 from sqlalchemy.orm import Session
 
 from clawloop.core.errors import ClawloopError, ConfigError, RunFailed
-from clawloop.core.files import expand_home
+from clawloop.core.files import PRIVATE_FILE, expand_home, open_private
 
 LOCK_SECONDS = 60
 
@@ -62,7 +63,9 @@ class Database:
                 if self._file and not (self._create or self._file.is_file()):
                     raise ConfigError(f"--storage: {self._file}: no such file; run `clawloop sweep` first")
                 if self._file and exclusive:
-                    stack.enter_context(FileLock(f"{self._file}.lock", timeout=LOCK_SECONDS))
+                    stack.enter_context(FileLock(f"{self._file}.lock", LOCK_SECONDS, mode=PRIVATE_FILE))
+                    if not self._file.exists():
+                        os.close(open_private(self._file, os.O_CREAT | os.O_WRONLY))
                 connection = stack.enter_context(self._engine.begin())
                 if not self._file and exclusive:
                     connection.exec_driver_sql(  # a frozen worker must not keep the lock

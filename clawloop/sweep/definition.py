@@ -10,29 +10,33 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, JsonValue
 
-from clawloop.config.check import as_data, check
+from clawloop.config.budget import BudgetConfig
+from clawloop.config.check import as_data, check, references_of
 from clawloop.config.draft import (
     Draft,
-    KeyPath,
     apply_override,
     dotted,
     escape,
-    map_strings,
     read_unresolved,
     resolve_draft,
 )
 from clawloop.config.fields import Origin
-from clawloop.config.secrets import env_reference, is_secret, secrets_in, without_secrets
-from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, size_of
+from clawloop.config.secrets import env_reference, is_secret, secrets_in, without_url_passwords
+from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, shareable, size_of
+from clawloop.config.tree import KeyPath, leaves, map_strings, with_values
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
+from clawloop.core.hiding import without_passwords
 from clawloop.core.imports import make_importable
 from clawloop.launch.validation import Setup, check_draft
 from clawloop.runs.result import Stored
 from clawloop.runs.writer import RUNS_FOLDER
 from clawloop.sweep.records import FORMAT, Params, describe_params
+from clawloop.sweep.spending import caps_of, share_of
 
 MAX_PROBLEMS = 20
+
+_SPACE = ("sweep", "space")
 
 
 class Run(NamedTuple):
@@ -59,6 +63,17 @@ class Definition(Stored):
     seed: int
     inputs: dict[str, str] = Field(default_factory=dict)
     """Digests of the input files, as the study's trials found them."""
+    references: list[str] = Field(default_factory=list)
+    """The choices in the space that are a `${…}`, for each worker to resolve. Any other text is literal."""
+    budget: BudgetConfig | None = None
+    """For the whole sweep. A study of the first release has none: its config's budget is each run's."""
+    share: BudgetConfig = Field(default_factory=BudgetConfig)
+    """Of the budget, for each run."""
+
+    @property
+    def shares(self) -> int:
+        """One for each run of each trial, and of the winner's test."""
+        return (self.settings.trials + 1) * len(self.runs)
 
     @property
     def runs(self) -> list[Run]:
@@ -74,10 +89,14 @@ class Definition(Stored):
     def literal_keys(self) -> list[str]:
         """Config keys with a literal secret, which is not stored and so is unknown to other workers."""
         found = [*map(secrets_in, self.documents.values()), secrets_in(as_data(self.settings.space))]
-        return sorted({dotted(path) for some in found for path, key in some if not env_reference(key)})
+        keys = {dotted(path) for some in found for path, key in some if not env_reference(key)}
+        for settings in (*self.documents.values(), as_data(self.settings.space)):
+            stored = dict(leaves(without_url_passwords(settings)))
+            keys |= {dotted(path) for path, leaf in leaves(settings) if stored[path] != leaf}
+        return sorted(keys)
 
     def stored(self) -> dict[str, Any]:
-        data: dict[str, Any] = without_secrets(self.model_dump(mode="json"))
+        data: dict[str, Any] = shareable(self.model_dump(mode="json"))
         return data
 
     def setup(self, params: Params, run: Run) -> Setup:
@@ -86,13 +105,16 @@ class Definition(Stored):
         document = copy.deepcopy(self.documents[run.environment]) | {"seed": run.seed}
         draft = Draft(document, Origin(folder, frozenset(self.overridden)))
         for key in sorted(params, key=lambda key: key.count(".")):
-            _set(draft, key, map_strings(self._with_secrets(key, params[key]), _as_text, (key,)))
+            _set(draft, key, map_strings(self._with_secrets(key, params[key]), self._as_text, (key,)))
         setup = check_draft(resolve_draft(draft))
         if not setup.config.splits.has_test:
             key, remedy = ("folds", "remove it") if setup.config.splits.folds else ("test", "raise it")
             raise ConfigError(f"splits.{key}: a sweep needs test tasks that no trial has seen; {remedy}")
         if setup.config.splits.seed is None:  # or one seed's val would hold another's test tasks
             setup.config.splits.seed = self.seed
+        for name, cap in caps_of(self.budget).items() if self.budget else ():
+            if getattr(setup.config.budget, name) == cap:  # else the space or the environment caps this run
+                setattr(setup.config.budget, name, getattr(self.share, name))
         return setup
 
     def grid_point(self, number: int) -> Params:
@@ -100,13 +122,13 @@ class Definition(Stored):
         point: Params = {}
         for key, dimension in reversed(self.settings.space.items()):
             number, index = divmod(number, int(size_of(dimension)))
-            point[key] = without_secrets(dimension[index])
+            point[key] = shareable(dimension[index])
         return dict(reversed(point.items()))
 
     def probes(self) -> list[Params]:
         """Points that together cover every choice and both ends of every range."""
         values = {
-            key: without_secrets(dimension.ends if isinstance(dimension, Range) else dimension)
+            key: shareable(dimension.ends if isinstance(dimension, Range) else dimension)
             for key, dimension in self.settings.space.items()
         }
         first = {key: options[0] for key, options in values.items()}
@@ -114,9 +136,14 @@ class Definition(Stored):
 
     def _with_secrets(self, key: str, value: JsonValue) -> JsonValue:
         choices = self.settings.space[key]
-        if isinstance(choices, Range) or not isinstance(value, dict | list):
+        if isinstance(choices, Range):
             return value
         return next(choice for choice in choices if label_of(choice) == label_of(value))
+
+    def _as_text(self, path: KeyPath, text: str) -> str:
+        """Escape a value of the space, which is already resolved unless it reads the environment."""
+        is_reference = is_secret(path[-1], text) or without_passwords(text) in self.references
+        return text if is_reference else escape(text)
 
 
 def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None = None) -> Definition:
@@ -130,6 +157,7 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
     base = {key: value for key, value in raw.data.items() if key not in ("sweep", "output_dir")}
     changes = _environments(raw.data, config.sweep.environments) or {_as_name(config.env_type): {}}
     home = config.output_dir or RUNS_FOLDER / f"sweep-{name}"
+    written = {key[2:]: each.text for key, each in references_of(config).items() if key[:2] == _SPACE}
     definition = Definition(
         id=secrets.token_hex(3),
         name=name,
@@ -139,12 +167,16 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
         documents={label: _changed(base, change) for label, change in changes.items()},
         settings=config.sweep.model_copy(
             update={
+                "space": with_values(config.sweep.space, written),
                 "environments": {label: {} for label in changes},
                 "seeds": config.sweep.seeds or [config.seed],
             }
         ),
         seed=config.seed,
+        references=[*map(without_passwords, written.values())],
+        budget=config.budget,
     )
+    definition.share = share_of(config.budget, definition.shares)
     _refuse_bad_points(definition, definition.probes())
     _widen_to_floats(definition)
     if definition.settings.sampler == "grid":
@@ -208,11 +240,6 @@ def _changed(document: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any
 
 def _set(draft: Draft, key: str, value: JsonValue) -> None:
     apply_override(draft, f"{key}={json.dumps(value, ensure_ascii=False)}")
-
-
-def _as_text(path: KeyPath, text: str) -> str:
-    """Escape a value of the space, which is already resolved unless it is a secret."""
-    return text if is_secret(path[-1], text) else escape(text)
 
 
 def _strings_in(data: dict[str, Any]) -> set[str]:

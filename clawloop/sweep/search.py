@@ -7,19 +7,23 @@ from pathlib import Path
 
 from clawloop.config.stored import to_yaml
 from clawloop.core.concurrency import in_thread
-from clawloop.core.errors import require_extra
+from clawloop.core.errors import ConfigError, require_extra
 from clawloop.core.events import Listener, Notice
-from clawloop.core.files import write_atomically, writing
+from clawloop.core.files import check_replaceable, make_private_folder, write_atomically, writing
 from clawloop.core.imports import module_folders
 from clawloop.core.messages import counted
 from clawloop.launch.dry_run import uses_mocks
 from clawloop.sweep.changes import input_digests
 from clawloop.sweep.definition import Definition
 from clawloop.sweep.records import StudyState, SweepResult, Trial, ranked, winner_of
+from clawloop.sweep.spending import caps_of
 from clawloop.sweep.training import check_machine, score_run
 
 STUDY = "study.db"
 RESULT = "sweep.json"
+
+_SIGNS = (b"\n    dry_run_role: ", b"\noutput_dir: null\n", b"\nsweep: null\n")
+"""A winning config that any release wrote spells out these defaults, as no person would."""
 
 
 def require_optuna() -> None:
@@ -42,13 +46,14 @@ async def sweep_into(
     from clawloop.sweep.study import Study
     from clawloop.sweep.worker import Worker
 
+    _check_outputs(definition)
     result.dry_run = uses_mocks(definition.setup(definition.probes()[0], definition.runs[0]))
     with closing(Database(storage or Path(definition.home, STUDY), create=True)) as database:
         if workers:
             await check_machine(definition)
         definition.inputs = await in_thread(input_digests, definition)
         with writing(home := Path(definition.home)):
-            home.mkdir(parents=True, exist_ok=True)  # noqa: ASYNC240
+            make_private_folder(home)
         study = Study(database, definition.name)
         await in_thread(study.create, definition, resume, retry_failed)
         join = shlex.join(["clawloop", "worker", "--storage", str(database), "--study", definition.name])
@@ -77,7 +82,7 @@ async def dry_run_into(result: SweepResult, definition: Definition, emit: Listen
     async def run(trial: Trial, listener: Listener = lambda event: None) -> Trial:
         emit(Notice(trial.describe_start()))
         for each in definition.first_runs:
-            trial.runs.append(await score_run(definition, trial, each, listener, dry_run=True))
+            trial.runs.append(await score_run(definition, trial, each, listener, None))
         return trial
 
     first, *others = definition.probes()
@@ -91,9 +96,11 @@ def _plan(definition: Definition) -> str:
     settings, runs = definition.settings, len(definition.runs)
     is_cut = settings.sampler == "grid" and settings.trials < settings.size
     how = f"the first of a grid of {settings.size:,}" if is_cut else settings.sampler
+    caps = ", ".join(f"{name} {cap:,.10g}" for name, cap in caps_of(definition.share).items())
+    budget = f" The budget is for the whole sweep, and each run gets {caps}." * bool(caps)
     return (
         f"Sweep: {settings.trials:,} trials ({how}) of {counted(runs, 'run')} each, ranked on val; "
-        "then the winner's test. The budget is for each run, and doubled for the winner's."
+        f"then the winner's test.{budget}"
     )
 
 
@@ -111,15 +118,29 @@ def _fill_result(result: SweepResult, state: StudyState) -> None:
         )
 
 
+def _check_outputs(definition: Definition) -> None:
+    home = Path(definition.home)
+    check_replaceable(home / RESULT, b'"best_configs":')
+    for name in _best_names(definition):
+        check_replaceable(home / name, *_SIGNS)
+
+
+def _best_names(definition: Definition) -> list[str]:
+    return ["best.yaml", *(f"best-{run.environment}.yaml" for run in definition.first_runs[1:])]
+
+
 def _write(result: SweepResult, definition: Definition) -> None:
     home = Path(definition.home)
     if best := winner_of(result.trials):
-        for n, run in enumerate(definition.first_runs):
+        for name, run in zip(_best_names(definition), definition.first_runs, strict=True):
             config = definition.setup(best.params, run).config
-            file = home / (f"best-{run.environment}.yaml" if n else "best.yaml")
-            write_atomically(file, [text := to_yaml(config).encode()])
+            file = home / name
+            write_atomically(file, [text := to_yaml(config, pinned=False).encode()])
             if definition.folder in module_folders([config.env_type, *(config.env_config or {}).values()]):
                 # Only a config beside the user's modules finds them from any working directory.
-                write_atomically(file := Path(definition.folder, f"{definition.name}.{file.name}"), [text])
+                beside = Path(definition.folder, f"{definition.name}.{file.name}")
+                with suppress(ConfigError):  # a file of the user's stays, and the one above is named
+                    check_replaceable(beside, *_SIGNS)
+                    write_atomically(file := beside, [text])
             result.best_configs.append(str(file))
     write_atomically(home / RESULT, [result.model_dump_json(indent=2).encode(), b"\n"])

@@ -10,7 +10,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,16 +22,19 @@ from optuna.storages import RDBStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial
 
+from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import ConfigError, RunFailed, RunStopped, did_you_mean
-from clawloop.sweep.changes import refuse_changes, refuse_edits
+from clawloop.sweep.changes import keep_shares, refuse_changes, refuse_edits
 from clawloop.sweep.database import Database, DatabaseUnavailable
 from clawloop.sweep.definition import Definition
 from clawloop.sweep.records import FORMAT, StudyState, Trial, winner_of
 from clawloop.sweep.sampling import STATES, as_optuna, next_point, should_prune
+from clawloop.sweep.spending import Accounts, Amounts
 
 MISSED_BEATS = 4
 
 _RECORD = "clawloop"
+_ACCOUNTS = "clawloop_accounts"
 _BEAT = "clawloop_heartbeat"
 
 
@@ -65,10 +68,14 @@ class Study:
                         f"{self.database} already holds the study {definition.name}; add --resume to go "
                         "on, or name another with --study"
                     )
-                refuse_changes(earlier := self._read_definition(storage), definition)
+                earlier, trials = self._read_definition(storage), self._latest(storage, "val")
+                # While every trial has failed, allow the budget and the input files to be fixed.
+                has_runs = any(trial.runs or trial.state != "failed" for trial in trials)
+                if has_runs or earlier.budget is None:
+                    keep_shares(earlier, definition)
+                refuse_changes(earlier, definition, has_runs=has_runs)
                 definition.id = earlier.id
-                # While every trial has failed, allow input files to be fixed.
-                if any(trial.runs or trial.state != "failed" for trial in self._latest(storage, "val")):
+                if has_runs:
                     refuse_edits(earlier.inputs, definition.inputs)
                     definition.inputs |= earlier.inputs
             elif any(Path(definition.home).glob("trial-*")):
@@ -127,10 +134,22 @@ class Study:
         with self._transaction() as storage:
             return should_prune(self.definition, trial, self._latest(storage, "val"))
 
+    def update_accounts(self, change: Callable[[BudgetConfig, Accounts], Amounts]) -> Amounts:
+        """Call `change` with the sweep's budget and its runs' accounts, and store what it does to those."""
+        with self._transaction() as storage:
+            study = self._id(storage, "test")  # whose attributes no other transaction reads
+            accounts = {**storage.get_study_user_attrs(study).get(_ACCOUNTS, {})}
+            amounts = change(self._read_definition(storage).budget or BudgetConfig(), accounts)
+            storage.set_study_user_attr(study, _ACCOUNTS, accounts)
+            return amounts
+
     def _state(self, storage: RDBStorage) -> StudyState:
-        settings, stored = self.definition.settings, self._read_definition(storage).settings
+        settings, stored = self.definition.settings, self._read_definition(storage)
         for name in ("max_trials", "prune", "max_retries"):  # a resumed sweep may have changed them
-            setattr(settings, name, getattr(stored, name))
+            setattr(settings, name, getattr(stored.settings, name))
+        if stored.share != self.definition.share:
+            self.definition.documents, self.definition.budget = stored.documents, stored.budget
+            self.definition.share = stored.share
         self._expire_leases(storage)
         trials = self._latest(storage, "val")
         if len(trials) < settings.trials or any(map(_is_open, trials)):

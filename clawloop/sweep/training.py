@@ -1,6 +1,8 @@
 """One run of a trial: trained and scored on val, and for the winner, scored on test."""
 
+import asyncio
 import shutil
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Literal
 
@@ -8,19 +10,37 @@ from clawloop.config.budget import BudgetConfig
 from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import digest
-from clawloop.core.errors import RunFailed
+from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.events import Event, Listener, Notice, Planned
+from clawloop.core.files import make_private_folder, writing
 from clawloop.envs.registry import spec_of
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.training import train_into
+from clawloop.llm.default_budget import default_budget
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.rollout.local import open_local_engine
 from clawloop.runs.directory import RunDir, is_run
 from clawloop.runs.result import Result
 from clawloop.runs.starting import starting_playbook
+from clawloop.runs.writer import InUse, lock
 from clawloop.sweep.definition import Definition, Run
 from clawloop.sweep.records import RunScore, Trial
+from clawloop.sweep.spending import (
+    Accounts,
+    Amounts,
+    as_budget,
+    caps_of,
+    refuse_runaway,
+    reserve,
+    reserve_rest,
+    settle,
+    spent_in,
+    take_over,
+)
+
+Bank = Callable[[Callable[[BudgetConfig, Accounts], Amounts]], Awaitable[Amounts]]
+"""Applies a change to the study's accounts, in one transaction."""
 
 MAX_ERROR_SHARE = 0.2
 """Errors are left out of a score, so with more of them a config could win by failing on the hard tasks."""
@@ -49,8 +69,9 @@ async def check_machine(definition: Definition) -> None:
 
 
 async def score_run(
-    definition: Definition, trial: Trial, run: Run, emit: Listener, *, dry_run: bool = False
+    definition: Definition, trial: Trial, run: Run, emit: Listener, bank: Bank | None
 ) -> RunScore:
+    """Train and score one run within its share of the budget. With no `bank`, it is a dry run."""
     config = definition.setup(trial.params, run).config
 
     def relay(event: Event) -> None:
@@ -63,29 +84,82 @@ async def score_run(
 
     async def train(config: TrainConfig, split: Literal["val", "test"]) -> Result:
         result = Result(split=split)
-        await train_into(result, config, dry_run=dry_run, resume=not dry_run, emit=relay)
+        try:
+            await train_into(result, config, dry_run=not bank, resume=bool(bank), emit=relay)
+        except ConfigError as error:
+            raise ConfigError(*(_of_the_sweep(problem, definition) for problem in error.problems)) from error
         if result.status == "failed":
             raise RunFailed(f"{run}: {result.message}")
         return result
 
-    if dry_run:
+    if bank is None:
         return _score(run, await train(config, trial.split))
     *earlier, folder = (Path(each, str(run)) for each in trial.folders)
     config.output_dir = str(folder)
-    result = await in_thread(_copy_earlier_attempt, earlier, folder)
+    account, default = _account_of(folder), default_budget(config)
+    source = next(filter(is_run, reversed(earlier)), None)
+    is_abandoned = source is not None and not _is_held(source)  # else its worker may wake, and spend more
+    result = await in_thread(_prepare_folder, folder, source)
+    if source and is_abandoned:
+        await bank(lambda _, accounts: take_over(accounts, account, _account_of(source)))
+
+    def for_training(total: BudgetConfig, accounts: Accounts) -> Amounts:
+        if default and trial.split == "val":
+            refuse_runaway(default, accounts)
+        tests = len(definition.runs) * (trial.split == "val")
+        kept = {name: tests * cap for name, cap in caps_of(definition.share).items()}
+        return reserve(total, accounts, account, caps_of(config.budget), kept)
+
+    def for_test(total: BudgetConfig, accounts: Accounts) -> Amounts:
+        doubled = {name: 2 * cap for name, cap in caps_of(config.budget).items()}  # if it is the run's own
+        return doubled | reserve_rest(total, accounts, account, len(definition.runs) - len(trial.runs))
+
+    async def paid(config: TrainConfig, split: Literal["val", "test"]) -> Result:
+        caps = await bank(for_training if split == "val" else for_test)
+        try:
+            return await train(config.model_copy(update={"budget": as_budget(caps)}), split)
+        finally:
+            if not is_cancelled():  # the next attempt takes over the reservation
+                spent = await in_thread(spent_in, folder)
+                await bank(lambda _, accounts: settle(accounts, account, spent))
+
     if trial.split == "val":
-        return _score(run, await train(config, "val"))
+        return _score(run, await paid(config, "val"))
     if result is None or (result.split == "val" and result.status not in _FINISHED):
-        result = await train(config, "val")
-    # Test the ranked agent with no more learning. Double the budget, which training may have spent.
-    caps = {name: cap and 2 * cap for name, cap in config.budget}
-    update = {"n_iterations": result.iterations, "budget": BudgetConfig(**caps)}
-    return _score(run, await train(config.model_copy(update=update), "test"))
+        result = await paid(config, "val")
+    # The ranked agent is tested with no more learning.
+    return _score(run, await paid(config.model_copy(update={"n_iterations": result.iterations}), "test"))
 
 
-def _copy_earlier_attempt(earlier: list[Path], folder: Path) -> Result | None:
-    """Resume from an earlier attempt on this machine; from a copy, in case its worker is only paused."""
-    if (source := next(filter(is_run, reversed(earlier)), None)) is None:
+def is_cancelled() -> bool:
+    return bool((task := asyncio.current_task()) and task.cancelling())
+
+
+def _of_the_sweep(problem: str, definition: Definition) -> str:
+    """Return a run's problem with its budget in terms of the sweep's."""
+    if not (problem.startswith("budget.") and caps_of(definition.share)):
+        return problem
+    return f"{problem}. That is for one run, so the sweep needs {definition.shares:,} times as much"
+
+
+def _account_of(folder: Path) -> str:
+    return f"{folder.parent.name}/{folder.name}"
+
+
+def _is_held(folder: Path) -> bool:
+    try:
+        with lock(folder, "output_dir"):
+            return False
+    except InUse:
+        return True
+
+
+def _prepare_folder(folder: Path, source: Path | None) -> Result | None:
+    """Copy any earlier attempt on this machine to resume from, in case its worker is only paused."""
+    with writing(folder.parent):
+        make_private_folder(folder.parent.parent)
+        make_private_folder(folder.parent)
+    if source is None:
         return None
     temporary = folder.with_name(f".{folder.name}.tmp")
     shutil.copytree(source, temporary, ignore=shutil.ignore_patterns(".*"))

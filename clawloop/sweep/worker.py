@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from clawloop.config.secrets import reveal, secrets_in
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ClawloopError, ConfigError, describe
 from clawloop.core.events import Listener, Notice
+from clawloop.core.hiding import hidden
 from clawloop.core.messages import shorten
 from clawloop.llm.retry import FIRST_DELAY
 from clawloop.runs.writer import RUNS_FOLDER
@@ -20,7 +22,7 @@ from clawloop.sweep.changes import input_digests, refuse_edits
 from clawloop.sweep.database import Database, DatabaseUnavailable
 from clawloop.sweep.definition import Definition
 from clawloop.sweep.study import Lease, LeaseLost, Study
-from clawloop.sweep.training import check_machine, score_run
+from clawloop.sweep.training import check_machine, is_cancelled, score_run
 from clawloop.traces.redaction import redact, secrets_among
 
 T = TypeVar("T")
@@ -106,7 +108,7 @@ class Worker:
             await self._release(lease)
             raise
         except (LeaseLost, asyncio.CancelledError):
-            if _is_cancelled():
+            if is_cancelled():
                 await self._release(lease)
                 raise
             self._say(f"{trial.name} is dropped: it was taken for lost while this worker was silent.")
@@ -117,6 +119,7 @@ class Worker:
     async def _run(self, lease: Lease) -> None:
         """Reports each run as it ends, so that a retry need not repeat it."""
         study, trial = self._study, lease.trial
+        bank = partial(self._retrying, study.update_accounts)
         for run in study.definition.runs[len(trial.runs) :]:
             may_prune = study.definition.settings.prune and trial.runs and trial.split == "val"
             if may_prune and await self._retrying(study.should_prune, trial):
@@ -124,7 +127,7 @@ class Worker:
                 return
             refuse_edits(study.definition.inputs, await in_thread(input_digests, study.definition))
             try:
-                trial.runs.append(await score_run(study.definition, trial, run, self._emit))
+                trial.runs.append(await score_run(study.definition, trial, run, self._emit, bank))
             except Exception as error:
                 texts = (describe(error), "".join(traceback.format_exception(error)))
                 trial.error, trial.traceback = (_storable(text, study.definition) for text in texts)
@@ -210,14 +213,10 @@ def _home(definition: Definition) -> Path:
     return (RUNS_FOLDER / f"sweep-{definition.name}-{definition.id}").absolute()
 
 
-def _is_cancelled() -> bool:
-    return bool((task := asyncio.current_task()) and task.cancelling())
-
-
 def _storable(text: str, definition: Definition) -> str:
     """An error's text without any key that this worker knows of."""
     keys = secrets_among(os.environ)
     for _, secret in secrets_in(definition.model_dump()):
         with suppress(ConfigError):
             keys.append(reveal(secret, "key"))
-    return shorten(redact(text, keys), _MAX_TRACEBACK_CHARS)
+    return shorten(redact(hidden(text), keys), _MAX_TRACEBACK_CHARS)

@@ -16,9 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import yaml
-
-from clawloop.config.stored import flattened, to_yaml
+from clawloop.config.stored import as_stored, flattened
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import RunFailed, require_extra
 from clawloop.core.events import Event, Listener, Planned, Scored, StepFinished
@@ -98,7 +96,7 @@ async def tracking(
 
 def _settings(config: TrainConfig) -> Record:
     """As in config.yaml, so without secrets."""
-    return dict(flattened(yaml.safe_load(to_yaml(config))))
+    return dict(flattened(as_stored(config)))
 
 
 async def _follow(name: str, messages: Path, run_dir: Path) -> None:
