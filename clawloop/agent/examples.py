@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from clawloop.agent.stand_ins import with_stand_ins
 from clawloop.core.episode import Episode
-from clawloop.core.messages import SYSTEM_ROLES, Message
+from clawloop.core.messages import Message
 from clawloop.core.task import Task
 
 
@@ -21,16 +22,16 @@ def answered_chat(task: Task) -> list[Message] | None:
 
 
 def example_of(task: Task) -> list[Message] | None:
-    """The turns of `answered_chat`, if all are plain text."""
+    """Return the turns of `answered_chat` without personal details, if all are plain text."""
     if not ((chat := answered_chat(task)) and all(map(_is_text, chat))):
         return None
-    turns = [dict(message) for message in chat if message["role"] not in SYSTEM_ROLES]
-    return turns if turns[0]["role"] == "user" == turns[-2]["role"] else None
+    turns = with_stand_ins(chat)
+    return turns if turns and turns[0]["role"] == "user" == turns[-2]["role"] else None
 
 
 def example_from(success: Episode) -> list[Message] | None:
-    """Its turns, if it ended cleanly and all are text or tool calls."""
-    turns = [message for message in success.plain_messages() if message.get("role") not in SYSTEM_ROLES]
+    """Return its turns without personal details, if it ended cleanly and all are text or tool calls."""
+    turns = with_stand_ins(success.plain_messages())
     if not (turns and success.finish_reason == "stop" and turns[0].get("role") == "user"):
         return None
     has_parts = any(isinstance(message.get("content"), list) for message in turns)

@@ -10,6 +10,8 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 FULL_REWARD = 1.0
 MODEL_LABELLED = "clawloop.model_labelled"
 """The metadata key of a row that has no answer of its own, and takes the teacher's."""
+LOGGED_REPLY = "logged_reply"
+"""The metadata key that marks a task as somebody's logged conversation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,10 @@ class Task:
     @property
     def is_model_labelled(self) -> bool:
         return isinstance(self.metadata, dict) and MODEL_LABELLED in self.metadata
+
+    @property
+    def is_logged(self) -> bool:
+        return isinstance(self.metadata, dict) and LOGGED_REPLY in self.metadata
 
     @property
     def awaits_answer(self) -> bool:

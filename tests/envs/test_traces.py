@@ -12,6 +12,7 @@ from clawloop.cli.output import summarise_run
 from clawloop.learn.agreement import agreement_of
 from tests.commands import read_lines
 from tests.traces.recorded.record import CALL, TOOLS
+from tests.world import scripted
 
 
 def topic_in(text):
@@ -177,3 +178,21 @@ def test_the_interval_covers_the_true_agreement(on_liked, on_disliked):
         found = agreement_of(up + down)
         covered += p * q * (found.low <= (on_liked + on_disliked) / 2 <= found.high)
     assert covered >= 0.94
+
+
+@pytest.mark.parametrize("playbook", [{}, {"max_examples": 3}])
+def test_a_logged_conversation_is_an_example_only_if_examples_are_asked_for(playbook):
+    shown = []
+
+    def respond(body):
+        shown.append(
+            body["model"] == "task" and any(each["role"] == "assistant" for each in body["messages"])
+        )
+        return shop(body)
+
+    rows = [row for row in conversations(40, thumbs_down=0.5) if len(row["messages"]) == 3]
+    config = config_for(rows, n_iterations=2, playbook=playbook)
+    with scripted(lambda body: '{"edits": []}' if body["model"] == "reflector" else respond(body)):
+        train(config)
+        train(clawloop.load_config("run", {"n_iterations": 3}), resume=True)
+    assert any(shown) == bool(playbook)

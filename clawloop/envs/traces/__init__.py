@@ -9,7 +9,7 @@ from clawloop.agent.agent import Agent
 from clawloop.config.secrets import reveal
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
-from clawloop.core.task import Outcome, Task
+from clawloop.core.task import LOGGED_REPLY, Outcome, Task
 from clawloop.envs.protocol import Built, Logged, Needs
 from clawloop.envs.registry import register_env
 from clawloop.envs.traces.config import TracesConfig
@@ -44,7 +44,7 @@ class ReplayAdapter:
         options = {"response_format": form} if (form := logged["response_format"]) else None
         reply = await agent.chat(task.input, logged["tools"], options=options)
         reference = reception(
-            logged["logged_reply"], logged["rating"], logged["comment"], correction=logged["correction"]
+            logged[LOGGED_REPLY], logged["rating"], logged["comment"], correction=logged["correction"]
         )
         rubric = with_rubric(REPLAY, self.settings.rubric)
         verdict = await judge(self.judge, rubric, [*excerpt(task.input), reply.message], reference)
@@ -59,13 +59,13 @@ class RatedReplies:
 
     def logged(self, task: Task) -> Logged:
         logged = task.metadata
-        opinion, messages = opinion_of(logged["rating"]), [*task.input, logged["logged_reply"]]
+        opinion, messages = opinion_of(logged["rating"]), [*task.input, logged[LOGGED_REPLY]]
         feedback = _what_was_said(task, "this reply")
         liked = None if opinion == "middling" else opinion == "liked"
         return Logged(messages, logged["tools"], Outcome(logged["rating"], feedback), liked)
 
     async def judge_blind(self, task: Task, client: LLMClient) -> Outcome:
-        conversation = [*excerpt(task.input), task.metadata["logged_reply"]]
+        conversation = [*excerpt(task.input), task.metadata[LOGGED_REPLY]]
         return await judge(client, with_rubric(BLIND, self.rubric), conversation)
 
 

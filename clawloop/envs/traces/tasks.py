@@ -3,7 +3,7 @@
 from clawloop.core.digest import digest
 from clawloop.core.messages import Message, render, text_of
 from clawloop.core.stats import grouped
-from clawloop.core.task import Task
+from clawloop.core.task import LOGGED_REPLY, Task
 from clawloop.data.sources import numbered
 from clawloop.traces.logs import RatedTurn
 from clawloop.traces.scales import opinion_of
@@ -26,7 +26,7 @@ def _task(turn: RatedTurn) -> Task:
     metadata = {
         "tools": exchange.tools,
         "response_format": exchange.response_format,
-        "logged_reply": exchange.reply,
+        LOGGED_REPLY: exchange.reply,
         "rating": feedback.reward,
         "comment": feedback.comment,
         "correction": as_text(feedback.correction),

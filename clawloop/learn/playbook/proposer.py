@@ -1,19 +1,19 @@
 """Getting new candidates: which failures the reflector reads, and which of its edits are worth a trial."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from clawloop.agent.playbook import Playbook
+from clawloop.agent.protection import refuse_unmatched
 from clawloop.config.train import AgentConfig
 from clawloop.core.concurrency import gather
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted
-from clawloop.core.events import Notice
 from clawloop.core.task import Task
 from clawloop.grading.metrics import describe_mistakes
 from clawloop.learn.experience import Experience
@@ -21,8 +21,9 @@ from clawloop.learn.playbook.candidates import Candidate, fits, playbook_with, p
 from clawloop.learn.playbook.edits import Edit, problem_with, with_merges
 from clawloop.learn.playbook.examples import from_answers, from_successes
 from clawloop.learn.playbook.memory import Observation, PlaybookMemory, Reflection
+from clawloop.learn.playbook.quoting import Rows
 from clawloop.learn.playbook.reflector import Briefing, failures_per_reflection, reflect
-from clawloop.learn.playbook.texts import Texts, Unplaceable
+from clawloop.learn.playbook.texts import Texts, Unplaceable, own_texts_in
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.successes import call_teacher, teacher_successes
 from clawloop.learn.verdict import ALREADY_PROPOSED
@@ -83,6 +84,10 @@ class Proposer:
     async def ask(self, client: LLMClient, count: int) -> list[tuple[list[str], Reflection]]:
         """Up to `count` reflections at once, on different failures. Each is saved as soon as it is paid."""
         memory, groups, ledger = self._memory, self._groups(count), self._experience.budget.ledger
+        has_requests = groups or self._experience.runner.log.own_rewards
+        is_dry_run = client.config.dry_run_role is not None  # which may not run the user's agent
+        if has_requests and not (is_dry_run or memory.reflector.calls):
+            refuse_unmatched(self._config.playbook.protect, self._every_own_text())
 
         async def ask_about(slot: int) -> None:
             if slot not in memory.reflections:
@@ -100,16 +105,12 @@ class Proposer:
     def take(self, answers: Sequence[tuple[list[str], Reflection]]) -> None:
         """Make candidates of the reflections' edits, and of an example where one is due."""
         memory, record = self._memory, self._memory.reflector
-        for passage in (
-            self._texts.missing(self._config.playbook.protect) if answers and not record.calls else ()
-        ):
-            self._state.emit(Notice(f"Warning: playbook.protect: no text seen so far holds {passage!r}."))
         for shown, reflection in answers:
-            before = len(memory.candidates)
+            before, rows = len(memory.candidates), self._rows(shown)
             for edit in with_merges(reflection.edits, self._search.policy.playbook):
                 if len(memory.candidates) - before < self._config.playbook.max_edits:
                     named = [shown[n - 1] for n in edit.failures or () if 0 < n <= len(shown)]
-                    self._place_and_admit(edit, named or shown)
+                    self._place_and_admit(edit, named or shown, rows)
             record.calls += 1
             record.last_problem = reflection.problem
             record.unusable_in_a_row = record.unusable_in_a_row + 1 if reflection.problem else 0
@@ -130,7 +131,9 @@ class Proposer:
         has_room = len(search.policy.playbook.examples) < self._config.playbook.max_examples
         if not (self.failures and has_room and unkept <= 2 * math.log2(memory.rounds + 1)):
             return []
-        if not self._texts.takes_examples:
+        is_asked_for = "max_examples" in self._config.playbook.model_fields_set
+        are_logs = any(task.is_logged for task in self._train.values())
+        if not self._texts.takes_examples or (are_logs and not is_asked_for):
             return []
         used = {memory.candidates[n].edit.task_id for n in offered}
         used |= {example.task_id for example in search.policy.playbook.examples}
@@ -205,11 +208,31 @@ class Proposer:
     def _read(self, played: Observation) -> Episode:
         return self._experience.runner.log[played.key]
 
-    def _place_and_admit(self, edit: Edit, written_for: list[str]) -> None:
+    def _every_own_text(self) -> Iterator[str]:
+        """Yield the user's texts from every request so far, since a stage may be rare."""
+        on = self._experience
+        yield from (self._search.baseline.system_prompt, *on.unrated_prompts)
+        for task in on.readable:
+            yield from own_texts_in(task.input, None)
+        for episode in chain(on.recorded, on.runner.log):
+            yield from own_texts_in([*episode.earlier_prompts, *episode.messages], episode.tools)
+
+    def _rows(self, shown: Sequence[str]) -> Rows:
+        """Return the rows that the reflection on these failures read."""
+        on, playbook = self._experience, self._search.policy.playbook
+        read = [*self._failed([id for id in shown if id in self.failures])]
+        read += [self._recorded[id] for id in shown if id in self._recorded]
+        read += [*self._successes(shown, SUCCESSES_SHOWN), *teacher_successes(on, self._of_train(shown))]
+        own = [*chain(*(text.versions for text in self._texts.all)), self._search.baseline.system_prompt]
+        return Rows(read, on.readable, [*own, *(rule.text for rule in playbook.rules)])
+
+    def _place_and_admit(self, edit: Edit, written_for: list[str], rows: Rows) -> None:
         playbook, failures = self._search.policy.playbook, self._failed(written_for)
         if self._experience.is_live:  # a replay is stored without its prompt
             failures = [self._recorded[id] for id in written_for if id in self._recorded]
         try:
+            if quoted := rows.quoted_in(edit.new or edit.text):
+                raise Unplaceable(f"it quotes {quoted} from one row")
             self._admit(self._texts.placed(edit, playbook, failures, self._config.playbook), written_for)
         except Unplaceable as reason:
             skipped = edit.model_dump(exclude={"failures"}, exclude_none=True)
@@ -236,6 +259,8 @@ class Proposer:
         memory, playbook = self._memory, self._search.policy.playbook
         if edit.key in memory.barred:
             return "it was rolled back"
+        if any(each.id in edit.affected and each in self._experience.protected for each in playbook.entries):
+            return "it changes an entry of playbook.start_from, and playbook.rewrite is false"
         if problem := problem_with(edit, playbook):
             return problem
         candidates = [*memory.candidates, self._candidate(edit, playbook, [])]

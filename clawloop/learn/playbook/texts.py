@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 from clawloop.agent.passages import descriptions_of, lines_around, name_of, overlap, replaced, spans_of
 from clawloop.agent.playbook import Place, Playbook, Replacement, Rule
+from clawloop.agent.protection import touches_protected
 from clawloop.agent.rewriting import rewrite
 from clawloop.agent.stages import find_stages, has_marks, prompt_of
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
-from clawloop.core.messages import SYSTEM_ROLES, Message
+from clawloop.core.messages import SYSTEM_ROLES, Message, Tool
 from clawloop.learn.playbook.edits import Edit
 
 SYSTEM_PROMPT = "system_prompt"
 
 
 class Unplaceable(Exception):
-    """An edit has no one text that it may change. The message says why."""
+    """An edit may go into no text. The message says why."""
 
 
 class UserText(NamedTuple):
@@ -71,9 +72,6 @@ class Texts:
         same = (t for t in self.all if t.place.name == place.name or has_marks(t.versions[0], place.marks))
         return next((text.label for text in same), place.name)
 
-    def missing(self, passages: Sequence[str]) -> list[str]:
-        return [passage for passage in passages if not any(text.holding(passage) for text in self.all)]
-
     def placed(
         self, edit: Edit, playbook: Playbook, failures: Sequence[Episode], config: PlaybookConfig
     ) -> Edit:
@@ -109,7 +107,7 @@ class Texts:
             raise Unplaceable(f"the passage is in {' and '.join(changes)}, and it targets no one of them")
         text, (old, new) = meant[0], changes[meant[0].label]
         original = text.holding(old) or old
-        if any(overlap(old, passage, each) for passage in config.protect for each in text.versions):
+        if any(touches_protected(old, each, config.protect) for each in text.versions):
             raise Unplaceable("it touches a passage of playbook.protect")
         superseded = [each for each in text.replacements_in(playbook) if overlap(old, each.old, original)]
         if old.split() == new.split():
@@ -154,10 +152,23 @@ def prompts_in(episode: Episode) -> list[str]:
     return prompts + [prompt_of(run) for is_prompt, run in runs_in(episode.messages) if is_prompt]
 
 
+def own_texts_in(messages: object, tools: Sequence[Tool] | None) -> Iterator[str]:
+    """Yield what the agent's author wrote in a request: its system messages, and its tools' descriptions."""
+    for is_system, run in groupby(messages if isinstance(messages, list) else (), _is_system):
+        if is_system:
+            yield prompt_of([*run])
+    for tool in filter(name_of, tools or ()):
+        yield from descriptions_of(tool).values()
+
+
+def _is_system(message: object) -> bool:
+    return isinstance(message, dict) and message.get("role") in SYSTEM_ROLES
+
+
 def runs_in(messages: Sequence[Message]) -> Iterator[tuple[bool, list[Message]]]:
     """The messages in runs, each with whether it is a system prompt, and not a note in mid-conversation."""
     last_role = "assistant"
-    for is_system, group in groupby(messages, lambda message: message.get("role") in SYSTEM_ROLES):
+    for is_system, group in groupby(messages, _is_system):
         run = list(group)
         yield is_system and last_role == "assistant", run
         last_role = run[-1].get("role", "")

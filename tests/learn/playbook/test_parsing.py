@@ -113,7 +113,9 @@ def test_real_escapes_still_work(string, text):
     assert texts_in(string) == [text]
 
 
-@pytest.mark.parametrize("before", ["Ask for:", "Ask for the name", "Ask for: ", "Plan B", "See [^1]", "**Ask**"])
+@pytest.mark.parametrize(
+    "before", ["Ask for:", "Ask for the name", "Ask for: ", "Plan B", "See [^1]", "**Ask**"]
+)
 @pytest.mark.parametrize(
     "line",
     [
@@ -125,7 +127,9 @@ def test_white_space_before_a_word_is_no_latex(before, line):
     assert texts_in(json.dumps(before + line)[1:-1]) == [before + line]
 
 
-@pytest.mark.parametrize("text", ["By phone or \ne-mail", "Option C:\r\nyes", "Grade D:\tFail", "Jo\text. 12"])
+@pytest.mark.parametrize(
+    "text", ["By phone or \ne-mail", "Option C:\r\nyes", "Grade D:\tFail", "Jo\text. 12"]
+)
 def test_valid_json_with_a_sensible_reading_is_left_alone(text):
     assert texts_in(json.dumps(text)[1:-1]) == [text]
 

@@ -7,6 +7,7 @@ import pytest
 import clawloop
 from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
+from clawloop.agent.protection import protected_spans
 from clawloop.cli.output import summarise_run
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.digest import seed_from
@@ -76,6 +77,7 @@ def test_an_edit_finds_its_text(edit, name):
         ("x", {}, "holds that passage"),
         (WRONG, {"rewrite": False}, "rewrite is false"),
         ("Refunds always", {"protect": ["always  go"]}, "protect"),
+        ("billing", {"protect": ["“refunds always go to Billing!”"]}, "protect"),
         (WRONG, {"protect": ["billing. Be brief."]}, "protect"),
     ],
 )
@@ -181,12 +183,39 @@ def test_the_replacement_stays_alone_when_rewards_are_noisy(seed):
 
 
 def test_a_protected_line_stays_and_the_rule_goes_to_one_stage():
-    events = []
-    result = train_desk([REPLACE, CONTRADICT], playbook={"protect": [WRONG, "Be breif."]}, events=events)
-    [warning] = [str(event) for event in events if "playbook.protect" in str(event)]
-    assert "'Be breif.'" in warning
+    result = train_desk([REPLACE, CONTRADICT], playbook={"protect": ["refunds always go to billing"]})
     [rule] = clawloop.load("run").playbook.entries
     assert (rule.text, rule.place.name, result.final.reward) == (RIGHT, 'the prompt "You sort tickets."', 1)
+
+
+@pytest.mark.parametrize(
+    ("passage", "is_found"),
+    [
+        ("never give refunds", True),
+        ("NEVER  GIVE\nREFUNDS!", True),
+        ('"Don\'t send email to the cafe."', True),
+        ("不要退款", True),
+        ("***", True),
+        ("ever give refunds", False),
+        ("Never give refund", False),
+        ("Never refunds", False),
+    ],
+)
+def test_a_protected_passage_is_matched_by_its_words(passage, is_found):
+    text = "Never give **refunds**. Don’t send e-mail to the café\n***\n请不要退款。"
+    assert bool(protected_spans(passage, text)) == is_found
+
+
+def test_a_protected_passage_that_matches_nothing_stops_the_run_before_it_reflects():
+    with pytest.raises(ConfigError, match=r"playbook\.protect: .* holds 'Be breif\.'"):
+        train_desk([REPLACE], playbook={"protect": [WRONG, "Be breif."]})
+    assert "reflector" not in Path("run/calls.jsonl").read_text()
+
+
+def test_it_costs_no_call_where_the_texts_are_known_beforehand():
+    settings = {"env_type": "math", "system_prompt": "Never guess.", "playbook": {"protect": ["never gess"]}}
+    with pytest.raises(ConfigError, match="never gess"):
+        train_in(lambda body: pytest.fail("a model was called"), **settings)
 
 
 def test_an_export_knows_when_the_system_prompt_has_changed():

@@ -1,0 +1,143 @@
+"""Finding e-mail addresses and phone, card and account numbers in text.
+
+Presidio needs a language model, and phonenumbers a country and too long for 100,000 rows. A number counts
+only by its form, its checksum or the words before it, so sums, dates and order ids do not.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, cast
+
+Kind = Literal["email", "phone", "card", "iban", "account"]
+
+_ROLES = re.compile(
+    r"(support|help(desk)?|billing|sales|info|contact|hello|service|care|team|admin|legal|privacy|security"
+    r"|returns|refunds|orders|accounts|abuse|press|hr|it|no-?reply|customer.?(care|service|support))@"
+)
+_START = r"(?:(?<![\w\\])|(?<=\\[nrt]))"  # a tool call's arguments are JSON, with escaped line breaks
+_EMAIL = re.compile(
+    r"(?:(?<![a-z0-9À-ɏ_.%+\\-])|(?<=\\[nrt]))[a-z0-9À-ɏ_.%+-]{1,64}(?:'[a-z0-9_.-]{1,64})?"
+    r"@(?:[a-z0-9À-ɏ-]{1,63}\.){1,8}(?!png|jpe?g)[a-z]{2,24}",
+    re.IGNORECASE,
+)
+_MANY_DIGITS = re.compile(r"\d(?:[^\w\n]{0,3}\d){6}")
+_IBAN = re.compile(
+    rf"{_START}[a-z]{{2}}\d\d(?: ?[a-z0-9]{{4}}){{2,7}}(?: ?[a-z0-9]{{1,3}})?\b", re.IGNORECASE | re.ASCII
+)
+_NUMBER = re.compile(
+    rf"{_START}(?<!\d[.:/-])(?<![$€£])(?<![A-Z]-)[+(]{{0,2}}\d++(?:(?:\)[ -]?| ?\(| - |[ ./\xa0–-])\d++)*",
+    re.ASCII,
+)
+"""Groups of digits. A number that counts starts at a space in it, and ends with a group."""
+_LINK = r"(?:[\W_]{0,6}(?:numbers?|num|nr|no|is|was|me|us|back|at|on|to|my))*\.?[\s:#=*(\"'\\-]{0,6}$"
+_CUE = re.compile(
+    rf"""(?<![a-z])(?:
+        (?P<phone>(?:tele|cell)?(?:ph|f)one?|t[eé]l|tel[eé]fono|mobile?|cell|fax|whatsapp|call|my[ ]number
+            |(?:text|reach|ring|contact)[ ](?:me|us))
+        |(?P<card>card|visa|mastercard|amex)
+        |(?P<account>account|acct|iban|routing|passport|ssn|social[ ]security|licen[cs]e)
+        |(?P<id>(?:order|invoice|ticket|tracking|ref|reference|serial|isbn|sku|transaction)(?:[\W_]?id)?)
+    ){_LINK}""",
+    re.VERBOSE,
+)
+"""The words that say what the number after them is."""
+_END = r"(?!\d|[.:/-]\d)"
+_FORMS = [
+    (cast(Kind, kind), re.compile(rf"(?:{form}){_END}", re.ASCII))
+    for kind, form in [
+        ("card", r"[2-6]\d{3}([ .\xa0–-])(?:\d{4}\1\d{4}\1\d{4}|\d{6}\1\d{4,5})"),
+        ("card", r"3[47]\d{13}|(?:4\d|5[1-5]|2[2-7]|35|6\d)\d{14}"),
+        ("account", r"\d{3}-\d\d-\d{4}"),
+        ("phone", r"(?!\+\d+\.\d+(?![.\d]))\(?\+[1-9](?:\D{0,3}\d){8,14}"),
+        ("phone", r"(?:1[ .-]?)?(?:\(\d{3}\)[ -]?\d{3}[ .-]?|\d{3}([.-])\d{3}\1|[2-9]\d\d \d{3}[ -])\d{4}"),
+        ("phone", r"\(?(?:00[1-9]\d? ?\d|0[1-9])\d{0,4}(?:(?:\) ?|[ ./-])\d{2,8}){1,4}|\(?0[1-9]\d{8,9}"),
+    ]
+]
+_ANY_FORM = re.compile(rf"[+(]{{0,2}}\d(?:\D{{0,3}}\d){{6,18}}{_END}", re.ASCII)
+_DATE = re.compile(r"(?:\d\d?([./ -])\d\d?\1(?:19|20)\d\d|(?:19|20)\d\d([./-])\d\d?\2\d\d?)(?!\d)")
+_SHORT_DATE = re.compile(r"\d\d([./-])\d\d\1\d\d(?![\d./-])|\d+\.\d+$")
+_MINUTES = re.compile(r":\d")
+_SHORTEST_NATIONAL = 9
+
+
+class Detail(NamedTuple):
+    kind: Kind
+    start: int
+    end: int
+    text: str
+
+    @property
+    def key(self) -> str:
+        """The same however the detail is written. Of a phone, it leaves out the country and area."""
+        if self.kind == "email":
+            return self.text.lower()
+        characters = "".join(filter(str.isalnum, self.text)).upper()
+        return characters[-7:] if self.kind == "phone" else characters
+
+    @property
+    def is_role_address(self) -> bool:
+        """Whether it reaches a department, like support@, and so no one person."""
+        return bool(_ROLES.match(self.key))
+
+
+def details_in(text: str) -> list[Detail]:
+    """Return the personal details of a text in order, none overlapping another."""
+    found = [Detail("email", *each.span(), each[0]) for each in _EMAIL.finditer(text)] if "@" in text else []
+    if _MANY_DIGITS.search(text):
+        found += [*_ibans(text), *_numbers(text)]
+    details: list[Detail] = []
+    for detail in sorted(found, key=lambda detail: detail.start):
+        if not details or detail.start >= details[-1].end:
+            details.append(detail)
+    return details
+
+
+def luhn_sum(digits: str) -> int:
+    """Return the checksum that is 0 for a card number."""
+    return sum(sum(divmod(int(digit) << n % 2, 10)) for n, digit in enumerate(reversed(digits))) % 10
+
+
+def iban_sum(iban: str) -> int:
+    """Return the checksum that is 1 for an IBAN."""
+    return int("".join(str(int(each, 36)) for each in iban[4:] + iban[:4] if each != " ")) % 97
+
+
+def _ibans(text: str) -> Iterator[Detail]:
+    for found in _IBAN.finditer(text):
+        iban = found[0]
+        while len(iban.replace(" ", "")) >= 15:
+            if iban_sum(iban) == 1 and _MANY_DIGITS.search(iban) and (iban.isupper() or iban.islower()):
+                yield Detail("iban", found.start(), found.start() + len(iban), iban)
+                break
+            iban = iban.rpartition(" ")[0]  # the match may have run on into the next word
+
+
+def _numbers(text: str) -> Iterator[Detail]:
+    for run in _NUMBER.finditer(text):
+        if len(run[0]) < 7:
+            continue
+        before = text[max(0, run.start() - 40) : run.start()].lower()
+        cue = said.lastgroup if (said := _CUE.search(before)) else None
+        end = run.end() + 2 * bool(_MINUTES.match(text, run.end()))
+        starts = [run.start(), *(run.start() + space.end() for space in re.finditer(" ", run[0]))]
+        formed = [detail for start in starts if (detail := _by_form(text, start, end))]
+        if cue == "id":  # it speaks for the first number alone, and for none with a country code
+            yield from (each for each in formed if each.start > run.start() or "+" in each.text)
+        elif formed:
+            yield from formed
+        elif cue and (found := _ANY_FORM.match(text, run.start(), end)) and not _is_date(found[0]):
+            yield Detail(cast(Kind, cue), *found.span(), found[0])
+
+
+def _by_form(text: str, start: int, end: int) -> Detail | None:
+    for kind, form in _FORMS:
+        if found := form.match(text, start, end):
+            digits = re.sub(r"\D", "", found[0])
+            is_odd_phone = len(digits) < _SHORTEST_NATIONAL or _is_date(found[0])
+            if not (luhn_sum(digits) if kind == "card" else is_odd_phone):
+                return Detail(kind, *found.span(), found[0])
+    return None
+
+
+def _is_date(number: str) -> bool:
+    return bool(_DATE.match(number) or _SHORT_DATE.match(number))
