@@ -1,6 +1,7 @@
 """Replacing the personal details of an example, which is sent with other people's requests."""
 
 import re
+import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from clawloop.core.credentials import credential_spans, spliced
 from clawloop.core.messages import SYSTEM_ROLES, Message
 from clawloop.core.personal import Detail, details_in, iban_sum, luhn_sum
 
+_LETTERS_AND_DIGITS = frozenset(string.ascii_letters + string.digits)
+_SEPARATOR = re.compile("[^0-9A-Za-z]+")
 _NOT_TEXT = ("role", "type", "id", "tool_call_id")
 
 
@@ -21,13 +24,16 @@ def with_stand_ins(chat: Sequence[Message]) -> list[Message] | None:
     text = "\n".join(texts_in(turns))
     if any(credential_spans(text)):
         return None
-    if not (details := details_in(text)):
+    if not (details := _details_of(turns)):
         return turns
-    given = _keys_in([message for message in turns if message.get("role") != "assistant"])
-    operators = _keys_in([message for message in chat if message.get("role") in SYSTEM_ROLES])
-    private = {each.key: each for each in details if each.key not in operators}
-    private = {key: each for key, each in private.items() if key in given or not each.is_role_address}
-    if not given.issuperset(private):
+    given = _details_of([message for message in turns if message.get("role") != "assistant"]).keys()
+    operators = _details_of([message for message in chat if message.get("role") in SYSTEM_ROLES])
+    private = {
+        key: each
+        for key, each in details.items()
+        if key not in operators and (key in given or not each.is_role_address)
+    }
+    if not given >= private.keys():
         return None
     for number, detail in enumerate(private.values(), 1):
         turns = _changed(turns, _replacer(detail, number, text))
@@ -47,8 +53,8 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
 
 
-def _keys_in(messages: list[Message]) -> set[str]:
-    return {detail.key for detail in details_in("\n".join(texts_in(messages)))}
+def _details_of(messages: list[Message]) -> dict[str, Detail]:
+    return {detail.key: detail for text in texts_in(messages) for detail in details_in(text)}
 
 
 def _changed(value: Any, change: Callable[[str], str]) -> Any:
@@ -89,15 +95,14 @@ def _stand_in(detail: Detail, number: int) -> str:
 
 def _swap_number(text: str, detail: Detail, new: str) -> str:
     """Keeps the separators. A card's or account's last four digits also change where they stand alone."""
-    places = [found.start() for found in re.finditer("[0-9A-Za-z]", text)]
-    squeezed, characters = "".join(text[place] for place in places).upper(), [*text]
-    start = squeezed.find(old := detail.key)
-    while start >= 0:
-        for place, character in zip(places[start : start + len(old)], new, strict=True):
-            characters[place] = character
-        start = squeezed.find(old, start + len(old))
-
-    def ending(found: re.Match[str]) -> str:
-        return new[-4:] if found[0] == old[-4:] and detail.kind != "phone" else found[0]
-
-    return re.sub(r"\d+", ending, "".join(characters))
+    old, characters = detail.key, [*text]
+    kept = _SEPARATOR.sub("", text).upper()
+    if (start := kept.find(old)) >= 0:
+        places = [place for place, character in enumerate(text) if character in _LETTERS_AND_DIGITS]
+        while start >= 0:
+            for place, character in zip(places[start : start + len(old)], new, strict=True):
+                characters[place] = character
+            start = kept.find(old, start + len(old))
+    if detail.kind == "phone":
+        return "".join(characters)
+    return re.sub(r"\d+", lambda found: new[-4:] if found[0] == old[-4:] else found[0], "".join(characters))

@@ -5,7 +5,8 @@ only by its form, its checksum or the words before it, so sums, dates and order 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple, cast
 
 Kind = Literal["email", "phone", "card", "iban", "account"]
@@ -16,16 +17,17 @@ _ROLES = re.compile(
 )
 _START = r"(?:(?<![\w\\])|(?<=\\[nrt]))"  # a tool call's arguments are JSON, with escaped line breaks
 _EMAIL = re.compile(
-    r"(?:(?<![a-z0-9À-ɏ_.%+\\-])|(?<=\\[nrt]))[a-z0-9À-ɏ_.%+-]{1,64}(?:'[a-z0-9_.-]{1,64})?"
+    r"(?:(?<![a-z0-9À-ɏ_.%+\\-])|(?<=\\[nrt]))[a-z0-9À-ɏ_.%+-]{1,64}+(?:'[a-z0-9_.-]{1,64})?"
     r"@(?:[a-z0-9À-ɏ-]{1,63}\.){1,8}(?!png|jpe?g)[a-z]{2,24}",
     re.IGNORECASE,
 )
-_MANY_DIGITS = re.compile(r"\d(?:[^\w\n]{0,3}\d){6}")
+_MANY_DIGITS = re.compile(r"[0-9](?:[ ()./\xa0–-]{0,3}+[0-9]){6}")
+_IBAN_START = re.compile(r"[0-9](?<=[A-Za-z]{2}.)[0-9]")
 _IBAN = re.compile(
     rf"{_START}[a-z]{{2}}\d\d(?: ?[a-z0-9]{{4}}){{2,7}}(?: ?[a-z0-9]{{1,3}})?\b", re.IGNORECASE | re.ASCII
 )
 _NUMBER = re.compile(
-    rf"{_START}(?<!\d[.:/-])(?<![$€£])(?<![A-Z]-)[+(]{{0,2}}\d++(?:(?:\)[ -]?| ?\(| - |[ ./\xa0–-])\d++)*",
+    rf"(?=[\d+(]){_START}(?<!\d[.:/-])(?<![$€£])(?<![A-Z]-)[+(]{{0,2}}\d++(?:(?:\)[ -]?| ?\(| - |[ ./\xa0–-])\d++)*",
     re.ASCII,
 )
 """Groups of digits. A number that counts starts at a space in it, and ends with a group."""
@@ -80,7 +82,8 @@ class Detail(NamedTuple):
         return bool(_ROLES.match(self.key))
 
 
-def details_in(text: str) -> list[Detail]:
+@lru_cache(maxsize=16)  # a row's texts are asked about several times
+def details_in(text: str) -> Sequence[Detail]:
     """Return the personal details of a text in order, none overlapping another."""
     found = [Detail("email", *each.span(), each[0]) for each in _EMAIL.finditer(text)] if "@" in text else []
     if _MANY_DIGITS.search(text):
@@ -103,7 +106,7 @@ def iban_sum(iban: str) -> int:
 
 
 def _ibans(text: str) -> Iterator[Detail]:
-    for found in _IBAN.finditer(text):
+    for found in _IBAN.finditer(text) if _IBAN_START.search(text) else ():
         iban = found[0]
         while len(iban.replace(" ", "")) >= 15:
             if iban_sum(iban) == 1 and _MANY_DIGITS.search(iban) and (iban.isupper() or iban.islower()):
@@ -114,7 +117,7 @@ def _ibans(text: str) -> Iterator[Detail]:
 
 def _numbers(text: str) -> Iterator[Detail]:
     for run in _NUMBER.finditer(text):
-        if len(run[0]) < 7:
+        if not _MANY_DIGITS.search(run[0]):
             continue
         before = text[max(0, run.start() - 40) : run.start()].lower()
         cue = said.lastgroup if (said := _CUE.search(before)) else None

@@ -73,6 +73,12 @@ class Trial(Stored):
         """Over seeds, with every environment weighted equally."""
         return MeanStd.of(means_by((run.seed, run.final) for run in self.runs).values())
 
+    @property
+    def least_score(self) -> float:
+        """The score with each error as a failure, so that no trial wins by breaking on the hard tasks."""
+        least = ((run.seed, min(run.final, run.final * run.n / (run.n + run.errors))) for run in self.runs)
+        return fmean(means_by(least).values())
+
     def describe_start(self) -> str:
         again = f", attempt {self.attempt}" if self.attempt > 1 else ""
         return f"{self.name}{again}: {describe_params(self.params)}"
@@ -100,7 +106,7 @@ def describe_params(params: Params) -> str:
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
     """Completed trials from best to worst, then the rest. Ties go to the earlier trial."""
     return sorted(
-        trials, key=lambda t: (0, -t.score.mean, t.number) if t.state == "completed" else (1, 0.0, t.number)
+        trials, key=lambda t: (0, -t.least_score, t.number) if t.state == "completed" else (1, 0.0, t.number)
     )
 
 

@@ -43,7 +43,7 @@ Bank = Callable[[Callable[[BudgetConfig, Accounts], Amounts]], Awaitable[Amounts
 """Applies a change to the study's accounts, in one transaction."""
 
 MAX_ERROR_SHARE = 0.2
-"""Errors are left out of a score, so with more of them a config could win by failing on the hard tasks."""
+"""Errors are left out of a score, so with more of them it says too little."""
 
 _FINISHED = ("completed", "budget_exhausted")
 

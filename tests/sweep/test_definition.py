@@ -199,7 +199,7 @@ def test_a_machine_without_a_starting_playbook_takes_no_trial():
 def test_trials_are_ranked_on_the_mean_and_spread_over_seeds():
     def trial(number, finals, state="completed"):
         cells = zip(["a", "b", "a", "b"], [0, 0, 1, 1], finals, strict=False)
-        runs = [RunScore.model_construct(environment=e, seed=seed, final=final) for e, seed, final in cells]
+        runs = [RunScore.model_construct(environment=e, seed=s, final=f, n=1, errors=0) for e, s, f in cells]
         return Trial.model_construct(number=number, state=state, runs=runs)
 
     trials = [
@@ -224,3 +224,12 @@ def test_the_example_dry_runs_with_no_extra_process_or_file(monkeypatch):
     assert (result["status"], result["dry_run"], result["winner"]["split"]) == ("completed", True, "test")
     assert "16 trials (tpe) of 4 runs each" in done.stderr
     assert not list(Path().iterdir())
+
+
+def test_a_trial_cannot_win_by_erring_on_the_tasks_that_it_would_fail():
+    def trial(number, final, errors):
+        rest = {"environment": "e", "seed": 0, "baseline": 0, "gain": None, "usage": {}, "run_dir": None}
+        run = RunScore(final=final, n=20 - errors, errors=errors, **rest)
+        return Trial(number=number, params={}, state="completed", runs=[run])
+
+    assert [each.number for each in ranked([trial(0, 1.0, 4), trial(1, 0.9, 0)])] == [1, 0]

@@ -22,9 +22,12 @@ COPIED_BYTES = 50
 
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _CAPITALISED = r"[A-ZÀ-ÞĀ-ſΑ-ΩА-Я](?:['’][A-Z])?[^\W\d_]*[^\W\d_A-Z]\b"
-_FULL_NAME = re.compile(rf"\b{_CAPITALISED}(?:[ -](?:[A-Z]\.? )?{_CAPITALISED})+")
+_FULL_NAME = re.compile(
+    rf"(?:\b(?:the|an?|my|your) (?:{_CAPITALISED} ?)+)|\b({_CAPITALISED}(?:[ -](?:[A-Z]\.? )?{_CAPITALISED})+)"
+)
+"""Capitalised words in a row are the group. After an article they name a thing."""
 _INTRODUCED = re.compile(
-    rf"""\b(?:(?i:my[ ]name(?:[ ]is|['’]s)|i[ ]am|i['’]m|dear|(?:mr|mrs|ms|dr)\.?
+    rf"""\b(?:(?i:my[ ]name(?:[ ]is|['’]s)|i[ ]am|i['’]m|this[ ]is|dear|(?:mr|mrs|ms|dr)\.?
             |my[ ](?:wife|husband|partner|son|daughter|mother|father|colleague|friend),?)[ ]
         |(?i:regards|sincerely|thanks|thank[ ]you|cheers|best),\s{{1,4}}
         |(?i:(?:first|last|full|sur|customer)[ _]?name|^name|^from|customer)[\\"]*:[ \\"]*
@@ -90,7 +93,7 @@ class Rows:
             return False
         is_odd = self._ordinary.isdisjoint(words)
         if is_introduced:  # one person may write often, and a name may be a word
-            return is_odd or self._count(_plain(name)) < 3
+            return (is_odd and len(words) > 1) or self._count(_plain(name)) < 3
         return is_odd and self._count(_plain(name)) < 2
 
     def _is_one_rows(self, phrase: str, among: str) -> bool:
@@ -104,7 +107,7 @@ class Rows:
         """Each possible name in the rows that were read, and whether it is introduced as one."""
         typed, whole = "\n".join(row.typed for row in self._read), "\n".join(map("\n".join, self._read))
         names: dict[str, bool] = {}
-        for run in _FULL_NAME.findall(typed):  # it may start with a sentence's first word
+        for run in filter(None, _FULL_NAME.findall(typed)):  # it may start with a sentence's first word
             words = run.split()
             names |= dict.fromkeys([run, *map(" ".join, pairwise(words))], False)
         return names | dict.fromkeys([*_SAYS_NAME.findall(whole), *_INTRODUCED.findall(whole)], True)
@@ -121,7 +124,10 @@ class Rows:
             answer
             for answer, (first, *others) in tasks.items()
             if len(answer) < COPIED_BYTES
-            and (others or set(answer.split()).isdisjoint(_plain(_text(first.input)).split()))
+            and (
+                any(each.input != first.input for each in others)
+                or set(answer.split()).isdisjoint(_plain(_text(first.input)).split())
+            )
         )
         return "\n".join([_plain(self._own), *labels])
 

@@ -130,7 +130,7 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
     entries += [MAKE_ROOM] if playbook.tokens > CROWDED * config.max_tokens else []
     sections = {
         "The agent's own texts, as it is sent them": _own_texts(texts, playbook, room),
-        "Passages that no edit may touch": _listed(config.protect, room) if may_replace else "",
+        "Passages that no edit may touch or contradict": _listed(config.protect, room),
         f"Its playbook ({playbook.tokens} of {config.max_tokens} tokens)": "\n".join(entries) or "Empty.",
         "Edits still being tested": _listed(briefing.on_trial, room),
         "Edits already rejected": _listed(briefing.rejected, room),
