@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from statistics import fmean
 from typing import Literal
 
 from clawloop.agent.policy import Policy
@@ -31,6 +33,7 @@ class HeldOutTest:
     ) -> None:
         self._tasks, self._trials, self._config = tasks, plan.needs.trials, plan.config
         self._budget, self._runner, self._state, self._result = budget, budget.runner, state, result
+        self._plan = plan
         self._start = state.checkpoint.baseline
         self._baseline = self._final = Measurement([], [])
         self._has_changed = False
@@ -46,6 +49,7 @@ class HeldOutTest:
         self._result.baseline = self._announce("baseline", self._baseline.score, step=0)
         if hint := self._result.grader_hint:
             self._state.emit(Notice(f"Warning: {hint}"))
+        self._correct_plan()
         return self._baseline
 
     async def play_teacher(self) -> None:
@@ -89,6 +93,13 @@ class HeldOutTest:
             result.final, result.gain = result.baseline, Gain(mean=0.0, low=0.0, high=0.0)
         if self.teacher:
             result.teacher = teacher_score(self._config, self.teacher, self._baseline, self._final)
+
+    def _correct_plan(self) -> None:
+        """Say so if episodes take far more calls than the environment declared, as one's own often do."""
+        each, needs = fmean(played.usage.calls for played in self._baseline.played), self._plan.needs
+        if each >= 2 * needs.calls_per_episode:
+            plan = replace(self._plan, needs=replace(needs, calls_per_episode=each))
+            self._state.emit(Notice(f"Episodes are longer than planned. Expect {plan.calls_in_words}."))
 
     async def _measure_final(self, policy: Policy, tasks: Sequence[Task]) -> Measurement:
         if not (router := policy.router):

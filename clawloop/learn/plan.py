@@ -11,12 +11,20 @@ from clawloop.envs.protocol import Needs
 from clawloop.learn.budget import spare_calls
 from clawloop.learn.learner import Estimate
 from clawloop.learn.playbook.reflector import failures_per_reflection
-from clawloop.learn.registry import LEARNERS
+from clawloop.learn.playbook.schedule import LARGEST_STEP
+from clawloop.learn.registry import LEARNERS, learner_roles
 from clawloop.learn.routing.learner import RouterLearner
+from clawloop.llm.default_budget import default_budget_notice
 from clawloop.llm.prices import usd_for
 
 FAILING_SHARE = 0.5
 """Of the train tasks, those that the agent is assumed to fail."""
+SLACK = 1.25
+"""For the top of the range: retries, and the episodes that prune a playbook."""
+PLANNED_SLACK = 5
+"""Beside a budget, a playbook may play its tasks this many times as often as is typical."""
+LONG_EPISODE_SLACK = 3
+"""Where the agent decides how many calls an episode takes."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +105,40 @@ class Plan:
 
     @property
     def expected_calls(self) -> int:
-        config, learning = self.config, self.estimate
-        episodes = 2 * self.tested * self.needs.trials + self.rounds * learning.episodes
-        calls = self._calls(episodes) + self.rounds * config.n_iterations * learning.calls_per_step
-        calls += self.judge_checks + self.teacher_calls + self._calls(self._routing.episodes)
-        return min(calls, config.budget.max_calls or calls)
+        return min(self._uncapped_calls, self.config.budget.max_calls or self._uncapped_calls)
+
+    @property
+    def call_range(self) -> tuple[int, int]:
+        """The calls if learning finds nothing to change, and if every decision is a close call."""
+        config, needs, learning = self.config, self.needs, self.estimate
+        fewest = min(self.tested * needs.trials, self._calls(self.tested * needs.trials)) + self.labels
+        further = learning.close_call_episodes
+        if config.is_planned("n_iterations"):
+            further += (PLANNED_SLACK - 1) * learning.episodes
+        elif learning.calls_per_step and any(cap for _, cap in config.budget):
+            further += config.n_iterations * LARGEST_STEP
+        most = SLACK * (self._uncapped_calls + self._calls(self.rounds * further))
+        most *= LONG_EPISODE_SLACK if needs.calls_per_episode > 1 + len(needs.roles) else 1
+        return fewest, min(math.ceil(most), config.budget.max_calls or math.ceil(most))
+
+    @property
+    def calls_in_words(self) -> str:
+        (fewest, most), each = self.call_range, self.needs.calls_per_episode
+        return (
+            f"about {self.expected_calls:,} model calls at {each:.3g} an episode, from {fewest:,} to {most:,}"
+        )
+
+    @property
+    def models_in_words(self) -> str:
+        """The model of each role that the run calls."""
+        config, needs = self.config, self.needs
+        named = [role for role in (*needs.optional_roles, "teacher") if role in config.llm_clients]
+        clients = config.clients_for([*needs.roles, *learner_roles(config.mode), *named])
+        roles = (
+            f"{role} {client.model}" + " (the task's, since none is named)" * (role not in config.llm_clients)
+            for role, client in clients.items()
+        )
+        return f"Models: {', '.join(roles)}."
 
     def check_budget(self) -> None:
         config, by_teacher = self.config, self._least_teacher_calls
@@ -136,10 +173,8 @@ class Plan:
         if folds := self.config.splits.folds:
             tasks += f", each tested once in {folds} folds"
         cap = self.config.budget.max_calls
-        limit = f"never more than {cap:,}" if cap else "budget.max_calls sets a cap"
-        if not cap and (further := self._calls(self.rounds * self.estimate.close_call_episodes)):
-            limit = f"if the last comparison is close, {self.expected_calls + further:,}. {limit}"
-        lines = [f"Plan: {tasks}. Expect about {self.expected_calls:,} model calls; {limit}."]
+        limit = f"; never more than {cap:,}" if cap else ""
+        lines = [f"Plan: {tasks}. Expect {self.calls_in_words}{limit}.", self.models_in_words]
         if teacher := self.config.teacher:
             lines.append(f"Up to about {self.teacher_calls:,} of them are the teacher's, {teacher.model}.")
         if self.labels:
@@ -151,7 +186,14 @@ class Plan:
             lines.append(f"The nearest examples add about {self.example_tokens:,} tokens to each call.")
         if self.config.is_planned("n_iterations"):
             lines.append("Learning goes on until the budget is spent, or more calls are unlikely to help.")
-        return "\n".join(lines)
+        return "\n".join(filter(None, [*lines, default_budget_notice(self.config, self.expected_calls)]))
+
+    @property
+    def _uncapped_calls(self) -> int:
+        learning = self.estimate
+        episodes = 2 * self.tested * self.needs.trials + self.rounds * learning.episodes
+        calls = self._calls(episodes) + self.rounds * self.config.n_iterations * learning.calls_per_step
+        return calls + self.judge_checks + self.teacher_calls + self._calls(self._routing.episodes)
 
     @property
     def _teacher_test(self) -> int:

@@ -141,7 +141,7 @@ def test_the_warm_start_learns_the_replies_that_labelled_the_rows():
     assert set(school.asked("teacher").values()) == {1}
 
 
-@pytest.mark.parametrize(("cap", "amount"), [("calls", 100), ("usd", 0.007)])
+@pytest.mark.parametrize(("cap", "amount"), [("calls", 100), ("usd", 0.012)])
 def test_its_calls_count_towards_the_budget(cap, amount):
     result = (school := School()).train(tickets(), budget={f"max_{cap}": amount}, n_iterations=5)
     assert result.usage.calls == len(school.bodies)
