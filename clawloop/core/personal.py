@@ -27,7 +27,8 @@ _IBAN = re.compile(
     rf"{_START}[a-z]{{2}}\d\d(?: ?[a-z0-9]{{4}}){{2,7}}(?: ?[a-z0-9]{{1,3}})?\b", re.IGNORECASE | re.ASCII
 )
 _NUMBER = re.compile(
-    rf"(?=[\d+(]){_START}(?<!\d[.:/-])(?<![$€£])(?<![A-Z]-)[+(]{{0,2}}\d++(?:(?:\)[ -]?| ?\(| - |[ ./\xa0–-])\d++)*",
+    rf"(?=[\d+(]){_START}(?<!\d[.:/-])(?<![$€£])(?<![A-Z]-)"
+    r"[+(]{0,2}\d++(?:(?:\)[ -]?| ?\(| - |[ ./\xa0–-])\d++)*",
     re.ASCII,
 )
 """Groups of digits. A number that counts starts at a space in it, and ends with a group."""

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from clawloop.cli.app import app
 from clawloop.config.sweep import Range
 from clawloop.core.errors import ConfigError
-from clawloop.sweep.changes import input_digests, refuse_changes, refuse_edits
+from clawloop.sweep.changes import input_digests, keep_shares, refuse_changes, refuse_edits
 from clawloop.sweep.definition import Definition, Run, read_definition
 from clawloop.sweep.records import RunScore, Trial, ranked
 from clawloop.sweep.training import check_machine
@@ -233,3 +233,14 @@ def test_a_trial_cannot_win_by_erring_on_the_tasks_that_it_would_fail():
         return Trial(number=number, params={}, state="completed", runs=[run])
 
     assert [each.number for each in ranked([trial(0, 1.0, 4), trial(1, 0.9, 0)])] == [1, 0]
+
+
+def test_a_study_from_before_shares_keeps_its_budget_for_each_run():
+    now = define({"space": EDITS}, "budget.max_calls=900")
+    assert now.setup(now.probes()[0], now.runs[0]).config.budget.max_calls == 900 // now.shares
+    earlier = Definition(
+        **{key: each for key, each in now.stored().items() if key not in ("budget", "share")}
+    )
+    keep_shares(earlier, now)
+    refuse_changes(earlier, now)
+    assert now.setup(now.probes()[0], now.runs[0]).config.budget.max_calls == 900

@@ -23,7 +23,8 @@ COPIED_BYTES = 50
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 _CAPITALISED = r"[A-ZÀ-ÞĀ-ſΑ-ΩА-Я](?:['’][A-Z])?[^\W\d_]*[^\W\d_A-Z]\b"
 _FULL_NAME = re.compile(
-    rf"(?:\b(?:the|an?|my|your) (?:{_CAPITALISED} ?)+)|\b({_CAPITALISED}(?:[ -](?:[A-Z]\.? )?{_CAPITALISED})+)"
+    rf"(?:\b(?:the|an?|my|your) (?:{_CAPITALISED} ?)+)"
+    rf"|\b({_CAPITALISED}(?:[ -](?:[A-Z]\.? )?{_CAPITALISED})+)"
 )
 """Capitalised words in a row are the group. After an article they name a thing."""
 _INTRODUCED = re.compile(
