@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -63,6 +63,13 @@ class Row:
         if not allow_blank:
             raise self.error(f"{column!r} is empty; fill it in or delete the row")
         return None
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Row":
+        """Return the row with these values in the columns that it leaves out or blank."""
+        filled = {
+            self.find(name) or name: value for name, value in defaults.items() if self.get(name) is None
+        }
+        return replace(self, values=self.values | filled) if filled else self
 
     def check(self, validate: Callable[[Any], None], value: Any) -> None:
         """Run `validate`, adding this row's location to its ValueError."""

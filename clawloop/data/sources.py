@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
@@ -96,6 +96,23 @@ def all_rows(source: str | Iterable[Row], options: FileOptions, columns: Collect
     yield from (row for row in source if row.split not in held_out)
     for split, path in held_out.items():
         yield from read(files_of(path), split)
+
+
+def surveyed_columns(
+    source: str | Iterable[Row], options: FileOptions, columns: Collection[str], *cells: Callable[[Row], Any]
+) -> list[list[Any]]:
+    """Return the values that each of `cells` finds in the rows. Warnings wait until the tasks are read."""
+    found: list[list[Any]] = [[] for _ in cells]
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        for row in all_rows(source, options, columns):
+            for values, cell in zip(found, cells, strict=True):
+                if not row.unlabelled and (value := cell(row)) is not None:
+                    values.append(value)
+    finally:
+        logging.disable(level)
+    return found
 
 
 def numbered(name: str, duplicates: list[Task]) -> Iterator[Task]:

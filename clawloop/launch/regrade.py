@@ -17,6 +17,7 @@ from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.grading.base import CORRECT, Grader, accepted, expectation, fold
 from clawloop.grading.config import GRADERS, GRADERS_VERSION, GraderConfig
 from clawloop.grading.metrics import TEACHER_ANSWER
+from clawloop.launch.program import Program
 from clawloop.launch.validation import Setup
 from clawloop.runs.directory import EPISODES
 from clawloop.runs.journal import read_as
@@ -29,9 +30,10 @@ async def regrade(run: RunWriter, setup: Setup, tasks: Iterable[Task], emit: Lis
     """Calls no model, so the judge's grades stay. The user's own function is called only if it was edited."""
     settings, changed, source = setup.env_config, {}, None
     is_old = run.manifest.graders_version < GRADERS_VERSION
-    if isinstance(settings, DatasetConfig) and settings.grader not in GRADERS:
-        source = _source_hash(settings.grader)
-        if run.has_rewards and run.manifest.grader_source not in (None, source):
+    if isinstance(settings, DatasetConfig) and settings.is_custom:
+        # The first release stored the part before the plus sign.
+        source = f"{_source_hash(settings.grader)}+{Program(setup, run.path).digest}"
+        if run.has_rewards and not settings.roles and not source.startswith(run.manifest.grader_source or ""):
             emit(Notice(f"The code of {settings.grader} has changed, so it grades the stored replies again."))
             changed = await _changed_outcomes(run, settings, tasks, _grade_by_function)
     elif isinstance(settings, DatasetConfig):
@@ -75,7 +77,7 @@ async def _grade_by_function(grader: Grader, task: Task, episode: Episode) -> Ou
         return await _grade_reply(grader, task, episode)
     except Exception as error:
         raise ConfigError(
-            f"env_config.grader: it fails on a stored reply to task {task.id} ({describe(error)}); mend it"
+            f"env_config.grader: it fails on a stored reply to task {task.id} ({describe(error)}); fix it"
         ) from error
 
 

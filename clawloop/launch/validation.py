@@ -17,6 +17,7 @@ from clawloop.core.files import expand_home
 from clawloop.core.imports import make_importable
 from clawloop.envs.protocol import Builder, Needs
 from clawloop.envs.registry import find_builder, spec_of
+from clawloop.grading.config import GraderConfig
 from clawloop.grading.judge import missing_judge
 from clawloop.learn.registry import LEARNERS, learner_roles
 from clawloop.llm.prices import has_price
@@ -33,6 +34,19 @@ class Setup:
     builder: Builder
     env_config: BaseModel | None
     needs: Needs
+    grader_reason: str | None = None
+    """Why `grader: auto` stands for the grader that it does."""
+
+    @property
+    def grader(self) -> str | None:
+        """The grader's name, if the environment takes one."""
+        return str(self.env_config.grader) if isinstance(self.env_config, GraderConfig) else None
+
+    @property
+    def grader_line(self) -> str | None:
+        """The line of a plan that names the grader."""
+        reason = f" ({self.grader_reason})" if self.grader_reason else ""
+        return self.grader and f"Grader: {self.grader}{reason}."
 
     def clients(self) -> dict[Role, LLMClientConfig]:
         return self.config.clients_for(_roles(self.config, self.needs))
@@ -63,12 +77,13 @@ def draft_of(path: str | PathLike[str], overrides: Overrides = ()) -> Draft:
 
 def stored_draft(folder: Path, overrides: Overrides = ()) -> Draft:
     """Return the config that a directory holds, upgraded if an earlier release stored it."""
-
-    def roles_of(stored: Draft) -> tuple[Sequence[Role], Sequence[Role]]:
-        _, _, needs = _check_environment(stored)
-        return needs.roles, needs.optional_roles
-
     return read_stored_config(folder, overrides, roles_of)
+
+
+def roles_of(draft: Draft) -> tuple[Sequence[Role], Sequence[Role]]:
+    """Return the roles that a config's environment needs, and its optional ones. Adds no problem to it."""
+    _, _, needs = _check_environment(Draft(draft.data, draft.origin))
+    return needs.roles, needs.optional_roles
 
 
 def set_up(config: TrainConfig) -> Setup:

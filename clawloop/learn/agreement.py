@@ -9,7 +9,7 @@ from clawloop.config.stored import fixed_settings
 from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest, seed_from
-from clawloop.core.errors import EpisodeError
+from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.stats import Interval, grouped
 from clawloop.core.task import Task
@@ -19,7 +19,7 @@ from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import TransientError
 from clawloop.runs.directory import JUDGE_CHECKS
 from clawloop.runs.journal import Journal, read_as
-from clawloop.runs.result import Agreement, Stored
+from clawloop.runs.result import Agreement, Result, Stored
 
 CHANCE, NEAR_CHANCE = 0.5, 0.6
 
@@ -33,6 +33,32 @@ class JudgeCheck(Stored):
     liked: bool
     score: float | None = None
     reason: str = ""
+
+
+async def check_judge(
+    history: History,
+    tasks: Sequence[Task],
+    judge: LLMClient,
+    config: TrainConfig,
+    state: RunState,
+    result: Result,
+) -> None:
+    """Record how the judge agrees with the users. Near chance, stop before any episode is paid for."""
+    result.judge_agreement = agreement = await measure_agreement(history, tasks, judge, config, state)
+    state.emit(Notice(f"The judge {agreement}."))
+    if not agreement.warning or judge.config.dry_run_role is not None:
+        return
+    if agreement.mean is not None and agreement.mean < NEAR_CHANCE and not state.run.has_rewards:
+        raise RunFailed(f"nothing was learned: {agreement.warning}")
+    state.emit(Notice(f"Warning: {agreement.warning}."))
+
+
+def withhold_unfounded_gain(result: Result) -> None:
+    """Remove the claims that rest on a judge that was not shown to beat chance."""
+    if result.judge_agreement and result.judge_agreement.warning and not result.dry_run:
+        result.gain = None
+        if result.teacher:
+            result.teacher.difference = result.teacher.answer = None
 
 
 async def measure_agreement(
@@ -63,11 +89,7 @@ async def measure_agreement(
 
     with closing(Journal(path)) as journal:
         await gather(work(journal) for _ in range(config.max_concurrency))
-    agreement = agreement_of([(liked, scores.get(task.id)) for task, liked in chosen])
-    state.emit(Notice(f"The judge {agreement}."))
-    if agreement.warning and judge.config.dry_run_role is None:
-        state.emit(Notice(f"Warning: {agreement.warning}."))
-    return agreement
+    return agreement_of([(liked, scores.get(task.id)) for task, liked in chosen])
 
 
 def agreement_of(checks: Sequence[tuple[bool, float | None]]) -> Agreement:
@@ -83,7 +105,7 @@ def agreement_of(checks: Sequence[tuple[bool, float | None]]) -> Agreement:
     if len(hits) < 2:
         agreement.warning = (
             "the judge's verdicts do not cover both a liked and a disliked reply, so it cannot be told "
-            "from chance; read some transcripts before you trust the gain"
+            "from chance, and no gain is claimed; log ratings of both kinds"
         )
         return agreement
     agreement.mean, agreement.low, agreement.high = mean, low, _ = _mean_of_shares([*hits.values()])
@@ -91,10 +113,10 @@ def agreement_of(checks: Sequence[tuple[bool, float | None]]) -> Agreement:
         remedy = (
             "log more ratings"
             if mean >= NEAR_CHANCE
-            else "name a stronger llm_clients.judge, or add a rubric"
+            else "name a stronger llm_clients.judge, or add env_config.rubric"
         )
         agreement.warning = (
-            f"the judge's agreement with users is near chance, so they may not see this gain; {remedy}"
+            f"the judge's agreement with users is near chance, so no gain is claimed; {remedy}"
         )
     return agreement
 

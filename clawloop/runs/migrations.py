@@ -1,7 +1,4 @@
-"""Upgrading the configs that earlier releases stored, as they are read. The files stay as they are.
-
-Each upgrade recognises what it applies to by its shape, and leaves a current config alone.
-"""
+"""Upgrading the configs that earlier releases stored, as they are read. The files stay as they are."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +12,10 @@ from clawloop.runs.journal import read_records
 RolesOf = Callable[[Draft], tuple[Sequence[Role], Sequence[Role]]]
 """Return the roles that a config's environment needs, and those that it uses if they are named."""
 
+STUDY_REVISION = 2
+"""A study stores its configs as they were written, without defaults. So it records which defaults it had."""
+
+_FIRST_GRADERS = {"dataset": "exact", "command": "exact", "openclaw": "contains"}
 _AGENTS_OWN = ("temperature", "max_tokens", "extra_body", "keep_models")
 
 
@@ -27,6 +28,17 @@ def read_stored_config(folder: Path, overrides: Overrides, roles_of: RolesOf) ->
         }:
             if "judge" not in {*named, *clients} and _had_judge(folder, stored, roles_of):
                 clients["judge"] = _judge_of(before, now)
+    return draft
+
+
+def upgrade_trial_config(draft: Draft, revision: int, roles_of: RolesOf) -> Draft:
+    """Write out, in a trial's config, the defaults that have changed since its study began."""
+    if revision < STUDY_REVISION:
+        if grader := _FIRST_GRADERS.get(draft.data["env_type"]):
+            draft.data["env_config"] = {"grader": grader} | (draft.data.get("env_config") or {})
+        if "judge" in roles_of(draft)[0]:
+            clients = draft.data["llm_clients"]
+            clients.setdefault("judge", _judge_of(clients["task"], clients["task"]))
     return draft
 
 

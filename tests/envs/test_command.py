@@ -174,13 +174,13 @@ def test_the_sandbox_wraps_the_program_and_the_check(model_server):
 def test_a_bad_task_is_named(row, problem):
     path = write_tasks({"instruction": "Fine", "check": "true"}, {"instruction": "Do it"} | row)
     with pytest.raises(ConfigError, match=f"tasks.jsonl, line 2: .*{problem}"):
-        list(load_tasks(path, CommandConfig(command="x", path=path)))
+        list(load_tasks(CommandConfig(command="x", path=path).settled()))
 
 
 def test_a_spreadsheet_holds_the_same_task():
     Path("t.csv").write_bytes(b'\xef\xbb\xbfInstruction;Expected Files\r\nGo;"{""a"": ""b""}"\r\n')
     paths = ["t.csv", write_tasks({"instruction": "Go", "expected_files": {"a": "b"}})]
-    first, second = (list(load_tasks(path, CommandConfig(command="x", path=path))) for path in paths)
+    first, second = (list(load_tasks(CommandConfig(command="x", path=path).settled())) for path in paths)
     assert first == second
 
 

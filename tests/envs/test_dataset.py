@@ -122,7 +122,7 @@ def test_a_judge_with_a_rubric_needs_a_client_but_no_answer(load):
         ({"questoin": "Q", "answer": "A"}, {}, "env_config.input_key; did you mean 'questoin'"),
         ({"question": "Q"}, {"grader": "judge"}, "no column 'answer'"),
         ({"question": "Q", "answer": " "}, {}, "'answer' is empty"),
-        ({"question": "Q", "answer": []}, {}, "answer is empty"),
+        ({"question": "Q", "answer": []}, {"grader": "exact"}, "answer is empty"),
         ({"question": "Q", "answer": "1,5"}, {"grader": "number"}, "'1,5' is not a number"),
         ({"question": "Q", "answer": "("}, {"grader": "regex"}, "not a regular expression"),
         ({"question": "Q", "answer": "{'a'}"}, {"grader": "json"}, "is not JSON"),
@@ -160,7 +160,7 @@ def test_bad_config(config, message):
 
 
 def test_no_file_is_read_until_a_task_is_needed(tmp_path):
-    _, tasks = built(path=tmp_path / "gone.csv")
+    _, tasks = built(path=tmp_path / "gone.csv", grader="exact")
     with pytest.raises(MissingFile):
         next(tasks)
 

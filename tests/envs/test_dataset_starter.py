@@ -79,7 +79,7 @@ def init(cli):  # noqa: F811
             lambda n: {
                 "messages": [{"role": "user", "content": f"Q{n}"}, {"role": "assistant", "content": "A"}]
             },
-            {"input_key": "messages", "grader": "judge", "rubric": None},
+            {"input_key": "messages", "grader": "contains", "rubric": None},
         ),
         (
             lambda n: {"image": f"http://127.0.0.1:9/{n}.png", "label": n % 2},

@@ -13,7 +13,6 @@ from clawloop.agent.agent import Agent
 from clawloop.core.errors import ConfigError
 from clawloop.envs.command.adapter import ProgramAdapter
 from clawloop.envs.command.tasks import load_tasks
-from clawloop.envs.openclaw import TASKS
 from clawloop.envs.openclaw.config import PACKAGED_TASKS, OpenClawConfig
 from tests.envs.programs import POLICY, play
 
@@ -124,7 +123,7 @@ class Shell(ProgramAdapter):
 def test_every_packaged_task_can_be_solved_and_none_by_doing_nothing(installed, monkeypatch):
     monkeypatch.setenv("PATH", f"{installed}{os.pathsep}{os.environ['PATH']}")
     config = OpenClawConfig()
-    tasks = list(load_tasks(str(TASKS), config))
+    tasks = list(load_tasks(config.settled()))
     _, *solutions = Path(__file__).with_name("openclaw_solutions.sh").read_text().splitlines()
     client = SimpleNamespace(config=LLMClientConfig(**MOCK))  # never called
 

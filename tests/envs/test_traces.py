@@ -114,7 +114,8 @@ def test_a_turn_is_replayed_as_it_was_logged_and_keeps_its_conversations_split(m
     ]
     for row in rows[::2]:
         row["correction"] = "Ask us. api_key=abcdef123456"
-    train(config_for(rows, server, playbook={"nearest_examples": 1}))
+    unchecked = {"path": "log.jsonl", "judge_checks": 0}
+    train(config_for(rows, server, playbook={"nearest_examples": 1}, env_config=unchecked))
 
     tasks = {task["input"][-1]["content"]: task for task in read_lines("run/tasks.jsonl")}
     splits = set()

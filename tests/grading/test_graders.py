@@ -130,7 +130,7 @@ def test_a_catastrophic_pattern_is_an_error(grade, monkeypatch):
     ("config", "message"),
     [
         ({"grader": "exakt"}, "did you mean 'exact'"),
-        ({"rubric": "Be kind"}, "only used by grader: judge"),
+        ({"grader": "exact", "rubric": "Be kind"}, "only used by grader: judge"),
         ({"grader": "regex", "pattern": "("}, "not a regular expression"),
     ],
 )

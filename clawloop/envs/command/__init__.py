@@ -13,5 +13,5 @@ def build(config: TrainConfig, llm_clients: Clients) -> Built:
     from clawloop.envs.command.adapter import CommandAdapter
     from clawloop.envs.command.tasks import load_tasks
 
-    settings = CommandConfig.model_validate(config.env_config or {})
-    return CommandAdapter(settings, llm_clients), load_tasks(settings.path, settings)
+    settings = CommandConfig.model_validate(config.env_config or {}).settled()
+    return CommandAdapter(settings, llm_clients), load_tasks(settings)

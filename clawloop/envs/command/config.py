@@ -1,16 +1,20 @@
 """The `env_config` of environments that run a program."""
 
 import os
+from operator import methodcaller
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator
 
 from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveInt, Text, anchor
-from clawloop.data.sources import FileOptions
+from clawloop.data.columns import Column
+from clawloop.data.sources import FileOptions, surveyed_columns
 from clawloop.envs.fields import SPLIT_INTO_WORDS
 from clawloop.envs.protocol import Needs
+from clawloop.grading.auto import Choice, choose_grader
 from clawloop.grading.config import GraderConfig
 
+COLUMNS = ("instruction", "files", "answer", "expected_files", "check")
 INSTRUCTION = "{instruction}"
 TYPICAL_CALLS = 4
 
@@ -40,7 +44,18 @@ class ProgramConfig(GraderConfig, FileOptions):
     """A command that the program and the check are run through. {root} stands for the episode's folder."""
 
     def needs(self) -> Needs:
-        return Needs(self.roles, calls_per_episode=min(self.max_calls, TYPICAL_CALLS) + len(self.roles))
+        calls = min(self.max_calls, TYPICAL_CALLS) + len(self.roles)
+        return Needs(self.roles, calls_per_episode=calls, optional_roles=self.optional_roles)
+
+    @property
+    def tasks_path(self) -> str:
+        raise NotImplementedError
+
+    def choose_grader(self) -> Choice:
+        answers, inputs = surveyed_columns(
+            self.tasks_path, self, COLUMNS, methodcaller("get", "answer"), methodcaller("get", "instruction")
+        )
+        return choose_grader(Column("answer", answers), Column("instruction", inputs))
 
 
 class CommandConfig(ProgramConfig):
@@ -50,6 +65,10 @@ class CommandConfig(ProgramConfig):
     """Run without a shell. It gets the instruction on stdin or as {instruction}, and prints its answer."""
     path: InputPath
     """A JSONL, JSON or CSV file of tasks, or a folder of them."""
+
+    @property
+    def tasks_path(self) -> str:
+        return self.path
 
     @field_validator("command")
     @classmethod

@@ -11,15 +11,14 @@ from clawloop.core.messages import json_or
 from clawloop.core.task import Task
 from clawloop.data.rows import Row, as_text
 from clawloop.data.sources import read_tasks
-from clawloop.envs.command.config import ProgramConfig
+from clawloop.envs.command.config import COLUMNS, ProgramConfig
 
-COLUMNS = ("instruction", "files", "answer", "expected_files", "check")
 FILE_TESTS = ("contains", "json")
 
 
-def load_tasks(path: str, config: ProgramConfig) -> Iterator[Task]:
+def load_tasks(config: ProgramConfig) -> Iterator[Task]:
     """Reads nothing until the first task is asked for."""
-    tasks = read_tasks(path, config, COLUMNS, partial(_task, config))
+    tasks = read_tasks(config.tasks_path, config, COLUMNS, partial(_task, config))
     graded = [as_graded(task) for task in tasks if task.answer["grades_reply"]] if config.needs_answer else []
     metadata = {task.id: task.metadata for task in graded and config.make_grader({}).prepare(graded)}
     yield from (replace(task, metadata=metadata.get(task.id, task.metadata)) for task in tasks)

@@ -28,12 +28,17 @@ class SingleTurnAdapter:
 
 
 def _needs(settings: DatasetConfig) -> Needs:
-    return Needs(settings.roles, calls_per_episode=1 + len(settings.roles), images=bool(settings.image_key))
+    return Needs(
+        settings.roles,
+        calls_per_episode=1 + len(settings.roles),
+        images=bool(settings.image_key),
+        optional_roles=settings.optional_roles,
+    )
 
 
 @register_env("dataset", config_model=DatasetConfig, dry_run_safe=True, requires_config=True, needs=_needs)
 def build(config: TrainConfig, llm_clients: Clients) -> Built:
     """Your own rows, from a file or Python, with a built-in grader, a judge or a function of yours."""
-    settings = DatasetConfig.model_validate(config.env_config or {})
+    settings = DatasetConfig.model_validate(config.env_config or {}).settled()
     grader = settings.make_grader(llm_clients)
     return SingleTurnAdapter(grader), load_tasks(settings, grader, has_teacher=bool(config.teacher))

@@ -15,10 +15,13 @@ from pydantic import (
 )
 
 from clawloop.config.fields import InputPath, Text
+from clawloop.core.messages import text_of
+from clawloop.data.columns import Column, parsed
 from clawloop.data.hub import HUB_NAME, hub_rows
 from clawloop.data.memory import Rows
-from clawloop.data.rows import Row, Wanted
-from clawloop.data.sources import FileOptions
+from clawloop.data.rows import Row, Wanted, as_text
+from clawloop.data.sources import FileOptions, surveyed_columns
+from clawloop.grading.auto import Choice, choose_grader
 from clawloop.grading.config import GraderConfig
 
 TEMPLATE_FIELD = re.compile(r"\{(\{\w[\w .\-/()?#]*\})\}|\{(\w[\w .\-/()?#]*)\}")
@@ -37,8 +40,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-Column = Annotated[Text, BeforeValidator(_position_as_text, json_schema_input_type=Text | int)]
-Columns = Annotated[list[Column], BeforeValidator(_as_list, json_schema_input_type=Column | list[Column])]
+ColumnName = Annotated[Text, BeforeValidator(_position_as_text, json_schema_input_type=Text | int)]
+Columns = Annotated[
+    list[ColumnName], BeforeValidator(_as_list, json_schema_input_type=ColumnName | list[ColumnName])
+]
 
 
 class DatasetConfig(GraderConfig, FileOptions):
@@ -56,7 +61,7 @@ class DatasetConfig(GraderConfig, FileOptions):
         WithJsonSchema({"anyOf": [{"type": kind} for kind in ("array", "string", "null")]}),
     ] = None
     """The rows themselves: a list of mappings, or from Python also a DataFrame or a Dataset."""
-    input_key: Column = "question"
+    input_key: ColumnName = "question"
     """The column that the agent is sent: a text, or a list of chat messages. `a.b` is a nested field."""
     input_template: Text | None = None
     """Replaces input_key with a text over several columns, like "{subject}: {body}"."""
@@ -66,19 +71,19 @@ class DatasetConfig(GraderConfig, FileOptions):
     """For multiple choice: a column that lists the options, or a column for each. They are sent lettered."""
     first_index: Literal[0, 1] | None = None
     """With options_key, if the answer is an option's number: the number of the first."""
-    answer_key: Column = "answer"
+    answer_key: ColumnName = "answer"
     """The column with the expected answer."""
     answer_after: Text | None = None
     """The answer is what follows the last of these in its cell, like GSM8K's "####"."""
-    defaults: dict[Column, JsonValue] = Field(default_factory=dict)
+    defaults: dict[ColumnName, JsonValue] = Field(default_factory=dict)
     """The value of a column in rows that leave it out or blank, like {labels: []}."""
     skip_empty: bool = False
     """Leave out rows with no input or no answer, instead of refusing them."""
-    split_key: Column | None = None
+    split_key: ColumnName | None = None
     """A column that puts each row in train, val or test."""
-    group_by: Column | None = None
+    group_by: ColumnName | None = None
     """Rows with the same value in this column stay in one split."""
-    stratify_by: Column | None = None
+    stratify_by: ColumnName | None = None
     """Stratify the splits by this column: each gets the same mix of its values."""
 
     @field_validator("input_template")
@@ -124,6 +129,30 @@ class DatasetConfig(GraderConfig, FileOptions):
     def columns(self) -> list[str]:
         others = filter(None, [self.split_key, self.group_by, self.stratify_by])
         return [*self.input_columns, self.answer_key, *self.image_key, *self.options_key, *others]
+
+    def answer_in(self, row: Row, prompt: object) -> Any:
+        """Return a row's answer, or None. A fine-tuning file has it as the last message of `prompt`."""
+        answer = row.get(self.answer_key)
+        match prompt:
+            case [*_, {"role": "assistant", "content": str() | [dict(), *_]} as last] if answer is None:
+                answer = text_of(last) or None
+        if self.answer_after and isinstance(answer, str):
+            return answer.rpartition(self.answer_after)[2].strip()
+        return answer
+
+    def choose_grader(self) -> Choice:
+        def answer(row: Row) -> Any:
+            return self.answer_in(row.with_defaults(self.defaults), parsed(row.get(self.input_key)))
+
+        def question(row: Row) -> str:
+            return "\n".join(as_text(row.get(column)) for column in self.input_columns)
+
+        answers, inputs = surveyed_columns(self.source(self.columns), self, self.columns, answer, question)
+        return choose_grader(
+            Column(self.answer_key, answers),
+            Column(self.input_key, inputs),
+            has_options=bool(self.options_key),
+        )
 
     def source(self, columns: list[str]) -> str | Iterator[Row]:
         """A path, or else the rows."""

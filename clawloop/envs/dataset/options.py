@@ -1,14 +1,12 @@
 """The options of a multiple-choice row, lettered, and its answer as one of those letters."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from clawloop.core.messages import shorten
+from clawloop.data.columns import parsed
 from clawloop.data.rows import Row, as_text
 from clawloop.grading.base import fold
 
@@ -67,12 +65,3 @@ def _listed(cell: Any) -> tuple[list[Any], list[Any] | None]:
         case [*texts]:
             return texts, None
     return [], None
-
-
-def parsed(cell: Any) -> Any:
-    """A list or mapping in a cell of a table: JSON, or Python's spelling, which pandas writes."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return json.loads(json.dumps(parse(cell)))
-    return cell

@@ -14,13 +14,15 @@ from clawloop.config.draft import Draft, escape
 from clawloop.config.models import DEFAULT_MODEL, MODELS
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
-from clawloop.core.messages import counted, one_line
+from clawloop.core.messages import counted, one_line, text_of
+from clawloop.data.columns import Column, parsed
 from clawloop.data.files import split_named_by
 from clawloop.data.rows import Row, as_text, fold_name
 from clawloop.data.sources import all_rows
 from clawloop.envs.dataset.config import DatasetConfig, columns_in
-from clawloop.envs.dataset.options import options_of, parsed
-from clawloop.envs.dataset.survey import ANSWER_NAMES, INPUT_NAMES, Column, Survey
+from clawloop.envs.dataset.options import options_of
+from clawloop.envs.dataset.survey import ANSWER_NAMES, INPUT_NAMES, Survey
+from clawloop.grading.auto import choose_grader
 from clawloop.grading.numerals import as_number
 
 HUB_PREFIX = "hf:"
@@ -29,8 +31,6 @@ _MOST_VAL, _MOST_TEST = 300, 500
 _LEARNING_CALLS = 1000
 _LONGEST_EXAMPLE = 2000
 _LINE_CHARS = 80
-_SHORT_ANSWER_CHARS = 60
-_LETTERED = r"(?s)(^|\s)\(?A[.)]\s.*\s\(?B[.)]\s"
 
 Setting = tuple[str, Any, str]
 """A key, its value, and why."""
@@ -153,62 +153,46 @@ def _answers(survey: Survey) -> Iterator[Setting]:
 def _grading(survey: Survey) -> tuple[list[Setting], str]:
     """The grader's settings, and instructions that ask for what it reads."""
     answer, main = survey.answer, survey.input
+    chats = [parsed(chat) for chat in main.values] if main and main.is_chat else []
+    if answer is None and chats and all(chat[-1].get("role") == "assistant" for chat in chats):
+        answer = Column("answer", [text_of(chat[-1]) for chat in chats])
     if answer is None:
-        if main and main.is_chat and all(parsed(chat)[-1].get("role") == "assistant" for chat in main.values):
-            return [("grader", "judge", "a model compares each reply with the chat's own last one")], ""
         rubric = "The reply is correct, complete and to the point."
         return [("grader", "judge", "there is no answer column"), ("rubric", rubric, "say what you want")], ""
 
-    def graded(grader: str, why: str, instructions: str, *more: Setting) -> tuple[list[Setting], str]:
-        return [("grader", grader, why), *more], instructions
-
-    pick = "Choose one option. End your reply with `Answer: ` and its letter."
-    solve = "Solve the problem. End your reply with `Answer: ` and the number."
+    more: list[Setting] = []
+    finals = Column(answer.name, [as_text(value).rpartition("####")[2] for value in answer.values])
+    if answer.all_match("####") and all(as_number(text) is not None for text in finals.counts):
+        answer = finals
+        more += [("answer_after", "####", "each answer is a worked solution that ends in its number")]
+    grader, why = choose_grader(answer, main, has_options=bool(survey.options))
     if survey.options:
-        return graded("choice", "the answer is one of the options", pick, *_first_index(survey, answer))
-    if answer.all_match(r"^\(?[A-J]\)?$") and main and main.all_match(_LETTERED):
-        return graded("choice", "each answer is the letter of an option in its input", pick)
-    if answer.all_are(dict):
-        fields = Counter(name for value in answer.values for name in parsed(value))
-        names = ", ".join(name for name, _ in fields.most_common(50))
-        some = (
-            " Leave out any that has no value."
-            if min(fields.values(), default=0) < len(answer.values)
-            else ""
-        )
-        return graded(
-            "fields",
-            "each answer is an object: a reply earns credit for each field",
-            f"Reply with a JSON object. Its fields are: {names}.{some}",
-        )
-    if answer.all_are(list):
-        are_alternatives = answer.name.endswith(".text") or answer.key in ("answers", "aliases")
-        if are_alternatives and all(isinstance(value, list) and value for value in answer.values):
-            return graded("contains", "each row lists the answers that are accepted", "Answer briefly.")
-        if all(isinstance(value, list) or value.startswith(('["', "[]", "[{")) for value in answer.values):
-            return graded(
-                "json", "each answer is a list", f"Reply with a JSON list, like {_example(answer, 200)}."
-            )
-    finals = {text.rpartition("####")[2].strip() for text in answer.counts}
-    if all(as_number(text) is not None for text in finals):
-        if answer.all_match("####"):
-            after = ("answer_after", "####", "each answer is a worked solution that ends in its number")
-            return graded("number", "each final answer is a number", solve, after)
-        if not (answer.is_labels and (len(answer.counts) <= 10 or answer.key not in ("answer", "solution"))):
-            return graded("number", "each answer is a number", solve)
-    if answer.is_labels:
-        labels = _labels(answer)
-        listed = "".join(f"\n- {label}" for label in labels)
-        return graded(
-            "label",
-            f"the answers are {len(labels)} labels that recur",
-            f"Reply with one of these labels, and nothing else:{listed}",
-            ("labels", labels, "a row with any other is refused; system_prompt lists them for the agent"),
-            ("stratify_by", answer.name, "each split gets its share of every label"),
-        )
-    if answer.length <= _SHORT_ANSWER_CHARS:
-        return graded("contains", "the answers are short free text; exact is stricter", "Answer briefly.")
-    return graded("judge", "the answers are long free text, so a model compares each reply with its own", "")
+        more += _first_index(survey, answer)
+    if grader == "label":
+        more += [("labels", _labels(answer), "a row with any other is refused; system_prompt lists them")]
+    if grader == "label" and answer is survey.answer:
+        more += [("stratify_by", answer.name, "each split gets its share of every label")]
+    return [("grader", grader, why), *more], _instructions(grader, answer)
+
+
+def _instructions(grader: str, answer: Column) -> str:
+    match grader:
+        case "choice":
+            return "Choose one option. End your reply with `Answer: ` and its letter."
+        case "number":
+            return "Solve the problem. End your reply with `Answer: ` and the number."
+        case "label":
+            listed = "".join(f"\n- {label}" for label in _labels(answer))
+            return f"Reply with one of these labels, and nothing else:{listed}"
+        case "fields":
+            fields = Counter(name for value in answer.values for name in parsed(value))
+            names = ", ".join(name for name, _ in fields.most_common(50))
+            is_sparse = min(fields.values(), default=0) < len(answer.values)
+            some = " Leave out any that has no value." * is_sparse
+            return f"Reply with a JSON object. Its fields are: {names}.{some}"
+        case "json":
+            return f"Reply with a JSON list, like {_example(answer, 200)}."
+    return "Answer briefly." if grader == "contains" else ""
 
 
 def _labels(answer: Column) -> list[str]:

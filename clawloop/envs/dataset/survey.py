@@ -3,18 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 from clawloop.core.errors import ConfigError
+from clawloop.data.columns import SAMPLE_ROWS, Column
 from clawloop.data.images import InlineImage
-from clawloop.data.rows import SPLIT_NAMES, Row, as_text, flattened, fold_name
-from clawloop.envs.dataset.options import options_of, parsed
-from clawloop.grading.base import fold
-
-MAX_LABELS = 500
+from clawloop.data.rows import SPLIT_NAMES, Row, flattened
+from clawloop.envs.dataset.options import options_of
 
 INPUT_NAMES = (
     *("messages", "question", "prompt", "input", "instruction", "problem", "query", "text", "sentence"),
@@ -30,59 +25,9 @@ ANSWER_NAMES = (
     *("answers", "labels", "intent", "category", "class", "sentiment", "solution"),
 )
 
-_SAMPLE_ROWS = 200
 _IMAGE = re.compile(r"data:image/|[^\n]{1,1000}\.(png|jpe?g|gif|webp)(\?\S*)?$", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"(.*[ _.-])?(id|idx|index|uuid|unnamed: \d+)", re.IGNORECASE)
 _OPTION = re.compile(r"(?:option|choice|answer|ending|op|sol)?([a-j]|\d)")
-
-
-@dataclass
-class Column:
-    name: str
-    values: list[Any]
-    """Of the rows that have one."""
-
-    @property
-    def key(self) -> str:
-        return fold_name(self.name.rpartition(".")[2])
-
-    @cached_property
-    def counts(self) -> Counter[str]:
-        return Counter(as_text(value).strip() for value in self.values)
-
-    @cached_property
-    def length(self) -> float:
-        return fmean(len(as_text(value)) for value in self.values[:_SAMPLE_ROWS])
-
-    def all_are(self, kind: type) -> bool:
-        return all(isinstance(parsed(value), kind) for value in self.values)
-
-    def all_match(self, pattern: str) -> bool:
-        return all(re.search(pattern, text) for text in self.counts)
-
-    @property
-    def is_labels(self) -> bool:
-        """A few short values, each used several times."""
-        return (
-            2 <= len(set(map(fold, self.counts))) <= min(MAX_LABELS, len(self.values) / 2)
-            and all(len(text) <= 100 and "\n" not in text for text in self.counts)
-            and not any(isinstance(parsed(value), list | dict) for value in self.values)
-        )
-
-    @property
-    def is_chat(self) -> bool:
-        first = parsed(self.values[0])
-        return isinstance(first, list) and any(isinstance(turn, dict) and "role" in turn for turn in first)
-
-    @property
-    def is_image(self) -> bool:
-        cells = (
-            item
-            for value in self.values[:_SAMPLE_ROWS]
-            for item in (value if isinstance(value, list) else [value])
-        )
-        found = [_is_image(cell, self.key) for cell in cells]
-        return bool(found) and all(found)
 
 
 class Survey:
@@ -94,7 +39,7 @@ class Survey:
         self.split = self._take(
             c for c in self._free if c.key in ("split", "set", "partition") and _names_splits(c)
         )
-        self.images = [column for column in self._free if column.is_image and "." not in column.name]
+        self.images = [column for column in self._free if _holds_images(column) and "." not in column.name]
         self._drop(self.images)
         self.options = self._options()
         self._drop(self.options)
@@ -179,7 +124,7 @@ class Survey:
 
 def _columns(rows: list[Row]) -> list[Column]:
     """Those that the first rows have, and their nested fields."""
-    step = max(1, len(rows) // _SAMPLE_ROWS)
+    step = max(1, len(rows) // SAMPLE_ROWS)
     sample = [row.values for row in rows[::step]]
     names = dict.fromkeys(name for values in sample for name in values)
     shared = Counter(name for values in sample for name in flattened(values) if name not in names)
@@ -192,6 +137,12 @@ def _columns(rows: list[Row]) -> list[Column]:
 
 def _names_splits(column: Column) -> bool:
     return all(text.lower() in SPLIT_NAMES for text in column.counts)
+
+
+def _holds_images(column: Column) -> bool:
+    values = column.values[:SAMPLE_ROWS]
+    cells = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return bool(cells) and all(_is_image(cell, column.key) for cell in cells)
 
 
 def _is_image(cell: Any, key: str) -> bool:

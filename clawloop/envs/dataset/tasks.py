@@ -4,11 +4,11 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from clawloop.core.errors import ConfigError
-from clawloop.core.messages import Message, counted, text_of
+from clawloop.core.messages import Message, counted
 from clawloop.core.stats import grouped
 from clawloop.core.task import MODEL_LABELLED, Split, Task
 from clawloop.data.images import InlineImage, image_url
@@ -63,7 +63,7 @@ class _TaskMaker:
     def task(self, row: Row) -> Task | None:
         self.seen.update(c for c in self.config.defaults if row.has(c))
         try:
-            row = _with_defaults(row, self.config.defaults)
+            row = row.with_defaults(self.config.defaults)
             task = _task(self.config, self.grader, row, self.scores, self.may_lack_answer)
         except EmptyCell as error:
             if not self.config.skip_empty:
@@ -96,29 +96,20 @@ class _TaskMaker:
             )
 
 
-def _with_defaults(row: Row, defaults: dict[str, Any]) -> Row:
-    filled = {
-        row.find(column) or column: value for column, value in defaults.items() if row.get(column) is None
-    }
-    return replace(row, values=row.values | filled) if filled else row
-
-
 def _task(
     config: DatasetConfig, grader: Grader, row: Row, scores: set[tuple[str, float]], may_lack_answer: bool
 ) -> Task:
     images = _images(config, row)
-    prompt, answer = _input(config, row, may_be_blank=bool(images)), row.get(config.answer_key)
+    prompt = _input(config, row, may_be_blank=bool(images))
+    answer = config.answer_in(row, prompt)
     if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
         # A fine-tuning file ends each chat with the reply to learn, which the agent must not see.
         *prompt, last = prompt
-        if answer is None:
-            answer = text_of(last) or None
+        if row.get(config.answer_key) is None:
             scores.update(_scores_of(row, last))
     lacks_answer = answer is None and config.needs_answer
     if lacks_answer and not may_lack_answer:
         _required(row, config.answer_key, "answer_key")
-    if config.answer_after and isinstance(answer, str):
-        answer = answer.rpartition(config.answer_after)[2].strip()
     if config.options_key:
         options = options_of(row, config.options_key)
         prompt = _extended(prompt, str(options))

@@ -1,6 +1,7 @@
 """Settings of the openclaw environment."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -9,6 +10,7 @@ from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveInt, Text
 from clawloop.envs.command.config import ProgramConfig, anchored
 from clawloop.envs.protocol import Needs
 
+TASKS = Path(__file__).with_name("tasks.jsonl")
 PACKAGED_TASKS = 24
 
 ProgramName = Annotated[Text, AfterValidator(anchored), MAY_CHANGE]
@@ -19,8 +21,6 @@ class OpenClawConfig(ProgramConfig):
 
     path: InputPath | None = None
     """A JSONL, JSON or CSV file of tasks, or a folder of them. Unset, the packaged ones."""
-    grader: Text = "contains"
-    """For tasks that have an answer: any built-in grader, or your own module:function."""
     openclaw: ProgramName = "openclaw"
     """The program's name on PATH, or its path."""
     node: ProgramName | None = None
@@ -31,6 +31,10 @@ class OpenClawConfig(ProgramConfig):
     """The model's context window, in tokens. OpenClaw compacts its history to fit."""
     max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 2
     """Concurrent OpenClaw processes. Each needs most of a gigabyte of memory."""
+
+    @property
+    def tasks_path(self) -> str:
+        return self.path or str(TASKS)
 
     def needs(self) -> Needs:
         return replace(super().needs(), tasks=None if self.path else PACKAGED_TASKS)
