@@ -115,8 +115,8 @@ async def measure(runner: Runner, load: Load) -> Cost:
 
 async def measure_dask_tasks(tasks: int = 1000) -> Cost:
     async with (
-        loopback_cluster(2) as address,
-        Client(address, asynchronous=True, set_as_default=False) as client,
+        loopback_cluster(2) as (address, security),
+        Client(address, security=security, asynchronous=True, set_as_default=False) as client,
     ):
         return await cost_of(lambda: client.gather(client.map(abs, range(tasks), pure=False)), tasks)
 

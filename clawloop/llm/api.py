@@ -19,7 +19,6 @@ from clawloop.llm.anthropic_format import with_cache_markers
 from clawloop.llm.completions import fault_in, reply_in, with_usage
 from clawloop.llm.dialects import DIALECTS, key_headers
 from clawloop.llm.failures import CONNECTION_ERRORS, connection_error, error_message, no_completion
-from clawloop.llm.hints import hints_for
 from clawloop.llm.protocol import (
     LENGTH_FIELDS,
     LENGTH_OPTIONS,
@@ -31,7 +30,7 @@ from clawloop.llm.protocol import (
     RequestAdapted,
     TransientError,
 )
-from clawloop.llm.quirks import Quirk, adapt, end_at_stop, quirks_shown, warn_of
+from clawloop.llm.quirks import SAMPLING_FIELDS, Quirk, adapt, end_at_stop, quirks_shown, warn_of
 from clawloop.llm.refusals import Refusal
 
 CONNECT_TIMEOUT = 3.0
@@ -76,7 +75,7 @@ class ApiBackend(Backend):
         self._config = config
         key, address = find_key(role, config), _find_address(config)
         self._name = f"the {role} model {config.model} at {address}"
-        self._hints: set[str] = set()
+        self._has_warned = False
         self._quirks: set[Quirk] = set()
         self._sampling = config.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
         self._extra_body = reveal_within(config.extra_body, f"llm_clients.{role}.extra_body")
@@ -85,6 +84,7 @@ class ApiBackend(Backend):
         ]
         self._secrets = [secret for secret in (key, *in_body) if secret]
         self._has_answered = False
+        self._accepted: set[str] = set()
         self._sdk = openai.AsyncOpenAI(
             api_key=key or "none",
             base_url=address,
@@ -107,7 +107,8 @@ class ApiBackend(Backend):
             body["tools"] = request.tools
         overruled = LENGTH_OPTIONS if self._config.max_tokens else ()
         options = {key: value for key, value in request.options.items() if key not in overruled}
-        required = {*self._extra_body, *(options.keys() - body.keys())}
+        # A program chose its sampling for the model that it names, which ours has replaced.
+        required = {*self._extra_body, *(options.keys() - body.keys() - SAMPLING_FIELDS)}
         asked = self._capped(options | body | self._extra_body, request.cap)
         chat = adapt(asked, self._quirks, required)
         native = request.native if request.native and request.native.api in self._config.protocols else None
@@ -126,16 +127,19 @@ class ApiBackend(Backend):
                 answer = json.loads(refusal.body.decode(errors="replace"))
                 completion = DIALECTS[api].to_completion(answer)
                 if not (fault := fault_in(completion)):
+                    self._accepted.update(chat)
                     if "stop" in asked and "stop" not in chat and not native:
                         end_at_stop(completion["choices"][0]["message"], asked["stop"])
-                    return self._accept(replace(reply_in(completion), native=answer if native else None))
+                    return self._accept(
+                        request, replace(reply_in(completion), native=answer if native else None)
+                    )
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 raise ReplyLost(no_completion(self._name, self._role, refusal.body, self._secrets)) from None
             refusal = Refusal(fault[0], json.dumps(fault[1]).encode(), response.headers)
             usage = completion.get("usage")
         if refusal.is_cut_off:  # it reports no usage, but the model did write up to its limit
             limit = Request([], options=chat).max_tokens
-            return self._accept(Reply.from_message({}, "length", output_tokens=limit))
+            return self._accept(request, Reply.from_message({}, "length", output_tokens=limit))
         error = self._adapt_to(refusal, chat, required) or self._error_for(refusal, request.cap)
         if usage and isinstance(error, TransientError):
             error.billed = with_usage(Reply(""), usage)
@@ -186,18 +190,22 @@ class ApiBackend(Backend):
         except (openai.APIConnectionError, *CONNECTION_ERRORS) as error:
             raise connection_error(error, self._name, self._config.timeout, role=self._role) from None
 
-    def _accept(self, reply: Reply) -> Reply:
+    def _accept(self, request: Request, reply: Reply) -> Reply:
         self._has_answered = True
-        for hint in hints_for(reply):
-            if hint not in self._hints:
-                self._hints.add(hint)
-                log.warning("Warning: %s %s.", self._name, hint)
+        if (
+            reply.is_only_reasoning
+            and reply.finish_reason == "length"
+            and not (request.cap or self._has_warned)
+        ):
+            self._has_warned = True
+            log.warning(
+                "Warning: %s spent its reply on reasoning, and so failed; raise max_tokens.", self._name
+            )
         return reply
 
     def _adapt_to(self, refusal: Refusal, sent: Json, required: set[str]) -> RequestAdapted | None:
-        # Once a temperature has been accepted, a refusal that mentions it is quoting the prompt.
-        if self._has_answered and all(quirk.field != "temperature" for quirk in self._quirks):
-            required = required | {"temperature"}
+        # Once such a field has been accepted, a refusal that mentions it is quoting the prompt.
+        required = required | (self._accepted & SAMPLING_FIELDS)
         if not (shown := quirks_shown(refusal.status, refusal.body, sent, required)):
             return None
         warn_of(shown - self._quirks, self._config.model)

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from clawloop.config.llm import AGENT_ROLES, LLMClientConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Usage
-from clawloop.core.errors import BudgetExhausted, ClawloopError, RunFailed, RunStopped
-from clawloop.core.messages import Message, Tool, count_message_tokens
+from clawloop.core.errors import BudgetExhausted, ClawloopError, EpisodeError, RunFailed, RunStopped
+from clawloop.core.messages import Message, Tool, count_message_tokens, count_tokens
 from clawloop.llm import outage
 from clawloop.llm.ledger import Cost, Demand, Grant, Meter
 from clawloop.llm.outage import Health
@@ -98,7 +98,7 @@ class LLMClient:
         self._sizers: dict[str | None, Sizer] = {}
         self._loop = asyncio.get_running_loop()
         self._from_threads: set[Future[Any]] = set()
-        self._closed = False
+        self._closed = self._has_given_text = False
         self._last_answered: Request | None = None
         self._last_fault: TransientError | None = None
         """The latest failure since the last successful request."""
@@ -120,12 +120,7 @@ class LLMClient:
         spent = _episode.get() or EpisodeUsage()
         try:
             reply = await self._send(request, spent)
-            if self.config.provider != "local" and was_prompt_cut(request, reply):
-                raise ContextTooLong(
-                    f"the server of the {self.role} model {self.config.model} counted far fewer tokens "
-                    "than it was sent, so it cut the prompt; raise its context length "
-                    "(OLLAMA_CONTEXT_LENGTH in Ollama)"
-                )
+            self._check_reply(request, reply)
         except ClawloopError as error:
             spent.failures[self.role] = spent.last_failure = error
             raise
@@ -182,6 +177,23 @@ class LLMClient:
 
     def priced(self, sent: int, received: int) -> Usage:
         return Usage(0, sent, received, usd_for(self.config, sent, received))
+
+    def _check_reply(self, request: Request, reply: Reply) -> None:
+        """Raise if the server's setup spoiled the reply, so that it is never scored as the model's."""
+        if self.config.provider == "local":
+            return
+        server = f"the server of the {self.role} model {self.config.model}"
+        if was_prompt_cut(request, reply):
+            raise ContextTooLong(
+                f"{server} counted far fewer tokens than it was sent, so it cut the prompt; "
+                "raise its context length (OLLAMA_CONTEXT_LENGTH in Ollama)"
+            )
+        self._has_given_text |= bool(reply.content or reply.tool_calls)
+        if reply.is_only_reasoning and reply.finish_reason == "stop" and not self._has_given_text:
+            raise EpisodeError(
+                f"{server} has sent only reasoning, and no answer; its reasoning parser may not fit the "
+                "model (--reasoning-parser in vLLM and SGLang, --reasoning-format in llama.cpp)"
+            )
 
     async def _send(self, request: Request, spent: EpisodeUsage, outages: int = 0) -> Reply:
         sizing = self._sizer(request).start(request)
@@ -260,8 +272,11 @@ class LLMClient:
     def _cost_of(self, request: Request, sizing: Sizing, reply: Reply) -> Usage:
         """Return a reply's tokens and dollars. What a server does not report is estimated."""
         sent, received = reply.input_tokens, reply.output_tokens
-        sent = count_message_tokens(request.messages) if sent is None else sent
-        received = count_message_tokens([reply.message]) if received is None else received
+        if sent is None:
+            sent = count_message_tokens(request.messages) + count_tokens(str(request.tools or ""))
+        if received is None:
+            reasoning = reply.original.get("reasoning_content") or reply.original.get("reasoning") or ""
+            received = count_message_tokens([reply.original or reply.message]) + count_tokens(str(reasoning))
         cache = reply.cached_tokens, reply.cache_write_tokens, reply.hour_cache_write_tokens
         usd = usd_for(self._sizer(request).config, sent, received, *cache, sizing.bounds.service_tier)
         # A gateway that knows no price may report a cost of 0.

@@ -95,6 +95,11 @@ class Reply:
     native: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     """The server's whole reply, if it was sent a `NativeRequest`."""
 
+    @property
+    def is_only_reasoning(self) -> bool:
+        has_reasoned = any(self.original.get(key) for key in ("reasoning_content", "reasoning"))
+        return has_reasoned and not (self.content or self.tool_calls)
+
     @classmethod
     def from_message(
         cls,

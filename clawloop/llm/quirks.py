@@ -35,6 +35,8 @@ def _with_reasoning(messages: list[Message]) -> Json:
     return {"messages": [blank | m if m.get("role") == "assistant" else m for m in messages]}
 
 
+SAMPLING_FIELDS = frozenset({"temperature", "top_p"})
+"""Reasoning models refuse these."""
 _WANTS_REASONING = r"reasoning_content.{0,60}(must be passed back|is missing)|missing .?reasoning_content"
 _REFUSES = r"(unsupported|not support|not allowed|deprecated|unrecognized|only|\"param\")"
 QUIRKS = (
@@ -44,10 +46,13 @@ QUIRKS = (
         r"(?s)^(?=.*max_completion_tokens).*(support|instead|deprec)",
         lambda limit: {"max_completion_tokens": limit},
     ),
-    Quirk(
-        "temperature",
-        f"{_REFUSES}.{{0,40}}temperature|temperature.{{0,40}}{_REFUSES}",
-        warning="refuses a temperature, so it uses its own",
+    *(
+        Quirk(
+            field,
+            f"{_REFUSES}.{{0,40}}{field}|{field}.{{0,40}}{_REFUSES}",
+            warning=f"refuses a {field}, so it uses its own",
+        )
+        for field in sorted(SAMPLING_FIELDS)
     ),
     Quirk("stop", rf"{_REFUSES}.{{0,40}}\bstop\b|\bstop\b.{{0,40}}{_REFUSES}", lambda stop: {}),
     Quirk(

@@ -11,7 +11,7 @@ from clawloop.agent.agent import Agent
 from clawloop.core.errors import ClawloopError, RunStopped
 from clawloop.core.messages import Json, json_or
 from clawloop.llm.bounds import tokens_at_most
-from clawloop.llm.protocol import NativeRequest, TransientError
+from clawloop.llm.protocol import LENGTH_OPTIONS, NativeRequest, TransientError
 from clawloop.llm.quirks import without_developer_role
 from clawloop.proxy.chat import ChatExchange
 from clawloop.proxy.connection import Connection
@@ -35,6 +35,8 @@ class Endpoint:
         self.key = f"sk-clawloop-{secrets.token_hex(16)}"
         self.calls = 0
         self.last_answer = ""
+        self.ignores_limits = False
+        """Set for a program whose limit on a reply's length is only one that we had to give it."""
         self.halt: asyncio.Future[ClawloopError | None] = asyncio.get_running_loop().create_future()
         """Set once the program should be ended: with the model's failure, or None when out of calls."""
         self._agent = agent
@@ -81,9 +83,12 @@ class Endpoint:
             native = NativeRequest(format.target, format.native_request, headers)
         messages = without_developer_role(body["messages"])
         model = self._agent.client_config.kept(body.get("model"))
+        options = {
+            k: v for k, v in options_of(body).items() if not (self.ignores_limits and k in LENGTH_OPTIONS)
+        }
         try:
             reply = await self._agent.chat(
-                messages, body.get("tools"), options=options_of(body), model=model, native=native
+                messages, body.get("tools"), options=options, model=model, native=native
             )
         except ClawloopError as error:
             # The program may correct a refused request. Other errors have had their retries.

@@ -146,24 +146,26 @@ def test_a_run_killed_anywhere_under_max_calls_decides_as_if_it_never_was(env_ty
     settings = {"env_type": env_type, "env_config": {"tasks": 120}, "budget": {"max_calls": cap}}
     world, quiet = deterministic(), lambda event: None
 
-    def run(respond, folder):
-        config = TrainConfig(**world_config(output_dir=folder, max_concurrency=8, **settings))
+    def run(respond, folder, **changes):
+        config = TrainConfig(**world_config(output_dir=folder, max_concurrency=8, **settings | changes))
         with scripted(respond, delay=1e-4):
             return train(config, resume=True, on_event=quiet)
 
     def copying(body):
-        if world.asked.total() % (cap // 40) == 0:
+        if world.asked.total() % (cap // 20) == 0:
             shutil.copytree("run", f"killed-{world.asked.total()}")
         return world.respond(body)
 
     whole = run(copying, "run")
     assert (whole.status, whole.edits.kept > 0, whole.usage.calls > 0.8 * cap) == ("completed", True, True)
-    assert len(folders := list(Path().glob("killed-*"))) > 30
-    different = []
+    folders = list(Path().glob("killed-*"))
+    assert len(folders) > 15
     for folder in folders:
         result = run(deterministic().respond, str(folder))
         assert result.usage.calls <= cap
-        if what_was_learned(folder)[1:] != what_was_learned("run")[1:]:
-            different.append(folder.name)
-        assert result.gain == whole.gain or (result.partial and result.usage.calls == cap) or different
-    assert not different
+        assert what_was_learned(folder)[1:] == what_was_learned("run")[1:]
+        if result.partial:  # the lost calls come out of the final test, which a few more finish
+            assert result.usage.calls == cap
+            more = {"max_calls": int(re.search(r"resume with budget.max_calls=(\d+)", result.message)[1])}
+            result = run(deterministic().respond, str(folder), budget=more)
+        assert (result.gain, result.final) == (whole.gain, whole.final)

@@ -37,7 +37,7 @@ class Provider:
         if limit > self.most:
             return refusal(
                 400,
-                f"max_tokens is too large: {limit}. This model supports at most {self.most} completion tokens.",
+                f"max_tokens too large: it supports at most {self.most} completion tokens.",
             )
         prompt, images = re.subn(
             r"data:image/[^\"]*", "", json.dumps([body["messages"], body.get("tools")], ensure_ascii=False)

@@ -20,6 +20,7 @@ from clawloop.proxy.connection import Connection
 from clawloop.proxy.episode import open_endpoint
 from tests.llm.billing import PRICES, Provider
 from tests.model_server import refusal
+from tests.traced_env import wait_until
 
 HI = Request([{"role": "user", "content": "Hi"}])
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -111,9 +112,10 @@ def test_calls_wait_for_the_reservations_of_others(model_server):
 
 @pytest.mark.parametrize("cap", [20, 10_000])
 def test_an_ample_budget_keeps_64_in_flight_from_the_first_call(model_server, cap):
+    all_in = asyncio.Barrier(64)
+
     async def once_all_are_in(body):
-        while server.most_in_flight < 64:
-            await asyncio.sleep(0.005)
+        await all_in.wait()
         return "Hi"
 
     server = model_server(once_all_are_in)
@@ -157,10 +159,11 @@ def test_anthropics_required_limit_is_raised_for_a_reply_that_needs_more(model_s
     assert [body["max_tokens"] for body in server.bodies] == [16_384, 65_536, 32_000, 32_000]
 
 
-def test_a_refused_stop_is_applied_to_the_reply(model_server):
-    server = model_server(Provider(text=lambda body: "4\nQ: next", refuses=("stop",)))
-    sent = Request(HI.messages, options={"stop": ["\nQ:"]})
-    assert send(server, Ledger(BudgetConfig()), request=sent)[0].content == "4"
+def test_a_program_written_for_another_model_works_with_one_that_reasons(model_server):
+    options = {"stop": ["\nQ:"], "temperature": 0, "top_p": 0.9, "max_tokens": 500}
+    server = model_server(Provider(text=lambda body: "4\nQ: next", refuses=tuple(options)))
+    replies = send(server, Ledger(BudgetConfig()), 8, Request(HI.messages, options=options))
+    assert {reply.content for reply in replies} == {"4"}
 
 
 def test_calls_that_time_out_count_as_billed(model_server):
@@ -189,8 +192,7 @@ def test_a_cancelled_call_frees_its_reservation(model_server):
         config = LLMClientConfig(**server.client(**PRICES))
         async with open_clients({"task": config}, Ledger(BudgetConfig(max_usd=0.2))) as clients:
             first, second = (asyncio.create_task(clients["task"].send(HI)) for _ in range(2))
-            while not server.bodies:
-                await asyncio.sleep(0.005)
+            await asyncio.to_thread(wait_until, lambda: server.bodies)
             first.cancel()
             return await asyncio.wait_for(second, 20)
 

@@ -325,9 +325,21 @@ def test_tools_that_need_reasoning_off_get_that_unless_it_was_asked_for(model_se
     assert "set llm_clients.task.api to responses" in str(error)
 
 
-def test_reasoning_without_an_answer_points_at_the_parser_once(model_server, using, caplog):
-    using(model_server(lambda body: {"content": None, "reasoning_content": "billing"}), two_turns)
-    assert caplog.text.count("reasoning parser") == 1
+def test_reasoning_without_an_answer_is_an_error_until_the_server_has_given_one(model_server, using):
+    thought = {"content": None, "reasoning_content": "billing"}
+    queue = [thought, "Hi", thought]
+
+    async def thrice(client):
+        return [(await at_once(client, 1))[0] for _ in range(3)]
+
+    first, _, last = using(model_server(lambda body: queue.pop(0)), thrice)
+    assert (type(first), "reasoning parser" in str(first), last.content) == (EpisodeError, True, "")
+
+
+def test_the_reasoning_of_a_server_that_reports_no_usage_is_counted(model_server, using, ledger):
+    reply = completion({"content": "Hi", "reasoning_content": "hmm " * 1000}) | {"usage": None}
+    using(model_server(answering(reply)))
+    assert ledger.usage.output_tokens > 1000
 
 
 PROSE = "The parcel left our depot on Monday. " * 700  # 6,475 tokens at 4 bytes each

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from distributed.comm import connect
 
 from clawloop import TrainConfig, load, train
 from clawloop.learn.playbook.schedule import TRIALS_PER_PRACTICE
+from clawloop.rollout.cluster.loopback import loopback_cluster
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
+from tests.llm.billing import PRICES, Provider
 from tests.model_server import refusal
 from tests.traced_env import Held, config_for, heed_ctrl_c, respond, traced, wait_until
 
@@ -294,3 +297,31 @@ def test_an_empty_or_absent_cluster_fails_the_run(model_server, start, monkeypat
     cluster.scheduler.wait()
     monkeypatch.setattr("clawloop.rollout.cluster.engine.CONNECT_SECONDS", 0.2)
     assert "no Dask scheduler answers at" in train(TrainConfig(**config)).message
+
+
+def test_max_usd_holds_across_workers_and_past_one_that_dies(model_server):
+    def length(body):
+        if len(server.bodies) == 3:
+            os.kill(traced("play")[0], signal.SIGKILL)
+        return 2000
+
+    server = model_server(provider := Provider(length, respond, delay=0.05))
+    config = config_for(server, rollout={"engine": "dask", "workers": 2}, budget={"max_usd": 0.7})
+    config["splits"]["test"] = 40
+    config["env_config"]["tasks"] = 80
+    config["llm_clients"] = {"task": server.client("task", **PRICES)}
+    done = clawloop("eval", write_config(config), "--json")
+    assert json.loads(done.stdout)["status"] == "budget_exhausted"
+    assert 0.4 < provider.usd <= 0.7
+
+
+def test_a_loopback_cluster_takes_only_its_own_certificate():
+    async def main():
+        async with loopback_cluster(1) as (address, own):
+            with pytest.raises(OSError, match="Timed out"):
+                await connect(address.replace("tls:", "tcp:"), timeout=1)
+            context = own.get_connection_args("client")
+            (await connect(address, **context)).abort()
+            return context["require_encryption"]
+
+    assert asyncio.run(main())

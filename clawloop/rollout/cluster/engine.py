@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle  # type: ignore[import-untyped]
-from distributed import Client
+from distributed import Client, Security
 
 from clawloop.config.check import as_data
 from clawloop.config.draft import dotted
@@ -19,7 +19,7 @@ from clawloop.config.llm import ROLES
 from clawloop.config.secrets import env_reference, secrets_in, without_secrets
 from clawloop.config.train import TrainConfig
 from clawloop.core.episode import Episode
-from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, describe
+from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, describe, require_extra
 from clawloop.core.task import Task
 from clawloop.data.splits import collect_tasks
 from clawloop.envs.protocol import Builder
@@ -122,8 +122,11 @@ async def open_cluster_engine(
     spec = _worker_spec(builder, config, clients, fingerprint)
     rollout = config.rollout
     async with AsyncExitStack() as stack:
-        address = rollout.address or await stack.enter_async_context(loopback_cluster(rollout.workers or 1))
-        client = await stack.enter_async_context(_connect(address))
+        address, security = rollout.address, None
+        if address is None:
+            require_extra("dask", "rollout.workers", "cryptography")
+            address, security = await stack.enter_async_context(loopback_cluster(rollout.workers or 1))
+        client = await stack.enter_async_context(_connect(address, security))
         pool = WorkerPool(client, spec, meter, rollout.worker_timeout)
         stack.push_async_callback(pool.close)
         await pool.start()
@@ -152,9 +155,11 @@ def _worker_spec(
 
 
 @asynccontextmanager
-async def _connect(address: str) -> AsyncIterator[Client]:
+async def _connect(address: str, security: Security | None) -> AsyncIterator[Client]:
     try:
-        client = await Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_SECONDS)
+        client = await Client(
+            address, security=security, asynchronous=True, set_as_default=False, timeout=CONNECT_SECONDS
+        )
     except (OSError, TypeError) as error:  # the second is Dask's word for TLS without certificates
         raise RunFailed(
             f"no Dask scheduler answers at {address} ({describe(error)}); start one, or fix rollout.address"

@@ -1,9 +1,12 @@
 """A cluster on this machine, which binds and connects to 127.0.0.1 only.
 
+Whoever reaches a scheduler can run code on it, so this one takes only a certificate made for the run.
+
 It has a process of its own. Dask's settings, variables and logging stay out of the caller's, a script
 needs no `__main__` guard, and the cluster ends when its pipe to the caller closes, however that ends.
 """
 
+import json
 import logging
 import os
 import sys
@@ -11,33 +14,36 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from tempfile import TemporaryDirectory
 
+import dask
+from distributed import LocalCluster, Security
+
 from clawloop.core.errors import RunFailed
 from clawloop.core.processes import Subprocess
 
 HOST = "127.0.0.1"
 CLOSE_SECONDS = 30.0
 
+_CREDENTIALS = ("tls_ca_file", "tls_client_cert", "tls_client_key")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @asynccontextmanager
-async def loopback_cluster(workers: int) -> AsyncIterator[str]:
-    """The address of its scheduler."""
+async def loopback_cluster(workers: int) -> AsyncIterator[tuple[str, Security]]:
+    """Start a cluster, and yield its scheduler's address and the credentials for it."""
     command = [sys.executable, "-m", __name__, str(workers)]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     async with Subprocess(command, env=env, grace=CLOSE_SECONDS) as process:
-        while not (line := await process.exchange()).startswith("tcp://"):
+        while not (line := await process.exchange()).startswith('["tls://'):
             if not line:
                 raise RunFailed("rollout.workers: the cluster did not start; Dask's own error is above")
-        yield line.strip()
+        address, credentials = json.loads(line)
+        yield address, Security(require_encryption=True, **credentials)
 
 
 def _main(workers: int) -> None:
-    import dask
-    from distributed import LocalCluster
-
     pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what an environment prints must not fill the pipe, or reach `--json`
+    security = Security.temporary()
     share = str(max(1, (os.cpu_count() or 1) // workers))
     settings = {
         "distributed.scheduler.worker-ttl": "60 s",
@@ -57,6 +63,7 @@ def _main(workers: int) -> None:
             threads_per_worker=1,
             processes=True,
             host=HOST,
+            security=security,
             scheduler_port=0,
             dashboard_address=f"{HOST}:0",
             worker_dashboard_address=f"{HOST}:0",
@@ -66,7 +73,8 @@ def _main(workers: int) -> None:
         ) as cluster,
     ):
         with suppress(OSError), pipe:
-            print(cluster.scheduler_address, file=pipe)
+            credentials = {name: getattr(security, name) for name in _CREDENTIALS}
+            print(json.dumps([cluster.scheduler_address, credentials]), file=pipe)
         sys.stdin.read()
 
 

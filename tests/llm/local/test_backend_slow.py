@@ -9,7 +9,7 @@ from clawloop.core.episode import Turn
 from clawloop.core.errors import EpisodeError, RunFailed, RunStopped
 from clawloop.llm.local.backend import LocalBackend
 from clawloop.llm.local.chat import ChatFormat, PromptSettings
-from clawloop.llm.protocol import Request
+from clawloop.llm.protocol import Reply, Request
 from tests.tiny_models import build_tiny_model, build_tokenizer, write_random_adapter
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -183,3 +183,25 @@ def test_options_that_cannot_be_enforced_are_asked_for_with_one_warning(tmp_path
     assert "Looks." not in none
     assert "a call of the tool look" in named
     assert (caplog.text.count("response_format"), caplog.text.count("tool_choice")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "settings", "limits"),
+    [
+        ([n * n % 1009 for n in range(3000)], {}, [512, 2048, 8192]),
+        ([n % 7 for n in range(3000)], {}, [512]),
+        (list(range(3000)), {"max_tokens": 100}, [100]),
+    ],
+)
+def test_with_no_limit_a_reply_is_cut_only_if_it_loops(model, monkeypatch, tokens, settings, limits):
+    asked = []
+
+    async def generate(engine, request, sampling):
+        asked.append(sampling.max_tokens)
+        drawn = tokens[: sampling.max_tokens]
+        reason = "stop" if drawn == tokens else "length"
+        return Reply("", finish_reason=reason, output_tokens=len(drawn), turn=Turn([], drawn, []))
+
+    monkeypatch.setattr("clawloop.llm.local.engine.InferenceEngine.generate", generate)
+    ask(model, Request(HELLO), **settings)
+    assert asked == limits
