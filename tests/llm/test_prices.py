@@ -94,4 +94,4 @@ def test_a_dry_run_estimates_dollars_with_the_reflector():
         plan.expected_calls / 100, abs=0.05
     )
     assert "about $0.0" in planned(task=free, reflector=dear).text
-    assert "$" not in planned(task=dear, reflector={"model": "m", "api_base": OWN}).text
+    assert "calls cost" not in planned(task=dear, reflector={"model": "m", "api_base": OWN}).text

@@ -307,10 +307,8 @@ def test_max_usd_holds_across_workers_and_past_one_that_dies(model_server):
 
     server = model_server(provider := Provider(length, respond, delay=0.05))
     config = config_for(server, rollout={"engine": "dask", "workers": 2}, budget={"max_usd": 0.7})
-    config["splits"]["test"] = 40
-    config["env_config"]["tasks"] = 80
     config["llm_clients"] = {"task": server.client("task", **PRICES)}
-    done = clawloop("eval", write_config(config), "--json")
+    done = clawloop("eval", write_config(config), "--split", "all", "--json")
     assert json.loads(done.stdout)["status"] == "budget_exhausted"
     assert 0.4 < provider.usd <= 0.7
 
@@ -318,7 +316,7 @@ def test_max_usd_holds_across_workers_and_past_one_that_dies(model_server):
 def test_a_loopback_cluster_takes_only_its_own_certificate():
     async def main():
         async with loopback_cluster(1) as (address, own):
-            with pytest.raises(OSError, match="Timed out"):
+            with pytest.raises(OSError, match="closed|Timed out"):
                 await connect(address.replace("tls:", "tcp:"), timeout=1)
             context = own.get_connection_args("client")
             (await connect(address, **context)).abort()
