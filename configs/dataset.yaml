@@ -4,7 +4,7 @@ env_config:
   path: dataset.csv        # JSONL, JSON, CSV, Parquet or Excel, or a folder; relative to this file
   input_key: question      # the column that the agent is sent: a text, or a list of chat messages
   answer_key: answer       # the column with the expected answer
-  grader: exact            # or label, choice, fields, contains, number, regex, json, judge, or your own module:function
+  grader: auto             # chosen from the answers; or exact, label, choice, fields, contains, number, regex, json, judge, or your own module:function
   stratify_by: answer      # each split gets its share of every value in this column
   # input_template: "{subject}: {body}"   # in place of input_key: a text over several columns
   # group_by: customer     # rows with the same value stay in one split

@@ -9,11 +9,9 @@ import asyncio
 import hashlib
 import inspect
 import os
-import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
-from itertools import pairwise
 from pathlib import Path
 
 from pydantic import Field
@@ -23,8 +21,7 @@ from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.files import write_atomically
 from clawloop.core.imports import loaded_function
-from clawloop.core.processes import which
-from clawloop.core.source_files import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, is_users, paths_in
+from clawloop.core.source_files import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, is_users
 from clawloop.envs.command.config import CommandConfig
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.launch.validation import Setup
@@ -34,9 +31,6 @@ from clawloop.runs.result import Stored
 
 PROGRAM = "program.json"
 
-_INTERPRETER = re.compile(
-    r"(python|pypy|node|deno|bun|ruby|perl|lua|php|java|(ba|da|z)?sh|env|uvx?|npx)[\d.]*"
-)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
@@ -139,24 +133,11 @@ async def watching_program(
 
 def _entry_files(setup: Setup) -> Iterator[Path]:
     if isinstance(settings := setup.env_config, CommandConfig):
-        yield from _command_files(settings)
+        yield from settings.entry_files()
     for function in [setup.builder, *map(loaded_function, (setup.config.env_config or {}).values())]:
         module = function and inspect.getmodule(getattr(function, "func", function))
         if (file := getattr(module, "__file__", None)) and is_users(Path(file).absolute()):
             yield Path(file).absolute()
-
-
-def _command_files(settings: CommandConfig) -> Iterator[Path]:
-    program, *arguments = settings.command
-    if not _INTERPRETER.fullmatch(Path(program).name) and (path := which(program)):
-        yield Path(path)
-    for word in (word for argument in arguments for word in (argument, *sorted(paths_in(argument)))):
-        if word.startswith("/") and not os.path.isdir(word):  # noqa: PTH112
-            yield Path(word)
-    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep) if "PYTHONPATH" in settings.pass_env else []
-    for flag, module in pairwise(arguments):
-        if flag == "-m":
-            yield from SourceFinder().module_files(f"{module}.__main__", [*map(Path, filter(None, folders))])
 
 
 def _is_config(file: Path) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import clawloop.envs.builtin  # noqa: F401 (registers them)
-from clawloop.config.check import as_data, check
+from clawloop.config.check import as_draft, check
 from clawloop.config.draft import Draft, Overrides, escape, listed, read_draft
 from clawloop.config.llm import IMAGE_SETTINGS, TEMPLATE_SETTINGS, LLMClientConfig, Role
 from clawloop.config.train import AgentConfig, SplitsConfig, TrainConfig
@@ -89,7 +89,7 @@ def roles_of(draft: Draft) -> tuple[Sequence[Role], Sequence[Role]]:
 def set_up(config: TrainConfig) -> Setup:
     if not isinstance(config, TrainConfig):
         raise ConfigError(f"expected a TrainConfig, not a {type(config).__name__}; load_config reads a file")
-    return check_draft(Draft(as_data(config)))
+    return check_draft(as_draft(config))
 
 
 def check_draft(draft: Draft) -> Setup:

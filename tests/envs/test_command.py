@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import sys
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clawloop import TrainConfig, load_config, train, validate_config
+from clawloop import TrainConfig, evaluate, load_config, train, validate_config
 from clawloop.core.errors import ConfigError
 from clawloop.envs.command.config import CommandConfig
 from clawloop.envs.command.tasks import load_tasks
@@ -67,7 +68,7 @@ print("done")
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ending", "field"), [("open('out', 'w').write(secret)", "feedback"), ("sys.exit(secret)", "error")]
+    ("ending", "field"), [("open('out', 'w').write(secret)", "feedback"), ("sys.exit(secret)", "feedback")]
 )
 def test_a_secret_in_a_file_or_on_stderr_is_redacted(model_server, monkeypatch, ending, field):
     monkeypatch.setenv("SEARCH_KEY", "passed-on-purpose")
@@ -126,9 +127,9 @@ def test_running_out_of_calls_is_a_reward(model_server):
 @pytest.mark.parametrize(
     ("script", "status", "settings", "error"),
     [
-        ("ask(); sys.exit('broken')", 200, {}, "exited with 1: broken"),
+        ("import not_installed", 200, {}, "No module named 'not_installed'"),
         ("print('done')", 200, {}, "never called the model"),
-        ("import time; time.sleep(600)", 200, {"timeout": 0.1}, "raise env_config.timeout"),
+        ("sys.exit(ask()[0])", 400, {}, "answered 400"),
         ("while True: ask()", 503, {}, "answered 503"),
         ("ask(); print('done')", 400, {}, "answered 400"),
     ],
@@ -141,6 +142,59 @@ def test_an_error_is_no_reward(model_server, script, status, settings, error):
     played = episode(server, script, client={"max_retries": 0}, **settings)
     assert played.reward is None
     assert error in played.error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "feedback"),
+    [
+        ("ask(); print('done'); sys.exit('broken')", "exited with 1: done\nbroken"),
+        ("1 / 0", "ZeroDivisionError"),
+        ("ask(); os.abort()", "exited with 134"),
+        ("import time; ask(); time.sleep(600)", "ran for 2 s"),
+        ("print('I give up')", "never called the model"),
+    ],
+)
+def test_the_programs_own_failure_scores_0(model_server, script, feedback):
+    played = episode(model_server(lambda body: "fine"), script, timeout=2)
+    assert (played.reward, played.error) == (0, None)
+    assert feedback in played.feedback
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["ask()", "import socket; socket.setdefaulttimeout(1); ask()"])
+def test_a_program_that_a_slow_model_ends_is_an_error(model_server, script):
+    played = episode(model_server(lambda body: asyncio.sleep(600)), script, timeout=3)
+    assert played.reward is None
+    assert "s for the model" in played.error
+
+
+@pytest.mark.slow
+def test_crashes_on_hard_tasks_count_in_the_mean_and_are_learned_from(model_server):
+    Path("agent.py").write_text(PRELUDE + "assert 'easy' in input(); ask(); print('done')")
+    rows = [{"instruction": f"{kind} {n}", "answer": "done"} for kind in ("easy", "hard") for n in range(4)]
+    settings = {"command": [sys.executable, "-S", "agent.py"], "path": write_tasks(*rows)}
+    clients = {"task": model_server(lambda body: "Be careful.").client()}
+    config = TrainConfig(env_type="command", env_config=settings, llm_clients=clients, n_iterations=1)
+    scored = evaluate(config, split="all")
+    assert (scored.reward, scored.n, scored.errors) == (0.5, 8, 0)
+    config.episodes_per_iter = 4
+    result = train(config)
+    assert (result.status, result.episodes.errors) == ("completed", 0)
+
+
+def test_the_program_is_handed_no_answer_and_no_path_to_one(model_server):
+    server = model_server(lambda body: "fine")
+    script = """
+files = [os.path.join(folder, name) for folder, _, names in os.walk("..") for name in names]
+seen = [sys.stdin.read(), sys.argv, dict(os.environ), files, [open(file).read() for file in files]]
+ask(messages=[{"role": "user", "content": json.dumps(seen)}])
+"""
+    row = {"files": {"a": "b"}, "answer": "zebra", "expected_files": {"c": "zebra"}, "check": "grep zebra"}
+    assert episode(server, script, row).reward == 0
+    assert not any(secret in json.dumps(server.bodies) for secret in ("zebra", "tasks.jsonl"))
+    with pytest.raises(ValueError, match="which holds the answers"):
+        CommandConfig(command="agent tasks.jsonl", path="tasks.jsonl")
 
 
 @pytest.mark.slow

@@ -70,12 +70,14 @@ def test_a_reply_that_was_rated_down_is_not_taken_for_the_answer(write, rated):
     assert task.answer == "Hey"
 
 
-def test_replies_with_different_ratings_get_a_warning(write, caplog):
-    rows = [{"messages": [*CHAT, {"role": "assistant", "content": f"{n}"}], "stars": n} for n in (1, 5)]
-    assert len(list(built(path=write(rows), input_key="messages")[1])) == 2
-    assert (
-        "its 'stars' runs from 1 to 5; to learn from rated conversations use env_type: traces" in caplog.text
-    )
+def test_a_badly_rated_reply_is_never_taken_for_the_answer(write):
+    def tasks(*stars):
+        rows = [{"messages": [*CHAT, {"role": "assistant", "content": f"{n}"}], "stars": n} for n in stars]
+        return list(built(path=write(rows), input_key="messages")[1])
+
+    assert len(tasks(4, 5)) == 2
+    with pytest.raises(ConfigError, match="its 'stars' runs from 1 to 5; to learn from rated conversations"):
+        tasks(1, 5)
 
 
 def test_splits_groups_and_categories(load, write):

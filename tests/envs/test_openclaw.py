@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from clawloop import LLMClientConfig
 from clawloop.agent.agent import Agent
 from clawloop.core.errors import ConfigError
 from clawloop.envs.command.adapter import ProgramAdapter
+from clawloop.envs.command.sandbox import Bubblewrap
 from clawloop.envs.command.tasks import load_tasks
 from clawloop.envs.openclaw.config import PACKAGED_TASKS, OpenClawConfig
 from tests.envs.programs import POLICY, play
@@ -33,7 +35,7 @@ def stand_in(node="v26.1.0", openclaw="OpenClaw 2026.9.6", then=""):
     for name, version in {"node": node, "openclaw": openclaw}.items():
         Path(name).write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo {version} && exit\n{then}')
         Path(name).chmod(0o755)
-    return {"openclaw": "./openclaw"}
+    return {"openclaw": "./openclaw", "sandbox": "none"}
 
 
 @pytest.mark.slow
@@ -73,6 +75,19 @@ def test_a_failed_turn_is_an_error(script, error):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("bwrap", [None, "echo 'bwrap: No permissions' >&2; exit 1"])
+def test_it_does_not_run_unconfined_until_the_config_says_so(monkeypatch, bwrap):
+    install = stand_in(then="exit 1")
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    if bwrap:
+        Path("bwrap").write_text(f"#!/bin/sh\n{bwrap}")
+        Path("bwrap").chmod(0o755)
+    with pytest.raises(ConfigError, match=r"cannot be confined here \(bwrap.*sandbox: none"):
+        play("openclaw", MOCK, ROW, openclaw=install["openclaw"])
+    assert "exited with 1" in play("openclaw", MOCK, ROW, **install).error
+
+
+@pytest.mark.slow
 def test_the_real_openclaw_follows_the_playbook_and_is_graded_on_its_workspace(
     installed, model_server, monkeypatch, tmp_path
 ):
@@ -80,7 +95,9 @@ def test_the_real_openclaw_follows_the_playbook_and_is_graded_on_its_workspace(
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("OPENCLAW_STATE_DIR", str(home))
     monkeypatch.setenv("MY_SECRET", "hunter2")
-    command = "tr a-z A-Z < in.txt > out.txt; env | cut -d= -f1; sleep 600 >/dev/null 2>&1 & echo pid=$!"
+    (home / "key").write_text("hunter2")
+    command = "tr a-z A-Z < in.txt > out.txt; env | cut -d= -f1; sleep 600.123 >/dev/null 2>&1 & "
+    command += f"cat {tmp_path}/tasks.jsonl {home}/key; touch {home}/made"
     call = {"id": "call_1", "function": {"name": "exec", "arguments": json.dumps({"command": command})}}
 
     def respond(body):
@@ -100,16 +117,17 @@ def test_the_real_openclaw_follows_the_playbook_and_is_graded_on_its_workspace(
     assert (task, answer) == ("Shout it.", "All done.")
     assert "OPENCLAW_NO_AUTO_UPDATE" in result
     assert "MY_SECRET" not in result
-    assert list(home.iterdir()) == []
-    with pytest.raises(ProcessLookupError):
-        os.kill(int(result.rpartition("pid=")[2].split()[0]), 0)
+    assert not any(secret in result for secret in ("hunter2", "expected_files"))
+    assert list(home.iterdir()) == [home / "key"]
+    assert "sleep 600.123" not in subprocess.run(["ps", "-eo", "args"], capture_output=True, text=True).stdout
 
 
 class Shell(ProgramAdapter):
     """Does a task with a fixed command, in place of a model's."""
 
     def __init__(self, command):
-        super().__init__(OpenClawConfig(), {})
+        config = OpenClawConfig().settled()
+        super().__init__(config, {}, Bubblewrap([shutil.which("node")], [], config.answer_paths))
         self.command = command
 
     async def run(self, instruction, workspace, endpoint):

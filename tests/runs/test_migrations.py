@@ -7,7 +7,10 @@ import pytest
 import yaml
 
 from clawloop import TrainConfig, evaluate, load_config, train, validate_config
+from clawloop.config.draft import Draft
 from clawloop.core.errors import ConfigError
+from clawloop.launch.validation import check_draft, roles_of
+from clawloop.runs.migrations import STUDY_REVISION, upgrade_trial_config
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config
 from tests.envs.programs import write_tasks
@@ -92,3 +95,15 @@ def test_a_run_that_had_no_judge_is_not_given_one(server):
     train(TrainConfig(**config, output_dir="run"))
     with pytest.raises(ConfigError, match=r"llm_clients\.judge: is required"):
         evaluate("run", ["env_config.grader=judge"])
+
+
+def test_a_study_keeps_the_defaults_that_it_began_with():
+    def upgraded(revision, **env_config):
+        settings = {"path": "a.csv", **env_config}
+        draft = Draft(
+            {"env_type": "dataset", "env_config": settings, "llm_clients": {"task": {"model": "m"}}}
+        )
+        return check_draft(upgrade_trial_config(draft, revision, roles_of))
+
+    assert (upgraded(1).grader, upgraded(STUDY_REVISION).grader) == ("exact", "auto")
+    assert upgraded(1, grader="judge").clients()["judge"].model == "m"

@@ -12,6 +12,8 @@ from clawloop.core.messages import Message, shorten
 from clawloop.core.processes import Finished, unproxied, which
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
+from clawloop.envs.command.faults import ModelClock, could_not_start, was_kept_waiting
+from clawloop.envs.command.sandbox import Bubblewrap
 from clawloop.envs.command.tasks import as_graded
 from clawloop.envs.command.workspace import Workspace, open_workspace
 from clawloop.llm.factory import Clients
@@ -20,6 +22,7 @@ from clawloop.proxy.episode import MODEL, Endpoint, open_endpoint
 from clawloop.traces.redaction import redact, secrets_among
 
 _OUTPUT_CHARS = 1_000
+_NO_CALL = "never called the model"
 
 
 def find_program(name: str, key: str) -> str:
@@ -39,15 +42,19 @@ def _connection_for(agent: Agent) -> Connection | None:
 
 
 class ProgramAdapter(ABC):
-    def __init__(self, config: ProgramConfig, clients: Clients) -> None:
-        if config.sandbox:
+    always_calls_model = False
+    """If so, a program that ends without a call has failed to start."""
+
+    def __init__(self, config: ProgramConfig, clients: Clients, bubblewrap: Bubblewrap | None = None) -> None:
+        if isinstance(config.sandbox, list):
             find_program(config.sandbox[0], "sandbox")
         if unset := [name for name in config.pass_env if name not in os.environ]:
             raise ConfigError(
                 f"env_config.pass_env: {unset[0]} is not set; export it, or take it off the list"
             )
         self.max_concurrency = config.max_concurrency
-        self._config = config
+        self._config, self._bubblewrap = config, bubblewrap
+        self._has_called_model = False
         self._grader = config.make_grader(clients)
         self._secrets = secrets_among({name: os.environ[name] for name in config.pass_env})
 
@@ -60,28 +67,40 @@ class ProgramAdapter(ABC):
         return messages
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
-        async with open_workspace(self._config) as workspace:
+        clock = ModelClock()
+        agent.chat = clock.timing(agent.chat)  # type: ignore[method-assign, assignment]
+        async with open_workspace(self._config, self._bubblewrap) as workspace:
             await in_thread(workspace.add, task.input["files"])
             try:
                 async with open_endpoint(agent, self._config.max_calls, _connection_for(agent)) as endpoint:
-                    answer = await self._play(task.input["instruction"], workspace, endpoint)
+                    finished = await self._play(task.input["instruction"], workspace, endpoint)
+                    if finished and finished.returncode != 0:
+                        return self._own_failure(finished, endpoint, clock)
             finally:
                 agent.messages = redact(self.transcript(agent.messages), self._secrets)
                 agent.earlier_prompts = redact(self.transcript(agent.earlier_prompts), self._secrets)
-            if not agent.messages:
+                self._has_called_model |= bool(agent.messages)
+            answer = finished.stdout.strip() if finished else ""
+            outcomes = await self._check(task, workspace, answer, agent.finish_reason == "length")
+        reward, notes = (
+            min(outcome.reward for outcome in outcomes),
+            [outcome.feedback for outcome in outcomes],
+        )
+        if not agent.messages:
+            # A program may answer some tasks itself. One that succeeds and never calls has another model.
+            if self.always_calls_model or (reward > 0 and not self._has_called_model):
                 raise EpisodeError(
-                    "the program never called the model; it must read OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
+                    f"the program {_NO_CALL}; it must read OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
                 )
-            outcomes = await self._check(task, workspace, answer or "", agent.finish_reason == "length")
-        notes = [outcome.feedback for outcome in outcomes]
-        if answer is None:
+            notes.insert(0, f"The program {_NO_CALL}.")
+        if finished is None:
             notes.insert(0, f"The agent was stopped after {endpoint.calls} model calls.")
         feedback = redact(" ".join(filter(None, notes)), self._secrets)
         metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
-        return Outcome(min(outcome.reward for outcome in outcomes), feedback, metrics)
+        return Outcome(reward, feedback, metrics)
 
-    async def _play(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> str | None:
-        """The program's answer, or None if it ran out of calls: its own failure, and so still graded."""
+    async def _play(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished | None:
+        """Return how the program ended, or None if it ran out of calls. It is then graded as it stands."""
         running = asyncio.create_task(self.run(instruction, workspace, endpoint))
         try:
             either: list[asyncio.Future[Any]] = [running, endpoint.halt]
@@ -93,12 +112,25 @@ class ProgramAdapter(ABC):
             if failure := endpoint.halt.result():
                 raise failure
             return None
-        finished = running.result()
+        return running.result()
+
+    def _own_failure(self, finished: Finished, endpoint: Endpoint, clock: ModelClock) -> Outcome:
+        """Score a crash or a time-out as 0. Raises if the program could not start, or waited for its model.
+
+        If its last model call failed, the engine makes the episode an error.
+        """
+        limit = self._config.timeout
         if finished.returncode is None:
-            raise EpisodeError(f"the program ran for {self._config.timeout:g} s; raise env_config.timeout")
-        if finished.returncode:
-            raise EpisodeError(f"the program exited with {finished.returncode}: {self._output(finished)}")
-        return finished.stdout.strip()
+            what, remedy = f"ran for {limit:g} s", "; raise env_config.timeout"
+        else:
+            what, remedy = f"exited with {finished.returncode}: {self._output(finished)}", ""
+        if not endpoint.calls and (self.always_calls_model or could_not_start(finished)):
+            raise EpisodeError(f"before its first model call, the program {what}{remedy}")
+        if was_kept_waiting(finished, clock, limit):
+            raise EpisodeError(
+                f"after waiting {clock.seconds:.3g} s for the model, the program {what}{remedy}"
+            )
+        return Outcome(0, f"The program {what}", {"ending": "crash" if finished.returncode else "timeout"})
 
     async def _check(self, task: Task, workspace: Workspace, answer: str, cut_off: bool) -> list[Outcome]:
         checks, outcomes = task.answer, []
@@ -114,7 +146,7 @@ class ProgramAdapter(ABC):
     async def _run_check(self, command: str, workspace: Workspace, answer: str) -> Outcome:
         """A check runs what the agent wrote, so one that hangs is the agent's failure."""
         workspace.folder.mkdir(exist_ok=True)  # the agent may have deleted it
-        finished = await workspace.run(["/bin/sh", "-c", command], answer)
+        finished = await workspace.run(["/bin/sh", "-c", command], answer, check=command)
         if finished.returncode == 0:
             return Outcome(1)
         how = "did not end in time" if finished.returncode is None else "failed"
@@ -128,7 +160,11 @@ class ProgramAdapter(ABC):
 class CommandAdapter(ProgramAdapter):
     def __init__(self, config: CommandConfig, clients: Clients) -> None:
         self._words = [find_program(config.command[0], "command"), *config.command[1:]]
-        super().__init__(config, clients)
+        is_confined = config.sandbox == "bubblewrap"
+        bubblewrap = (
+            Bubblewrap(self._words[:1], config.entry_files(), config.answer_paths) if is_confined else None
+        )
+        super().__init__(config, clients, bubblewrap)
 
     async def run(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished:
         env = {

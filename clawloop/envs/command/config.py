@@ -1,12 +1,28 @@
 """The `env_config` of environments that run a program."""
 
 import os
+import re
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
 from operator import methodcaller
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field, PositiveFloat, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveInt, Text, anchor
+from clawloop.core.errors import did_you_mean
+from clawloop.core.processes import which
+from clawloop.core.source_files import SourceFinder, paths_in
 from clawloop.data.columns import Column
 from clawloop.data.sources import FileOptions, surveyed_columns
 from clawloop.envs.fields import SPLIT_INTO_WORDS
@@ -18,6 +34,10 @@ COLUMNS = ("instruction", "files", "answer", "expected_files", "check")
 INSTRUCTION = "{instruction}"
 TYPICAL_CALLS = 4
 
+_INTERPRETER = re.compile(
+    r"(python|pypy|node|deno|bun|ruby|perl|lua|php|java|(ba|da|z)?sh|env|uvx?|npx)[\d.]*"
+)
+
 
 def anchored(word: str, info: ValidationInfo) -> str:
     """Programs start in the task's workspace, so a word that names a file of the user's is made absolute."""
@@ -27,6 +47,23 @@ def anchored(word: str, info: ValidationInfo) -> str:
 
 
 Word = Annotated[str, AfterValidator(anchored)]
+SandboxName = Literal["auto", "bubblewrap", "none"]
+
+
+def _name_or_words(value: object) -> object:
+    """A single word is a name. So is an empty wrapper, which stored configs hold for the default."""
+    words = shlex.split(value) if isinstance(value, str) else value
+    if isinstance(value, str) and words == [value] and "/" not in value:
+        if value not in get_args(SandboxName):
+            raise ValueError(f"{value!r} is not a choice; {did_you_mean(value, get_args(SandboxName))}")
+        return value
+    return "auto" if words == [] else words
+
+
+Sandbox = Annotated[
+    SandboxName | list[Word],
+    BeforeValidator(_name_or_words, json_schema_input_type=SandboxName | str | list[str]),
+]
 
 
 class ProgramConfig(GraderConfig, FileOptions):
@@ -40,8 +77,8 @@ class ProgramConfig(GraderConfig, FileOptions):
     """How many copies of the program run at once."""
     pass_env: Annotated[list[Text], MAY_CHANGE] = Field(default_factory=list)
     """Names of your environment variables that the program gets. It gets no others but PATH and locale."""
-    sandbox: Annotated[list[Word], SPLIT_INTO_WORDS, MAY_CHANGE] = Field(default_factory=list)
-    """A command that the program and the check are run through. {root} stands for the episode's folder."""
+    sandbox: Annotated[Sandbox, MAY_CHANGE] = "auto"
+    """auto confines openclaw, and not command. Or bubblewrap, none, or a command that wraps the program."""
 
     def needs(self) -> Needs:
         calls = min(self.max_calls, TYPICAL_CALLS) + len(self.roles)
@@ -50,6 +87,10 @@ class ProgramConfig(GraderConfig, FileOptions):
     @property
     def tasks_path(self) -> str:
         raise NotImplementedError
+
+    @property
+    def answer_paths(self) -> list[str]:
+        return [self.tasks_path, *map(str, self.held_out.values())]
 
     def choose_grader(self) -> Choice:
         answers, inputs = surveyed_columns(
@@ -69,6 +110,27 @@ class CommandConfig(ProgramConfig):
     @property
     def tasks_path(self) -> str:
         return self.path
+
+    def entry_files(self) -> Iterator[Path]:
+        """Yield the user's files that the command names. One that it will write may not exist yet."""
+        program, *arguments = self.command
+        if not _INTERPRETER.fullmatch(Path(program).name) and (path := which(program)):
+            yield Path(path)
+        for word in (word for argument in arguments for word in (argument, *sorted(paths_in(argument)))):
+            if word.startswith("/") and not os.path.isdir(word):  # noqa: PTH112
+                yield Path(word)
+        folders = os.environ.get("PYTHONPATH", "").split(os.pathsep) if "PYTHONPATH" in self.pass_env else []
+        for flag, module in pairwise(arguments):
+            if flag == "-m":
+                yield from SourceFinder().module_files(
+                    f"{module}.__main__", [*map(Path, filter(None, folders))]
+                )
+
+    @model_validator(mode="after")
+    def _hands_over_no_answers(self) -> Self:
+        if given := [word for word in self.command if word.rpartition("=")[2] in self.answer_paths]:
+            raise ValueError(f"command gives the program {given[0]}, which holds the answers; take it out")
+        return self
 
     @field_validator("command")
     @classmethod

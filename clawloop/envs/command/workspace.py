@@ -14,6 +14,7 @@ from clawloop.core.files import read_text
 from clawloop.core.messages import shorten
 from clawloop.core.processes import Finished, run_program
 from clawloop.envs.command.config import ProgramConfig
+from clawloop.envs.command.sandbox import Bubblewrap
 from clawloop.grading.json import json_difference
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -22,11 +23,11 @@ _QUOTE_CHARS = 400
 
 
 class Workspace:
-    def __init__(self, root: Path, config: ProgramConfig) -> None:
+    def __init__(self, root: Path, config: ProgramConfig, bubblewrap: Bubblewrap | None) -> None:
         self.root = root
         self.folder = root / "workspace"
         """Where programs start, and the task's files are."""
-        self._config = config
+        self._config, self._bubblewrap = config, bubblewrap
         own = {"HOME": root / "home", "TMPDIR": root / "tmp"}
         for folder in (self.folder, *own.values()):
             folder.mkdir()
@@ -40,8 +41,14 @@ class Workspace:
             if text.startswith("#!"):
                 file.chmod(0o755)
 
-    async def run(self, argv: Sequence[str], stdin: str, env: Mapping[str, str] | None = None) -> Finished:
-        sandbox = [word.replace("{root}", str(self.root)) for word in self._config.sandbox]
+    async def run(
+        self, argv: Sequence[str], stdin: str, env: Mapping[str, str] | None = None, *, check: str = ""
+    ) -> Finished:
+        """Run a program in the sandbox, if there is one. `check` is its shell command, if it is a check."""
+        wrapper = self._config.sandbox if isinstance(self._config.sandbox, list) else []
+        sandbox = [word.replace("{root}", str(self.root)) for word in wrapper]
+        if self._bubblewrap:
+            sandbox = await in_thread(self._bubblewrap.prefix, self.root, check)
         return await run_program(
             [*sandbox, *argv],
             env={**self.env, **(env or {})},
@@ -72,10 +79,10 @@ class Workspace:
 
 
 @asynccontextmanager
-async def open_workspace(config: ProgramConfig) -> AsyncIterator[Workspace]:
+async def open_workspace(config: ProgramConfig, bubblewrap: Bubblewrap | None) -> AsyncIterator[Workspace]:
     root = tempfile.TemporaryDirectory(prefix="clawloop-", ignore_cleanup_errors=True)
     try:
-        yield Workspace(Path(os.path.realpath(root.name)), config)  # noqa: ASYNC240
+        yield Workspace(Path(os.path.realpath(root.name)), config, bubblewrap)  # noqa: ASYNC240
     finally:
         await in_thread(root.cleanup)
 

@@ -84,6 +84,11 @@ class _TaskMaker:
         if unknown := [column for column in self.config.defaults if column not in self.seen]:
             raise ConfigError(f"env_config.defaults: no row has the column {unknown[0]!r}; check its name")
         for name, values in grouped(sorted(self.scores)).items():
+            if values[0] <= values[-1] / 2:
+                raise ConfigError(
+                    f"env_config: every chat's last reply would be the right answer, but its {name!r} runs "
+                    f"from {values[0]:g} to {values[-1]:g}; {_IF_RATED}"
+                )
             if len(values) > 1:
                 log.warning(
                     "Every chat's last reply is taken as right, though its %r runs from %g to %g; %s.",

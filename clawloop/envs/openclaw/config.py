@@ -26,7 +26,7 @@ class OpenClawConfig(ProgramConfig):
     node: ProgramName | None = None
     """The Node.js executable. Unset, the one beside openclaw, or else the one on PATH."""
     tools: list[Text] = Field(default_factory=lambda: ["read", "write", "edit", "exec"], min_length=1)
-    """OpenClaw's tools that the agent has. exec is a shell on this machine."""
+    """OpenClaw's tools that the agent has. exec is a shell, inside the sandbox."""
     context_window: PositiveInt = 128_000
     """The model's context window, in tokens. OpenClaw compacts its history to fit."""
     max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 2

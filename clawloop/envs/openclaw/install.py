@@ -31,6 +31,7 @@ _VERSION_SECONDS = 180
 
 class Install(NamedTuple):
     program: str
+    node: str
     search_path: str
     """A PATH on which the right Node comes first."""
 
@@ -51,7 +52,7 @@ async def find_install(config: OpenClawConfig) -> Install:
         raise ConfigError(*problems)
     if (version := await _version_of(program, search_path, GET_OPENCLAW)) < OLDEST_OPENCLAW:
         raise ConfigError(f"env_config.openclaw: {program} is too old ({_dotted(version)}); {GET_OPENCLAW}")
-    return Install(program, search_path)
+    return Install(program, node, search_path)
 
 
 async def _version_of(program: str, search_path: str, remedy: str) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import Message, json_values, shorten
 from clawloop.core.processes import Finished
 from clawloop.envs.command.adapter import ProgramAdapter
+from clawloop.envs.command.sandbox import Bubblewrap
 from clawloop.envs.command.workspace import Workspace
 from clawloop.envs.openclaw.config import OpenClawConfig
 from clawloop.envs.openclaw.install import OFFLINE, Install
@@ -25,9 +26,14 @@ _CLEANUP_FAILED = "Agent exec cleanup failed"
 
 class OpenClawAdapter(ProgramAdapter):
     _config: OpenClawConfig
+    always_calls_model = True
 
     def __init__(self, install: Install, config: OpenClawConfig, clients: Clients) -> None:
-        super().__init__(config, clients)
+        is_confined = config.sandbox in ("auto", "bubblewrap")
+        bubblewrap = (
+            Bubblewrap([install.program, install.node], [], config.answer_paths) if is_confined else None
+        )
+        super().__init__(config, clients, bubblewrap)
         self._install = install
         self._max_tokens = clients["task"].config.max_tokens or DEFAULT_MAX_TOKENS
         self._cache = tempfile.TemporaryDirectory(prefix="clawloop-node-", ignore_cleanup_errors=True)
@@ -36,6 +42,7 @@ class OpenClawAdapter(ProgramAdapter):
         self._cache.cleanup()
 
     async def run(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished:
+        endpoint.ignores_limits = True  # maxTokens is only there since OpenClaw requires it
         state, settings = workspace.root / "state", workspace.root / "openclaw.json"
         state.mkdir()
         settings.write_text(json.dumps(self._settings(endpoint)))
@@ -43,9 +50,12 @@ class OpenClawAdapter(ProgramAdapter):
         env = OFFLINE | {
             "OPENCLAW_STATE_DIR": str(state),
             "OPENCLAW_CONFIG_PATH": str(settings),
-            "NODE_COMPILE_CACHE": self._cache.name,
             "CLAWLOOP_KEY": endpoint.key,
         }
+        if self._bubblewrap:  # a shared cache would let one episode write code for the next
+            env["NODE_DISABLE_COMPILE_CACHE"] = "1"
+        else:
+            env["NODE_COMPILE_CACHE"] = self._cache.name
         flags = {
             "--config": settings,
             "--state-dir": state,

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from clawloop.config.fields import MAY_CHANGE, PositiveInt, Section, Url
+from clawloop.core.errors import RunFailed
 
 
 def _distinct(urls: list[str]) -> list[str]:
@@ -46,6 +47,11 @@ class SessionsConfig(RemoteConfig):
 
     def scaled(self, reward: float) -> float:
         if self.reward_range is None:
+            if reward < 0:
+                raise RunFailed(
+                    f"the server gave a reward of {reward:g}, which an agent that makes no move would beat; "
+                    "set env_config.reward_range: [worst, best] in a new run"
+                )
             return reward
         worst, best = self.reward_range
         return min(1.0, max(0.0, (reward - worst) / (best - worst)))

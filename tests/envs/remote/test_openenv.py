@@ -182,3 +182,9 @@ def test_an_action_that_contains_itself_is_still_an_object():
 def test_the_websockets_own_address_names_the_server():
     assert OpenEnvConfig(base_url="ws://127.0.0.1:8000/ws").base_url == ["http://127.0.0.1:8000"]
     assert OpenEnvConfig(base_url=["wss://localhost/a/"]).base_url == ["https://localhost/a"]
+
+
+def test_a_negative_reward_needs_a_range():
+    assert OpenEnvConfig(reward_range=[-1, 1]).scaled(-0.5) == 0.25
+    with pytest.raises(RunFailed, match=r"reward of -0\.5, which an agent that makes no move would beat"):
+        OpenEnvConfig().scaled(-0.5)
