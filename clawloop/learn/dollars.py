@@ -44,9 +44,9 @@ def dollar_estimate(plan: Plan) -> str | None:
     if low is None or not likely or high is None:
         return None
     cap = config.budget.max_usd
-    low, likely, high = (_in_words(min(usd, cap or usd)) for usd in (low, likely, high))
+    least, typical, top = (_in_words(min(usd, cap or usd)) for usd in (low, likely, high))
     return (
-        f"The calls cost from {low} to {high}: about {likely}, if a call has {prompt:,} tokens in and "
+        f"The calls cost from {least} to {top}: about {typical}, if a call has {prompt:,} tokens in and "
         f"{REPLY_TOKENS} out. The top is for {longest:,} in, and reasoning of {REASONING_TOKENS:,} out."
     ) + (f" budget.max_usd stops it at ${cap:,g}." if cap else "")
 

@@ -316,7 +316,7 @@ def test_max_usd_holds_across_workers_and_past_one_that_dies(model_server):
 def test_a_loopback_cluster_takes_only_its_own_certificate():
     async def main():
         async with loopback_cluster(1) as (address, own):
-            with pytest.raises(OSError, match="closed|Timed out"):
+            with pytest.raises(OSError, match=r"closed|Timed out"):
                 await connect(address.replace("tls:", "tcp:"), timeout=1)
             context = own.get_connection_args("client")
             (await connect(address, **context)).abort()
