@@ -222,4 +222,8 @@ def test_it_answers_for_an_outside_program_that_asks_for_another_model(model_ser
     settings = ["llm_clients.teacher.model=teacher", "n_iterations=0", "splits.test=2", "output_dir=run"]
     done = command("run", REPO / "examples/helpdesk/config.yaml", *clients, *settings, "--json")
     assert json.loads(done.stdout)["teacher"]["costs"]["teacher"]["calls"] == 2, done.stderr
-    assert Counter(body["model"] for body in server.bodies) == {"gpt-4o-mini": 2, "gpt-4o": 2, "teacher": 4}
+    assert Counter(body["model"] for body in server.bodies) == {
+        "gpt-6-luna": 2,
+        "gpt-6.2-sol": 2,
+        "teacher": 4,
+    }
