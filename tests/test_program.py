@@ -105,7 +105,7 @@ def test_outputs_are_recorded_before_a_run_ends(command):
     async def main():
         async with watching_program(set_up(command), Path("run")), asyncio.timeout(20):
             write({"calls.log": "called"})
-            while not (record := Path("run", PROGRAM)).exists():  # noqa: ASYNC110, ASYNC240
+            while not (record := Path("run", PROGRAM)).exists():  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
             return record.read_text()  # noqa: ASYNC240
 

@@ -5,7 +5,6 @@ import fnmatch
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -18,7 +17,8 @@ MAX_TEXT_BYTES = 2**20
 
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml")
 _MAX_FOLDER_FILES = 500
-_PACKAGE = Path(__file__).parents[1]
+_NOT_USERS = (Path(__file__).parents[1], Path(os.__file__).parent)
+"""clawloop, and the standard library."""
 _PATH = re.compile(r"""(?<=["'`])[\w-]{1,200}(?=["'`])|[\w*-]{0,200}[./][\w./*-]{1,200}""")
 """A quoted word, or a word with a dot or a slash in it."""
 
@@ -99,7 +99,7 @@ class SourceFinder:
 def is_users(path: Path) -> bool:
     """Whether a path lies outside Python, installed packages and clawloop."""
     is_installed = not {"site-packages", "dist-packages", "node_modules"}.isdisjoint(path.parts)
-    return not (is_installed or any(map(path.is_relative_to, (_PACKAGE, sysconfig.get_path("stdlib")))))
+    return not (is_installed or any(path.is_relative_to(folder) for folder in _NOT_USERS))
 
 
 def paths_in(text: str) -> set[str]:
