@@ -104,7 +104,7 @@ async def run_gepa(
         open_clients(setup.clients(), ledger) as clients,
         open_local_engine(setup.builder, setup.config, clients, Path()) as engine,
     ):
-        splits, bridge = new_splits(setup, engine.tasks), Bridge(engine, clients["task"])
+        splits, bridge = new_splits(setup, engine.tasks, None), Bridge(engine, clients["task"])
         await in_thread(
             lambda: gepa.optimize(
                 {"prompt": config.system_prompt},

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import quantiles
 
 import clawloop
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
+from clawloop.agent.pool import nearest_examples
 
 K, TRAIN, TEST, POOL = 4, 1500, 200, 10_000
 
@@ -36,7 +36,7 @@ def timing(train: list[dict], test: list[dict], joined: int) -> dict:
         return [" ".join(rows[(n + m) % len(rows)]["text"] for m in range(joined)) for n in range(count)]
 
     tasks = [[clawloop.Task(str(n), text, "label")] for n, text in enumerate(texts(train, POOL))]
-    policy, times = Policy(nearest=NearestExamples.of(tasks, K)), []
+    policy, times = Policy(nearest=nearest_examples(tasks, K)), []
     for text in texts(test, 1001):
         started = time.process_time()
         policy.apply(asked(text))

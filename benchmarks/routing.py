@@ -21,6 +21,7 @@ from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, is_above
 from clawloop.learn.routing.fitting import fit_scorer
 from clawloop.learn.routing.tradeoff import Case, choose_threshold, curve
+from clawloop.runs.stored import to_json
 
 DESIGN_SEED, DESIGN_ROWS = 1000, 3600
 """The router's features were chosen by leave-one-out on the first rows of MMLU in this order."""
@@ -139,7 +140,7 @@ def time_choices(rows):
     huge = median(milliseconds(" ".join(prompts(test))[:1_000_000]) for _ in range(9))
     print(
         f"  a choice: median {median(times):.2f} ms, slowest {times[-1]:.2f} ms, {huge:.2f} ms for all "
-        f"prompts as one; fitting {fitting:.1f} s; stored in {len(router.model_dump_json()) // 1000} kB"
+        f"prompts as one; fitting {fitting:.1f} s; stored in {len(to_json(router, None)) // 1000} kB"
     )
 
 

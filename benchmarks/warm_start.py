@@ -19,8 +19,8 @@ from tempfile import TemporaryDirectory
 import clawloop
 from benchmarks.nearest import TEST, TRAIN, asked, shuffled
 from benchmarks.weights_sides import PRECISIONS, trl_precision
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
+from clawloop.agent.pool import nearest_examples
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.events import PhaseStarted, print_event
 
@@ -108,7 +108,7 @@ def accuracy(options: argparse.Namespace, train: list[dict], test: list[dict]) -
     _, result = run_clawloop(options.model, rows, WeightsConfig().warm_start_epochs)
     minutes = (time.perf_counter() - started) / 60
     tasks = [[clawloop.Task(str(n), row["text"], row["category"])] for n, row in enumerate(rows["path"])]
-    nearest = Policy(nearest=NearestExamples.of(tasks, 1))
+    nearest = Policy(nearest=nearest_examples(tasks, 1))
     return {
         "baseline": result.baseline.reward,
         "after the warm start": result.final.reward,

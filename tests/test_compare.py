@@ -128,7 +128,7 @@ def test_a_side_cannot_win_or_pass_by_erroring(calls):
     assert (result.verdict, result.status, result.check.gain.mean) == ("unclear", "failed", -0.125)
     assert "Only B errored on 15 tasks" in result.notes[0]
     assert on_all("from 0 to 25 breaks 25", "from 10 to 40").verdict == "unclear"
-    assert on_all("from 0 to 30 breaks 30", "from 0 to 30 breaks 30", max_drop=0).check.passed
+    assert on_all("from 0 to 38 breaks 38", "from 0 to 38 breaks 38", max_drop=0.05).check.passed
 
 
 def test_what_cannot_be_compared_is_refused_before_any_call(calls):
@@ -286,3 +286,39 @@ def test_folds_and_nearest_examples(calls):
     )
     assert result.b.n == 10
     assert [len(body["messages"]) for body in calls] == [2] * 10 + [4] * 10
+
+
+def test_errors_never_help_a_reward_over_the_bar(calls):
+    def check(prompt, bar):
+        return evaluate(config(prompt), split="all", min_reward=bar, on_event=quiet)
+
+    mostly_errors = check("from 0 to 40 breaks 24", 0.9)
+    assert (mostly_errors.reward, mostly_errors.errors, mostly_errors.status) == (1, 16, "failed")
+    assert "16 episodes errored, so the reward could be as low as 0.6," in mostly_errors.message
+    assert check("from 0 to 40 breaks 38", 0.95).status == "completed"
+
+
+@pytest.mark.parametrize("b", ["from 0 to 40 breaks 24", "from 0 to 24"])
+def test_errors_of_the_baseline_hide_no_drop(calls, b):
+    result = on_all("from 0 to 40 breaks 24", b, max_drop=0.05)
+    assert (result.gain.mean, result.check.gain.mean, result.status) == (0, -0.4, "failed")
+    assert "errored episodes against B" in result.message
+
+
+@pytest.mark.parametrize(("numbers", "shared"), [(range(39, 79), "1 task"), (range(15), "15 tasks")])
+def test_a_check_on_few_of_the_tasks_is_refused_before_any_call(calls, numbers, shared):
+    write_rows("other.jsonl", numbers)
+    b = config(env_config={"path": "other.jsonl", "grader": "exact"})
+    with pytest.raises(ValueError, match=f"share {shared} to check.* at least 20 of them. Left out"):
+        compare(config(), b, split="all", max_drop=0.05, on_event=quiet)
+    assert calls == []
+
+
+def test_one_budget_bounds_both_sides(calls):
+    agent = config(budget={"max_calls": 79})
+    with pytest.raises(ValueError, match="the least that would do is 80"):
+        compare(agent, agent, split="all", on_event=quiet)
+    agent = config(task={"max_tokens": 8}, budget={"max_tokens": 1500})
+    result = compare(agent, agent, split="all", on_event=quiet)
+    assert (result.status, result.message[:2]) == ("budget_exhausted", "B:")
+    assert 1020 < result.usage.tokens <= 1500

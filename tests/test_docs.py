@@ -1,7 +1,13 @@
 import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
+from clawloop import LLMClientConfig
+from clawloop.config.models import MODELS
+from clawloop.core.errors import install_command
+from clawloop.llm.prices import has_price
 from docs.make_reference import PAGE, reference
 from tests.commands import REPO
 
@@ -41,3 +47,27 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_index_lists_every_page():
     index = (REPO / "docs/README.md").resolve()
     assert set(index.parent.glob("*.md")) - {file for file, _ in links_of(index)} <= {index}
+
+
+SHIPPED = [*PAGES, *REPO.glob("configs/*"), *REPO.glob("examples/**/*.yaml"), *REPO.glob("examples/**/*.py")]
+
+
+def test_every_openai_model_that_is_shown_is_a_current_one():
+    shown = {
+        name
+        for file in SHIPPED
+        for name in re.findall(r"(?:model\W{1,4}|ask\(.)(gpt-[\w.-]*\w)", file.read_text())
+    }
+    assert shown == set(MODELS.values())
+    types = Path(find_spec("openai").origin).parent / "types/shared/chat_model.py"
+    current, _, retiring = types.read_text().partition("Deprecated values")
+    for model in shown:
+        assert f'"{model}"' in current
+        assert f'"{model}"' not in retiring
+        assert has_price(LLMClientConfig(model=model))
+
+
+def test_no_install_command_names_the_project_on_an_index():
+    texts = [file.read_text() for file in (*SHIPPED, *REPO.glob("clawloop/**/*.py"))]
+    commands = re.findall(r"pip install \W?clawloop.*", "\n".join([*texts, install_command("local")]))
+    assert [command for command in commands if " @ " not in command] == []

@@ -1,12 +1,13 @@
 """The one seam between environments and the model that learns."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from clawloop.agent.passages import name_of
 from clawloop.agent.policy import Policy
-from clawloop.agent.stages import MAX_STAGES, find_stages, prompt_of
+from clawloop.agent.stages import MAX_STAGES, find_stages, leading_system, prompt_of
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Turn
@@ -96,7 +97,7 @@ class Agent:
         try:
             with self.spent.open():
                 reply = await self._client.send(
-                    self.policy.apply_request(request, self._run_dir, self._task_id)
+                    with_policy(request, self.policy, self._run_dir, self._task_id)
                 )
         finally:
             self._record(history)
@@ -135,6 +136,20 @@ class Agent:
         is_new = before != now and before.strip() and message not in kept and len(kept) < MAX_STAGES
         if is_new and not (now.strip() and len(find_stages([[before, now]])) < 2):
             kept.append(message)
+
+
+def with_policy(
+    request: Request, policy: Policy, run_dir: Path = Path(), task_id: str | None = None
+) -> Request:
+    """Return the request that a client is sent. The caller has routed it, and so chosen that client."""
+    sent = policy.apply_request({"messages": request.messages, "tools": request.tools}, task_id)
+    return replace(
+        request,
+        messages=sent["messages"],
+        tools=sent["tools"],
+        adapter=run_dir / policy.weights if policy.weights else None,
+        shared=len(leading_system(sent["messages"])) + len(policy.playbook.turns),
+    )
 
 
 def _count_replies(messages: list[Message]) -> int:

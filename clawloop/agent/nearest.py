@@ -1,52 +1,33 @@
 """Worked examples that are chosen anew for each request."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
-
-from clawloop.agent.examples import example_of
+from clawloop.agent.similarity import TextIndex
 from clawloop.core.digest import digest
 from clawloop.core.messages import Message, count_message_tokens, text_of
-from clawloop.core.task import Task
-
-if TYPE_CHECKING:
-    from clawloop.agent.similarity import TextIndex
 
 
-class KnownAnswer(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
+@dataclass(frozen=True, kw_only=True)
+class KnownAnswer:
     task_id: str
     cluster: int
     """Shared by the tasks that have the same input or group."""
-    messages: list[Message] = Field(min_length=2)
+    messages: list[Message]
 
 
-class NearestExamples(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class NearestExamples:
     """The known answers of a run's train tasks, of which a request is shown the `k` most like it."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    k: int
+    examples: tuple[KnownAnswer, ...] = field(repr=False)
 
-    k: PositiveInt
-    examples: tuple[KnownAnswer, ...] = Field(min_length=1, repr=False)
-
-    @classmethod
-    def of(
-        cls, clusters: Iterable[Sequence[Task]], k: int, solved: Mapping[str, list[Message]] | None = None
-    ) -> Self | None:
-        """None if `k` is 0, or no task has a known answer. `solved` has, by id, the turns of other tasks."""
-        if not k:
-            return None
-        examples = tuple(
-            KnownAnswer(task_id=task.id, cluster=number, messages=turns)
-            for number, cluster in enumerate(clusters)
-            for task in cluster
-            if (turns := example_of(task) or (solved or {}).get(task.id))
-        )
-        return cls(k=k, examples=examples) if examples else None
+    def __post_init__(self) -> None:
+        if self.k < 1 or not self.examples or any(len(each.messages) < 2 for each in self.examples):
+            raise ValueError("nearest examples need a k of 1 or more, and questions with their answers")
 
     @cached_property
     def version(self) -> str:
@@ -59,14 +40,12 @@ class NearestExamples(BaseModel):
         return round(each * min(self.k, len(self.examples)))
 
     @cached_property
-    def index(self) -> "TextIndex":
-        from clawloop.agent.similarity import TextIndex  # numpy is slow to import
-
-        return TextIndex([_question(example.messages) for example in self.examples])
+    def index(self) -> TextIndex:
+        return TextIndex([question_of(example.messages) for example in self.examples])
 
     def choose(self, messages: Sequence[Message], task_id: str | None = None) -> list[KnownAnswer]:
         """Nearest last. A train task is shown nothing of its own cluster, as a held-out task never is."""
-        if not (question := _question(messages)):
+        if not (question := question_of(messages)):
             return []
         own = self._cluster_members.get(task_id or "", set())
         found = self.index.search(question, self.k + len(own))
@@ -80,6 +59,6 @@ class NearestExamples(BaseModel):
         return {example.task_id: members[example.cluster] for example in self.examples}
 
 
-def _question(messages: Sequence[Message]) -> str:
+def question_of(messages: Sequence[Message]) -> str:
     asked = (text_of(message, markers=False) for message in messages if message.get("role") == "user")
     return "\n".join(asked).strip()

@@ -1,10 +1,8 @@
 """Rules for the system prompt, replacements in the user's own texts, and worked examples."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Annotated, Literal
-
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Literal
 
 from clawloop.agent.passages import overlap, spans_of
 from clawloop.agent.stages import has_marks
@@ -14,10 +12,9 @@ from clawloop.core.messages import Message, count_message_tokens, count_tokens, 
 RULES_TITLE = "Follow these rules:"
 
 
-class Place(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Place:
     """One of the user's texts: a stage's prompt, a description in a tool, or else `system_prompt`."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     """For people."""
@@ -41,34 +38,38 @@ class Watch:
     is_settled: bool = False
 
 
-class Watched(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Watched:
     @cached_property
     def watch(self) -> Watch:
         return Watch()
 
 
+@dataclass(frozen=True, kw_only=True)
 class Rule(Watched):
     kind: Literal["rule"] = "rule"
     id: str
     text: str
-    place: Place | None = Field(default=None, exclude_if=lambda place: place is None)
+    place: Place | None = None
     """The one stage that it is for."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Replacement(Watched):
     """New words for a passage that the user wrote. With none, the passage is deleted."""
 
     kind: Literal["replacement"] = "replacement"
     id: str
-    old: str = Field(pattern=r"\S")
+    old: str
     new: str
     place: Place
     lines: str = ""
     """The whole lines that held the passage, for a diff."""
     is_unique: bool = False
     """No other text held the passage, so it is replaced in whichever prompt does."""
+
+    def __post_init__(self) -> None:
+        if not self.old.strip():
+            raise ValueError("a replacement needs an old passage")
 
     @property
     def tokens(self) -> int:
@@ -89,10 +90,9 @@ class Replacement(Watched):
         return self.place.name == other.place.name and (self.touches(other.old) or other.touches(self.old))
 
 
-class Example(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Example:
     """A train task with its known answer, or a success on it: the agent's own, or the teacher's."""
-
-    model_config = ConfigDict(frozen=True)
 
     kind: Literal["example"] = "example"
     id: str
@@ -100,13 +100,12 @@ class Example(BaseModel):
     messages: list[Message]
 
 
-Entry = Annotated[Rule | Replacement | Example, Field(discriminator="kind")]
+Entry = Rule | Replacement | Example
 
 
-class Playbook(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Playbook:
     """Entries keep their order, so an addition leaves a provider's prompt cache valid up to it."""
-
-    model_config = ConfigDict(frozen=True)
 
     entries: tuple[Entry, ...] = ()
 
@@ -158,7 +157,7 @@ class Playbook(BaseModel):
 
     @property
     def version(self) -> str:
-        placed = (entry.model_dump(exclude={"id", "lines"}) for entry in self.placed)
+        placed = ({k: v for k, v in asdict(each).items() if k not in ("id", "lines")} for each in self.placed)
         return digest(self.text, self.turns, *placed)
 
 

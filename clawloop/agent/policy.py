@@ -1,12 +1,12 @@
-"""Everything that makes one version of the agent."""
+"""Everything that makes one version of the agent.
 
-from collections.abc import Sequence
+`export --format python` copies this module and all that it imports, so they use the standard library alone.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field
+from typing import Any
 
 from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.playbook import Playbook
@@ -14,8 +14,7 @@ from clawloop.agent.rewriting import rewrite, rewrite_message, rewrite_tools, wa
 from clawloop.agent.router import Router
 from clawloop.agent.stages import leading_system, prompt_of
 from clawloop.core.digest import digest
-from clawloop.core.messages import Message, Tool, text_of
-from clawloop.llm.protocol import Request
+from clawloop.core.messages import Json, Message, Tool, text_of
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,11 @@ class Policy:
     playbook: Playbook = field(default_factory=Playbook)
     weights: str | None = None
     """A PEFT folder, relative to the run directory. Other weights always have another name."""
-    nearest: Annotated[NearestExamples | None, Field(exclude=True)] = None
-    """The same all through a run, which stores them once and not with each policy."""
-    by_teacher: Annotated[bool, Field(exclude_if=lambda by_teacher: not by_teacher)] = False
+    nearest: NearestExamples | None = None
+    by_teacher: bool = False
     """The teacher's model answers in place of the task's."""
-    router: Annotated[Router | None, Field(exclude=True)] = None
-    """Gives some conversations to the teacher. A run stores it once, like the nearest examples."""
+    router: Router | None = None
+    """Gives some conversations to the teacher."""
 
     @cached_property
     def playbook_version(self) -> str:
@@ -78,17 +76,13 @@ class Policy:
         """The system prompt, with the playbook's replacements."""
         return rewrite(self.system_prompt, self.playbook.for_system_prompt)
 
-    def apply_request(self, request: Request, run_dir: Path = Path(), task_id: str | None = None) -> Request:
-        """The request that the model is sent. Training and serving both go through this."""
+    def apply_request(self, request: Mapping[str, Any], task_id: str | None = None) -> Json:
+        """Return a chat completions request with the learned messages and tools, and the router's model."""
+        messages = request["messages"]
         if self.router:
-            routed = self.route(request.messages)
-            model = self.router.teacher_model if routed.by_teacher else request.model
-            return routed.apply_request(replace(request, model=model), run_dir, task_id)
-        adapter = run_dir / self.weights if self.weights else None
-        messages = self.apply(request.messages, task_id)
-        shared = len(leading_system(messages)) + len(self.playbook.turns)
-        tools = request.tools and self.apply_tools(request.tools)
-        return replace(request, messages=messages, tools=tools, adapter=adapter, shared=shared)
+            return self.route(messages).apply_request(request, task_id) | {"model": self.model_for(messages)}
+        tools = {"tools": self.apply_tools(request["tools"])} if request.get("tools") else {}
+        return {**request, "messages": self.apply(messages, task_id), **tools}
 
     def apply_tools(self, tools: Sequence[Tool]) -> list[Tool]:
         """The tools that the model is sent: the same, but for their descriptions."""

@@ -1,14 +1,14 @@
-"""Which requests go to the teacher. Choosing needs the standard library alone."""
+"""Which requests go to the teacher."""
 
 import math
 import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Literal
-
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from clawloop.agent.playbook import Playbook
 from clawloop.core.digest import digest
@@ -19,18 +19,21 @@ MAX_CHARS = 4_000
 
 _WORD = re.compile(rf"[^\W{UNSPACED}]+|[{UNSPACED}]")
 
-Threshold = FiniteFloat | Literal["always", "never"]
+Threshold = float | Literal["always", "never"]
 
 
-class Scorer(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
     """How much more reward the teacher is expected to get: linear in a text's TF-IDF and its log length."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    bias: FiniteFloat = 0.0
-    length_weight: FiniteFloat = 0.0
-    words: dict[str, tuple[FiniteFloat, FiniteFloat]] = Field(default_factory=dict, repr=False)
+    bias: float = 0.0
+    length_weight: float = 0.0
+    words: dict[str, tuple[float, float]] = field(default_factory=dict, repr=False)
     """Each word's inverse document frequency, and its weight."""
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, chain([self.bias, self.length_weight], *self.words.values()))):
+            raise ValueError("a router's weights must be finite")
 
     def score(self, text: str) -> float:
         total = squares = 0.0
@@ -44,12 +47,11 @@ class Scorer(BaseModel):
         return self.bias + self.length_weight * log_length(text) + total / math.sqrt(squares or 1) + tie_break
 
 
-class Router(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
+@dataclass(frozen=True, kw_only=True)
+class Router:
     task_model: str
     teacher_model: str
-    teacher_playbook: Playbook = Field(default_factory=Playbook)
+    teacher_playbook: Playbook = field(default_factory=Playbook)
     """The baseline's, which the teacher was measured with."""
     threshold: Threshold
     """A conversation that scores above this goes to the teacher."""
@@ -57,7 +59,7 @@ class Router(BaseModel):
 
     @cached_property
     def version(self) -> str:
-        return digest(self.teacher_playbook.version, self.threshold, self.scorer.model_dump())
+        return digest(self.teacher_playbook.version, self.threshold, vars(self.scorer))
 
     @property
     def uses_teacher(self) -> bool:

@@ -1,9 +1,15 @@
-"""Finding similar texts: cosine similarity of TF-IDF over character n-grams, with an inverted index."""
+"""Finding similar texts: cosine similarity of TF-IDF over character n-grams, with an inverted index.
 
+It uses the standard library alone, since exports carry it.
+"""
+
+import heapq
+import math
+import sys
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from operator import add, mul
 
 from clawloop.core.messages import shorten
 
@@ -12,52 +18,70 @@ MAX_CHARS = 1_000
 """A longer text is matched on its start and its end."""
 MAX_POSTINGS = 150_000
 """A search reads its rarest n-grams first and stops here, which bounds its time at any size."""
-
-_MULTIPLIER = np.uint32(0x01000193)
+COMMON_SHARE = 1 / 16
+"""An n-gram in this share of the texts is faster to add to all rows at once than row by row."""
+_UNIT = 2**14
+"""Fixed point. The common n-grams of `MAX_CHARS` characters sum to less than 2**18."""
 
 
 class TextIndex:
+    """An n-gram that occurs `count` times in a text weighs (1 + log count) times its IDF."""
+
     def __init__(self, texts: Sequence[str]) -> None:
-        counted = [_ngrams(text) for text in texts]
-        rows = np.repeat(np.arange(len(texts), dtype=np.int32), [len(ngrams) for ngrams, _ in counted])
-        ngrams, weights = (np.concatenate(column) for column in zip(*counted, strict=True))
-        order = np.argsort(ngrams, kind="stable")
-        self._ngrams, self._starts, self._lengths = np.unique(
-            ngrams[order], return_index=True, return_counts=True
-        )
-        self._idf = (1 + np.log((1 + len(texts)) / (1 + self._lengths))).astype(np.float32)
-        self._rows, weights = rows[order], weights[order] * np.repeat(self._idf, self._lengths)
-        norms = np.sqrt(np.bincount(self._rows, weights**2)).astype(np.float32)
-        self._weights = weights / norms[self._rows]
         self._size = len(texts)
+        self._packed: dict[tuple[str, int], int] = {}
+        # The 1 and the log are kept apart: most counts are 1, and a search then only adds.
+        self._rows: dict[str, list[int]] = defaultdict(list)
+        self._repeats: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for row, text in enumerate(texts):
+            postings: dict[int, tuple[int, float]] = {}
+            for ngram, count in _ngrams(text).items():
+                self._rows[ngram].append(row)
+                if count > 1:
+                    self._repeats[ngram].append(postings.setdefault(count, (row, math.log(count))))
+        squares = [0.0] * self._size
+        for ngram, rows in self._rows.items():
+            square = self._idf(ngram) ** 2
+            for row in rows:
+                squares[row] += square
+            for row, log in self._repeats.get(ngram, ()):
+                squares[row] += square * log * (2 + log)
+        # Rounded to 32 bits, so that texts of equal weight tie whatever the order of the sum.
+        self._scales = array("f", (square**-0.5 for square in squares)).tolist()
 
     def search(self, text: str, count: int) -> list[int]:
-        """The positions of the `count` texts most like `text`, nearest first. Ties go to the earlier."""
-        ngrams, weights = _ngrams(text)
-        places = np.searchsorted(self._ngrams, ngrams).clip(max=len(self._ngrams) - 1)
-        is_known = self._ngrams[places] == ngrams
-        places, weights = places[is_known], weights[is_known]
-        rarest = np.argsort(self._lengths[places], kind="stable")
-        read = rarest[np.cumsum(self._lengths[places[rarest]]) <= MAX_POSTINGS]
-        places, lengths = places[read], self._lengths[places[read]]
-        # The postings of all those n-grams, as one array of positions.
-        postings = np.arange(lengths.sum()) + np.repeat(
-            self._starts[places] - lengths.cumsum() + lengths, lengths
-        )
-        products = self._weights[postings] * np.repeat(weights[read] * self._idf[places], lengths)
-        scores = np.bincount(self._rows[postings], products, minlength=self._size)
-        count = min(count, self._size)
-        best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-        nearest: list[int] = best[np.argsort(-scores[best], kind="stable")[:count]].tolist()
-        return nearest
+        """Return the positions of the `count` texts most like `text`, nearest and then earliest first."""
+        products, packed, read = [0.0] * self._size, 0, 0
+        known = [each for each in _ngrams(text).items() if each[0] in self._rows]
+        for ngram, times in sorted(known, key=lambda each: len(self._rows[each[0]])):
+            holders = len(self._rows[ngram])
+            if (read := read + holders) > MAX_POSTINGS:
+                break
+            if holders < COMMON_SHARE * self._size:
+                self._add_products(products, ngram, times)
+            else:
+                packed += self._packed.get((ngram, times)) or self._pack(ngram, times)
+        unpacked = array("I", packed.to_bytes(4 * self._size, sys.byteorder))
+        scores = list(map(mul, map(add, products, unpacked), self._scales))
+        return heapq.nlargest(count, range(self._size), key=scores.__getitem__)
+
+    def _add_products(self, products: list[float], ngram: str, times: int) -> None:
+        weight = _UNIT * (1 + math.log(times)) * self._idf(ngram) ** 2
+        for row in self._rows[ngram]:
+            products[row] += weight
+        for row, log in self._repeats.get(ngram, ()):
+            products[row] += weight * log
+
+    def _pack(self, ngram: str, times: int) -> int:
+        """Return every row's product as 32 bits of one integer, so that one addition adds them all."""
+        self._add_products(products := [0.0] * self._size, ngram, times)
+        packed = self._packed[ngram, times] = int.from_bytes(array("I", map(int, products)), sys.byteorder)
+        return packed
+
+    def _idf(self, ngram: str) -> float:
+        return 1 + math.log((1 + self._size) / (1 + len(self._rows[ngram])))
 
 
-def _ngrams(text: str) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
-    """The hashes of a text's distinct n-grams, and 1 + log of how often each occurs."""
+def _ngrams(text: str) -> Counter[str]:
     padded = f" {' '.join(shorten(text, MAX_CHARS).casefold().split())} "
-    chars = np.frombuffer(padded.encode("utf-32-le", "replace"), np.uint32)
-    hashes = [chars]
-    for size in range(2, max(NGRAM_SIZES) + 1):
-        hashes.append(hashes[-1][:-1] * _MULTIPLIER + chars[size - 1 :])
-    ngrams, counts = np.unique(np.concatenate([hashes[n - 1] for n in NGRAM_SIZES]), return_counts=True)
-    return ngrams, (1 + np.log(counts)).astype(np.float32)
+    return Counter([padded[n : n + size] for size in NGRAM_SIZES for n in range(len(padded) - size + 1)])

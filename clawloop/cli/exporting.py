@@ -7,22 +7,24 @@ from typing import Annotated
 
 import typer
 
+from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import printable
 from clawloop.core.files import expand_home
-from clawloop.runs import export as exports
-from clawloop.runs.changes import as_diff, misfits
 from clawloop.runs.directory import VERSIONS, RunDir
-from clawloop.runs.export import MESSAGES_FILE, Format
+from clawloop.runs.export import formats as exports
+from clawloop.runs.export.carrying import Format, refuse_partial
+from clawloop.runs.export.diff import as_diff, misfits
+from clawloop.runs.export.formats import MESSAGES_FILE, PACKAGE
 from clawloop.runs.versions import RunAtVersion
 from clawloop.serve.wording import describe_gain, describe_trial
 
 commands = typer.Typer()
 
 _FORMATS = (
-    "prompt: one system prompt. messages: the JSON that training sent. "
+    "prompt: one system prompt. messages: the JSON to send ahead of a conversation. "
     "diff: the changes to your own prompts and tool descriptions. skill: an Agent Skills folder. "
-    "peft: the LoRA adapter. merged: a whole model with the adapter in it."
+    "python: a package that needs no clawloop. peft: the LoRA adapter. merged: the model with it."
 )
 _AS_TEXT = {"prompt": exports.as_prompt, "messages": exports.as_messages, "diff": as_diff}
 _OUTPUT = "A new file or folder. Unset, text is printed, and a folder is named after the run."
@@ -40,23 +42,26 @@ def export(
         int | None, typer.Option(help="Of a served directory. Unset, the one in force.")
     ] = None,
 ) -> None:
-    """Export what a run learned, for use elsewhere.
+    """Export what a run learned, for use elsewhere. A format that cannot carry all of it is refused.
 
-    Example: clawloop export runs/tickets --format skill -o skills/tickets
+    Example: clawloop export runs/tickets --format python -o tickets_agent
     """
     run = RunDir(run_dir) if version is None else RunAtVersion(run_dir, version)
     if description is not None and form != "skill":
         raise ConfigError("--description: only a skill has one; add --format skill")
+    refuse_partial(policy := run.policy(), form, run_dir)
     target = expand_home(output) if output else exports.default_folder(run, form)
     printed = str(target)
     if form == "skill":
-        exports.export_skill(run, target, description)
+        exports.export_skill(run, policy, target, description)
+    elif form == "python":
+        exports.export_package(run, policy, target)
     elif form == "peft":
-        exports.export_adapter(run, target)
+        exports.export_adapter(run, policy, target)
     elif form == "merged":
-        exports.export_merged(run, target)
+        exports.export_merged(run, policy, target)
     else:
-        text = _AS_TEXT[form](run.policy())
+        text = _AS_TEXT[form](policy)
         if output:
             exports.export_text(text, target)
         else:
@@ -65,7 +70,7 @@ def export(
         print(printable(printed))
     else:  # the bytes that --output would write, whatever the locale
         typer.echo(printed.encode(errors="backslashreplace"))
-    for note in _notes(run, form, version):
+    for note in _notes(run, policy, form, version):
         print(printable(f"Note: {note}"), file=sys.stderr)
 
 
@@ -81,37 +86,20 @@ def _live_gain(run: RunDir, version: int | None) -> str:
     return "no gain has been measured for this version; serve.holdout measures it on live traffic."
 
 
-def _notes(run: RunDir, form: Format, version: int | None) -> Iterator[str]:
-    """How the export differs from an agent whose gain was measured."""
-    policy, result = run.policy(), run.result()
+def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> Iterator[str]:
+    """Say what was measured of this agent, and what the export needs beside it."""
+    result = run.result()
     if (run.path / VERSIONS).is_file():
         yield _live_gain(run, version)
     elif result is None or result.gain is None:
-        yield "this run has no final score, so no gain has been measured."
+        yield "no gain has been measured for this run."
     elif result.gain.high < 0:
         yield f"this agent scored below its baseline on {result.split}, by more than noise."
-    if policy.nearest:
-        yield (
-            "this agent is also shown the train examples nearest to each request, which no export can carry, "
-            "so its gain does not hold without them; use clawloop.load(RUN_DIR).apply, or clawloop serve."
-        )
-    if policy.router and policy.router.uses_teacher:
-        yield (
-            f"this agent also routes requests to {policy.router.teacher_model}, which no export can carry, "
-            "so this is the task model's part alone; use clawloop.load(RUN_DIR), or clawloop serve."
-        )
     for each in misfits(policy):
         yield f"the edit {each.id} is skipped, as {each.misfit}."
-    places = [each.place for each in policy.playbook.placed if each.place]
-    if form != "diff" and not all(place.is_system_prompt for place in places):
-        yield "it also changed your agent's own prompts or tools, which only --format diff shows."
     if form == "diff" and not (policy.playbook.rules or policy.playbook.replacements):
         yield "this run changed none of your texts."
-    if form in ("peft", "merged"):
-        if policy.apply([]):
-            yield f"the weights were measured with {MESSAGES_FILE} ahead of each conversation; send it too."
-        return
-    if form != "messages" and policy.playbook.examples:
-        yield "examples were measured as chat turns; --format messages keeps them so."
-    if policy.weights:
-        yield "this run's gain also needs its weights; export them with --format peft or merged."
+    if form in ("peft", "merged") and not exports.has_fixed_messages(policy):
+        yield f"the weights were measured on the messages that its package `{PACKAGE}` gives; call its apply."
+    elif form in ("peft", "merged") and policy.apply([]):
+        yield f"the weights were measured with {MESSAGES_FILE} ahead of each conversation; send it too."

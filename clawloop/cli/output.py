@@ -1,7 +1,6 @@
 """What the commands print. Results go to stdout; progress and errors go to stderr."""
 
 import json
-import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -11,14 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
+from clawloop.agent.policy import Policy
 from clawloop.cli.breakdown import beside_teacher, breakdown
 from clawloop.core.episode import Usage
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, print_event, printable
 from clawloop.core.messages import counted
-from clawloop.runs.changes import as_diff
 from clawloop.runs.comparison import Comparison
-from clawloop.runs.directory import REPORT, RESULT, ROUTER, RunDir
+from clawloop.runs.directory import REPORT, RESULT, RunDir
+from clawloop.runs.export.carrying import export_command
+from clawloop.runs.export.diff import as_diff
 from clawloop.runs.result import Evaluation, Gain, Result, Score
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def reporting(result: R, summarise: Callable[[R], str], as_json: bool) -> Iterat
 
 
 def summarise_run(result: Result) -> str:
-    iterations, changes = counted(result.iterations, "iteration"), _changed_texts(result)
+    iterations, policy = counted(result.iterations, "iteration"), _returned_policy(result)
     is_free = result.dry_run and not result.run_dir  # a stored run with a mock may have real models too
     rows = {
         "Baseline": result.baseline and _score(result.baseline, result.split),
@@ -92,26 +93,32 @@ def summarise_run(result: Result) -> str:
         "Result": result.run_dir and f"{result.run_dir}/{RESULT}",
         "Report": result.run_dir and (report := Path(result.run_dir, REPORT)).is_file() and report,
     }
-    if result.run_dir:
-        rows["To use it"] = _how_to_use(result, result.run_dir, has_changed_texts=bool(changes))
-        rows["To go on"] = _how_to_go_on(result)
+    rows["To go on"] = result.run_dir and _how_to_go_on(result)
     advice = "".join(f"\n  {'Tip':<12}{text}" for text in result.advice)
     scores = breakdown({"baseline": result.baseline, "final": result.final})
     teacher = "" if is_free else beside_teacher(result)
-    return _table(result, rows) + advice + teacher + changes + scores
+    return (
+        _table(result, rows)
+        + advice
+        + teacher
+        + _changed_texts(result, policy)
+        + scores
+        + _how_to_use(result, policy)
+    )
 
 
-def _how_to_use(result: Result, run_dir: str, *, has_changed_texts: bool) -> str | None:
-    if result.status not in ("completed", "budget_exhausted"):
-        return None
-    if Path(run_dir, ROUTER).is_file():
-        return f"clawloop.load({run_dir!r}).model_for and .apply, or clawloop serve"
-    if result.nearest_examples:
-        return f"clawloop.load({run_dir!r}).apply(messages), or clawloop serve"
-    if result.edits.kept and not result.weights:
-        form = "diff" if has_changed_texts else "messages"
-        return f"clawloop export {shlex.quote(run_dir)} --format {form}"
+def _returned_policy(result: Result) -> Policy | None:
+    with suppress(ConfigError):  # a damaged run has been reported already
+        return RunDir(Path(result.run_dir)).policy() if result.run_dir else None
     return None
+
+
+def _how_to_use(result: Result, policy: Policy | None) -> str:
+    if not (policy and result.run_dir) or result.status not in ("completed", "budget_exhausted"):
+        return ""
+    if policy == Policy(policy.system_prompt):
+        return ""
+    return f"\n\nTo use it: {export_command(policy, result.run_dir)}"
 
 
 def _how_to_go_on(result: Result) -> str | None:
@@ -124,12 +131,10 @@ def _how_to_go_on(result: Result) -> str | None:
     return again if is_spent else None
 
 
-def _changed_texts(result: Result) -> str:
-    with suppress(ConfigError):  # a damaged run has been reported already
-        policy = RunDir(Path(result.run_dir)).policy() if result.run_dir and result.edits.kept else None
-        if policy and policy.playbook.placed:
-            return f"\n\nChanges to your texts:\n{textwrap.indent(as_diff(policy), '  ')}"
-    return ""
+def _changed_texts(result: Result, policy: Policy | None) -> str:
+    if not (result.edits.kept and policy and policy.playbook.placed):
+        return ""
+    return f"\n\nChanges to your texts:\n{textwrap.indent(as_diff(policy), '  ')}"
 
 
 def summarise_evaluation(evaluation: Evaluation) -> str:
@@ -200,6 +205,8 @@ def _gain(result: Result) -> str | None:
     if result.final == result.baseline and not may_differ:
         return "0, not distinguishable from zero: no change was kept, so the agent is as it was"
     verdict = "distinguishable from zero" if gain.low > 0 else "not distinguishable from zero"
+    if result.gain_may_be_errors:
+        verdict = "not claimed, since the final agent's errors may hide as large a loss"
     if gain.high < 0:
         verdict = "a loss, distinguishable from zero; keep the baseline"
     return f"{format_gain(gain)}: {verdict}"

@@ -13,9 +13,7 @@ from clawloop.config.document import parse_yaml, read_document
 from clawloop.config.fields import Origin, Reference
 from clawloop.config.references import PAST_LIMIT, Resolver, TooLarge
 from clawloop.config.secrets import is_secret
-from clawloop.config.tree import KeyPath as KeyPath
-from clawloop.config.tree import map_leaves as map_leaves
-from clawloop.config.tree import map_strings, value_at
+from clawloop.config.tree import KeyPath, map_strings, value_at
 from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
 from clawloop.core.hiding import without_passwords

@@ -61,11 +61,11 @@ class PlaybookConfig(Section):
     """What the playbook may hold, and how much the reflector reads."""
 
     start_from: InputPath | None = None
-    """A run directory, a playbook.json, or a text file with one rule a line. The baseline then has it too."""
+    """The baseline: a run's whole agent, a playbook.json, or a text file with one rule a line."""
     max_tokens: PositiveInt = 2000
     """The most that rules and examples may add to a prompt, at 4 bytes a token."""
-    max_examples: NonNegativeInt = 3
-    """Worked examples, taken from train tasks. 0 keeps your rows out of the prompt."""
+    max_examples: Annotated[NonNegativeInt, PLANNED] = 3
+    """Worked examples from train tasks. 0 keeps your rows out of the prompt, as unset does for logs."""
     nearest_examples: NonNegativeInt = 0
     """Show each request this many train tasks that are most like it, with their answers. Try 4."""
     rewrite: bool = True

@@ -53,8 +53,13 @@ def target_sizes(total: int, sizes: SplitsConfig) -> dict[Split, int]:
     return {"train": max(0, total - val - test), "val": val, "test": test}
 
 
-def split_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> Splits:
-    """Each split in a seeded order that does not depend on the order given, with `Task.split` set."""
+def split_tasks(
+    tasks: Sequence[Task], sizes: SplitsConfig, seed: int, earlier: Sequence[Task] = ()
+) -> Splits:
+    """Return each split in a seeded order that does not depend on the order given, with `Task.split` set.
+
+    A task that is also in `earlier` keeps the split that it had there, unless it names its own.
+    """
     if sizes.folds and (pinned := next((task.split for task in tasks if task.split), None)):
         raise ConfigError(
             f"splits.folds: tests every task in turn, but the environment sets its own {pinned} tasks "
@@ -74,14 +79,24 @@ def split_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> Splits
             free.append(cluster)
     if dropped := len(tasks) - sum(map(len, [*splits.values(), *free])):
         log.warning("Left out %d tasks that repeat, or share a group with, a task of val or test.", dropped)
-    for split in _HELD_OUT:
-        if targets[split] and not splits[split]:
-            count = targets[split]
+    drawn = [split for split in _HELD_OUT if targets[split] and not splits[split]]
+    kept = earlier_splits(earlier, [task for cluster in free for task in cluster])
+    for cluster in (cluster for cluster in free if cluster[0].id in kept):
+        splits[split if (split := kept[cluster[0].id]) in drawn else "train"] += cluster
+    free = [cluster for cluster in free if cluster[0].id not in kept]
+    for split in drawn:
+        if (count := targets[split] - len(splits[split])) > 0:
             if split == "val" and not (isinstance(sizes.val, int) or splits["train"]):
                 count = min(count, sum(map(len, free)) - 1)  # a pinned test may have taken most of the tasks
-            splits[split], free = _draw(free, count)
+            more, free = _draw(free, count)
+            splits[split] += more
     splits["train"] += [task for cluster in free for task in cluster]
     if empty := [name for name, part in splits.items() if not part and (name != "test" or sizes.has_test)]:
+        if kept:
+            raise ConfigError(
+                f"playbook.start_from: its agent has learned from these tasks, and none is left for "
+                f"{' or '.join(empty)}; add new tasks" + ", or set splits.test=0" * (empty == ["test"])
+            )
         raise ConfigError(
             f"splits: {len(tasks)} tasks ({len(clusters_of(tasks))} distinct) leave none for "
             f"{' or '.join(empty)}; add tasks, or lower splits.val and splits.test"
@@ -110,6 +125,19 @@ def fold_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> list[Sp
         | {"test": [replace(task, split="test") for task in test]}
         for test in tests
     ]
+
+
+def earlier_splits(earlier: Sequence[Task], tasks: Sequence[Task]) -> dict[str, Split]:
+    """Return, by id, the first of train, val and test that each task's cluster was in, in `earlier`."""
+    if not earlier:
+        return {}
+    is_old = set(map(id, earlier))
+    found: dict[str, Split] = {}
+    for cluster in clusters_of([*earlier, *tasks]):
+        had = {task.split for task in cluster if id(task) in is_old}
+        if split := next((name for name in SPLITS if name in had), None):
+            found |= {task.id: split for task in cluster if id(task) not in is_old}
+    return found
 
 
 def by_split(tasks: Sequence[Task]) -> Splits:

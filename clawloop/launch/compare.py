@@ -25,11 +25,15 @@ from clawloop.launch.evaluate import (
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
 from clawloop.learn.difference import check_drop, error_note, flips, side_of, verdict_on
+from clawloop.llm.ledger import Ledger
 from clawloop.report import check_page_path
 from clawloop.report.pair import SideData, grading_notes, write_pair
 from clawloop.runs.comparison import Comparison
 from clawloop.runs.evaluation import SavedEvaluation, is_evaluation
 from clawloop.runs.result import Evaluation
+
+FEWEST_CHECKED = 5
+"""A check on fewer tasks, or on under half of those that were chosen, says nothing of the agent."""
 
 log = logging.getLogger(__name__)
 
@@ -121,14 +125,14 @@ async def compare_into(
     with recording_stops(comparison), TemporaryDirectory() as scratch:
         for side in sides:
             await _list_tasks(side)
-        keys = _shared_tasks(sides, split, comparison.notes)
-        for side in sides:
-            if isinstance(side.agent, LoadedAgent):
-                calls_within_budget(side.agent.setup, len(keys) * side.agent.setup.needs.trials)
+        keys, wanted = _shared_tasks(sides, split, comparison.notes)
+        if max_drop is not None:
+            _refuse_few(len(keys), wanted, comparison.notes)
+        ledger = _shared_ledger(sides, len(keys))
         played: list[SideData] = []
         tasks = [task for key, task in sides[0].tasks.items() if key in keys]
         for side in sides:
-            saved = await _play(comparison, side, keys, Path(scratch, side.letter), emit)
+            saved = await _play(comparison, side, keys, Path(scratch, side.letter), emit, ledger)
             if saved is None:
                 break
             played.append(SideData(saved, tasks))
@@ -163,8 +167,11 @@ async def _list_tasks(side: LoadedSide) -> None:
 
 def _shared_tasks(
     sides: tuple[LoadedSide, LoadedSide], split: Selection | None, notes: list[str]
-) -> set[str]:
-    """A run or a saved evaluation fixes the split. Between two configs, A's holds."""
+) -> tuple[set[str], int]:
+    """Return the tasks to compare on, and how many the first side that chooses would have had.
+
+    A run or a saved evaluation fixes the split. Between two configs, A's holds.
+    """
     a, b = sides
     if not (common := a.tasks.keys() & b.tasks.keys()):
         raise ConfigError(
@@ -197,11 +204,36 @@ def _shared_tasks(
             "with the same splits and splits.seed, name new tasks with an override like "
             "env_config.test_path=FILE, or add --split all to compare on tasks that were learned from"
         )
-    return keys
+    return keys, len(selections[0])
+
+
+def _shared_ledger(sides: Sequence[LoadedSide], tasks: int) -> Ledger | None:
+    """Return one ledger for both sides if they have the same budget, which then bounds the whole command."""
+    setups = [side.agent.setup for side in sides if isinstance(side.agent, LoadedAgent)]
+    budgets = [setup.config.budget for setup in setups]
+    is_shared = len(budgets) == 2 and budgets[0] == budgets[1] and any(cap for _, cap in budgets[0])
+    for setup in setups:
+        calls_within_budget(setup, tasks * setup.needs.trials * (2 if is_shared else 1))
+    return Ledger(budgets[0]) if is_shared else None
+
+
+def _refuse_few(shared: int, wanted: int, notes: Sequence[str]) -> None:
+    if shared < (least := max(FEWEST_CHECKED, math.ceil(wanted / 2))):
+        problem = (
+            f"--max-drop: A and B share {counted(shared, 'task')} to check, and a drop elsewhere would pass"
+        )
+        raise ConfigError(
+            " ".join([f"{problem}; give both the same tasks, at least {least:,} of them.", *notes])
+        )
 
 
 async def _play(
-    comparison: Comparison, side: LoadedSide, keys: set[str], folder: Path, emit: Listener
+    comparison: Comparison,
+    side: LoadedSide,
+    keys: set[str],
+    folder: Path,
+    emit: Listener,
+    ledger: Ledger | None,
 ) -> SavedEvaluation | None:
     """None if it stopped early, and then `comparison` says why."""
     if isinstance(side.agent, SavedEvaluation):
@@ -209,9 +241,9 @@ async def _play(
     emit(Notice(f"Playing {side.letter}: {side.name}"))
     evaluation = Evaluation(split="shared")
     try:
-        await evaluate_into(evaluation, side.agent, keys, emit, output=folder)
+        await evaluate_into(evaluation, side.agent, keys, emit, output=folder, ledger=ledger)
     finally:
-        comparison.usage += evaluation.usage
+        comparison.usage = ledger.usage if ledger else comparison.usage + evaluation.usage
     if evaluation.status == "completed":
         return SavedEvaluation(folder)
     comparison.status, comparison.message = evaluation.status, f"{side.letter}: {evaluation.message}"
@@ -237,6 +269,8 @@ def _conclude(
             comparison.message = (
                 f"B is worse than A by {-check.gain.mean:.4g}, and at most {max_drop:g} is allowed"
             )
+            if errors := comparison.a.errors + comparison.b.errors:
+                comparison.message += f"; that counts {counted(errors, 'errored episode')} against B"
 
 
 def _judge_note(side: LoadedSide) -> str | None:

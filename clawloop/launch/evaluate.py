@@ -2,6 +2,7 @@
 
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from clawloop.config.draft import Overrides
@@ -16,7 +17,10 @@ from clawloop.launch.dry_run import uses_mocks
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
 from clawloop.launch.validation import Setup
-from clawloop.learn.measure import measure
+from clawloop.learn.difference import reward_range, with_errors_as
+from clawloop.learn.measure import Measurement, measure
+from clawloop.llm.default_budget import default_budget_notice
+from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_process_group
 from clawloop.rollout.engine import Engine
 from clawloop.runs.episodes import episode_key
@@ -55,26 +59,31 @@ async def evaluate_into(
     *,
     output: Path | None = None,
     min_reward: float | None = None,
+    ledger: Ledger | None = None,
 ) -> None:
     """Score it on a split, or on the tasks with these keys. The caller holds the result if interrupted."""
     setup = agent.setup
     if output:
         check_output(output)
-    evaluation.dry_run = uses_mocks(setup)
+    evaluation.dry_run, measured = uses_mocks(setup), None
     with recording_stops(evaluation):
         async with Invocation(setup.config, emit) as invocation:
+            invocation.ledger = ledger or invocation.ledger
             tasks = agent.all_tasks((engine := await open_engine(agent, invocation)).tasks)
             if isinstance(selection, str):
                 tasks = agent.select(tasks, selection)
             else:
                 tasks = [task for task in tasks if task_key(task) in selection]
+            if selection == "test" and (seen := set(agent.trained_on(tasks))):
+                emit(Notice(f"Left out {counted(len(seen), 'task')} that the agent has learned from."))
+                tasks = [task for task in tasks if task.id not in seen]
             if not tasks:
                 why = f", since {agent.why_no_test}" if agent.why_no_test else ""
                 raise ConfigError(f"--split: there are no {evaluation.split} tasks{why}; {ON_NEW_TASKS}")
             folder = output or Path(invocation.enter_context(TemporaryDirectory()))
-            await _play(evaluation, agent, tasks, invocation, engine, folder)
+            measured = await _play(evaluation, agent, tasks, invocation, engine, folder)
     if min_reward is not None and evaluation.status != "failed":
-        _check_min_reward(evaluation, min_reward)
+        _check_min_reward(evaluation, measured, min_reward)
 
 
 async def open_engine(agent: LoadedAgent, invocation: Invocation) -> Engine:
@@ -103,7 +112,7 @@ async def _play(
     invocation: Invocation,
     engine: Engine,
     folder: Path,
-) -> None:
+) -> Measurement | None:
     setup, policy, trials = agent.setup, agent.policy, agent.setup.needs.trials
     manifest = EvaluationManifest(
         conditions=agent.conditions(tasks),
@@ -117,22 +126,33 @@ async def _play(
         plan = f"Plan: {counted(len(tasks), 'task')} ({evaluation.split}). "
         plan += f"Expect about {counted(calls, 'model call')}."
         saved = f" {folder} has {counted(evaluation.reused, 'episode')} already." if evaluation.reused else ""
-        invocation.emit(Notice(plan + saved))
+        invocation.expect(calls)
+        limit = default_budget_notice(setup.config, calls)
+        invocation.emit(Notice("\n".join(filter(None, [plan + saved, limit]))))
         invocation.emit(PhaseStarted("Evaluating", len(keys) - evaluation.reused))
         with saving(evaluation, folder, manifest, setup.config, tasks), recording_stops(evaluation):
             try:
-                score = (await measure(invocation.runner(engine, log), policy, tasks, trials)).score
+                measured = await measure(invocation.runner(engine, log), policy, tasks, trials)
             finally:
                 evaluation.errors, evaluation.usage = log.count.errors, invocation.ledger.usage
-            for name, value in score:
+            for name, value in measured.score:
                 setattr(evaluation, name, value)
+            return measured
+    return None
 
 
-def _check_min_reward(evaluation: Evaluation, min_reward: float) -> None:
-    if evaluation.reward is None:
+def _check_min_reward(evaluation: Evaluation, measured: Measurement | None, min_reward: float) -> None:
+    """Fail unless the reward would be enough even if every error were a failure."""
+    if measured is None or evaluation.reward is None:
         evaluation.status, evaluation.message = "failed", f"no reward to check: {evaluation.message}"
-    elif not evaluation.reward >= min_reward:
-        evaluation.status = "failed"
+        return
+    at_worst = fmean(with_errors_as(measured, reward_range(measured)[0]).rewards.values())
+    if at_worst >= min_reward:
+        return
+    evaluation.status = "failed"
+    evaluation.message = f"the reward, {evaluation.reward:.4g}, is below the {min_reward:g} that was asked"
+    if evaluation.reward >= min_reward:
         evaluation.message = (
-            f"the reward, {evaluation.reward:.4g}, is below the {min_reward:g} that was asked"
+            f"{counted(evaluation.errors, 'episode')} errored, so the reward could be as low as "
+            f"{at_worst:.4g}, below the {min_reward:g} that was asked; fix the errors, and run it again"
         )

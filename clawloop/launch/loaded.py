@@ -1,7 +1,7 @@
 """An agent to score: the one that a config starts from, or the one that a run learned."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -9,7 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, Self
 
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
 from clawloop.config.draft import Overrides
 from clawloop.config.llm import LLMClientConfig, Role
@@ -21,13 +20,12 @@ from clawloop.core.files import expand_home
 from clawloop.core.imports import loaded_function, source_of
 from clawloop.core.messages import counted
 from clawloop.core.task import SPLITS, Split, Task
-from clawloop.data.splits import clusters_of
 from clawloop.grading.config import GRADERS_VERSION
 from clawloop.launch.dtypes import settle_dtypes
 from clawloop.launch.resume import as_built, changed_keys, stored_setup
-from clawloop.launch.splitting import new_splits, read_tasks
+from clawloop.launch.splitting import learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, load_config, set_up
-from clawloop.runs.directory import RunDir, is_run
+from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import encode
 from clawloop.runs.starting import starting_policy
 
@@ -53,14 +51,13 @@ class LoadedAgent:
         setup = set_up(source)
         config = setup.config
         settle_dtypes(config, run.path if run else None)
-        policy = replace(run.policy(), system_prompt=config.system_prompt) if run else starting_policy(config)
-        if policy.nearest and (k := config.playbook.nearest_examples) != policy.nearest.k:
-            nearest = NearestExamples(k=k, examples=policy.nearest.examples) if k else None
-            policy = replace(policy, nearest=nearest)
+        policy = (
+            _overridden(run.policy(), stored_setup(run.path).config, config)
+            if run
+            else starting_policy(config)
+        )
         if policy.weights and config.llm_clients["task"].provider != "local":
             raise ConfigError("llm_clients.task.provider: this run's weights need provider local")
-        if not config.routing:
-            policy = policy.student
         return cls(setup, policy, run)
 
     @property
@@ -100,7 +97,7 @@ class LoadedAgent:
         except MissingFile:  # the file is gone, or the rows came from Python
             return stored
         if self._changed_keys:  # another grader prepares its tasks in its own way
-            return [*chain(*new_splits(self.setup, built).values())]
+            return [*chain(*new_splits(self.setup, built, self._start).values())]
         return as_built(stored, built)
 
     def select(self, tasks: list[Task], split: Selection) -> list[Task]:
@@ -110,7 +107,7 @@ class LoadedAgent:
             return tasks  # too few for any run to train on, so all are held out
         if split == "test" and not self.run and self.setup.config.splits.folds:
             return tasks  # as in a run, whose baseline is tested on every fold
-        return new_splits(self.setup, tasks)[split]
+        return new_splits(self.setup, tasks, self._start)[split]
 
     @property
     def why_no_test(self) -> str | None:
@@ -121,13 +118,7 @@ class LoadedAgent:
         return None if splits.test else "splits.test is 0"
 
     def trained_on(self, tasks: Sequence[Task]) -> list[str]:
-        """The ids of those that it practised on or chose changes by, and of their repeats and groups."""
-        seen = [task for run in self._runs_learned_from() for task in run.tasks() if task.split != "test"]
-        shown = {example.task_id for example in self.policy.playbook.examples}
-        known = {id(task) for task in seen} | {id(task) for task in tasks if task.id in shown}
-        clusters = clusters_of([*seen, *tasks]) if known else []
-        leaked = {id(task) for cluster in clusters if known & set(map(id, cluster)) for task in cluster}
-        return [task.id for task in tasks if id(task) in leaked]
+        return learned_from(self._start, tasks)
 
     def conditions(self, tasks: Iterable[Task]) -> dict[str, str]:
         """For each task, a hash of all that can change its episode. Paths, keys and budgets are no part."""
@@ -152,17 +143,18 @@ class LoadedAgent:
         )
         return {task.id: digest(shared, task_key(task), _as_stored(task.metadata)) for task in tasks}
 
-    def _runs_learned_from(self) -> Iterator[RunDir]:
-        """Its own run, and those that `playbook.start_from` leads back to."""
-        seen: set[Path] = set()
-        start = self.run.path if self.run else self.setup.config.playbook.start_from
-        while start:
-            path = Path(start).parent if Path(start).suffix == ".json" else Path(start)
-            if not is_run(path) or path.resolve() in seen:
-                return
-            seen.add(path.resolve())
-            yield (run := RunDir(path))
-            start = run.settings().start_from
+    @property
+    def _start(self) -> Path | str | None:
+        return self.run.path if self.run else self.setup.config.playbook.start_from
+
+
+def _overridden(policy: Policy, stored: TrainConfig, config: TrainConfig) -> Policy:
+    """Return a run's agent, changed only where `config` overrides the stored one."""
+    if config.system_prompt != stored.system_prompt:
+        policy = replace(policy, system_prompt=config.system_prompt)
+    if policy.nearest and (k := config.playbook.nearest_examples) != stored.playbook.nearest_examples:
+        policy = replace(policy, nearest=replace(policy.nearest, k=k) if k else None)
+    return policy.student if stored.routing and not config.routing else policy
 
 
 def task_key(task: Task) -> str:

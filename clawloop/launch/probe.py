@@ -96,5 +96,5 @@ async def _build(setup: Setup, servers: list[Finding]) -> str:
                     servers.append(Finding(name="server", ok=not problem, detail=detail, checks=passed))
             else:
                 await engine.check()
-            splits = new_splits(setup, engine.tasks)
+            splits = new_splits(setup, engine.tasks, setup.config.playbook.start_from)
     return ", ".join(f"{len(tasks):,} {split}" for split, tasks in splits.items()) + " tasks"

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from clawloop.config.draft import KeyPath, map_leaves
 from clawloop.config.secrets import is_secret
 from clawloop.config.stored import differences
+from clawloop.config.tree import KeyPath, map_leaves
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.data.splits import Splits, by_split
@@ -52,12 +52,14 @@ def changed_keys(old: Setup, new: Setup, *, everything: bool = False) -> list[st
 
 def refuse_changes(run: RunWriter, setup: Setup) -> None:
     keys = changed_keys(stored := stored_setup(run.path), setup)
+    if setup.config.system_prompt not in ("", run.policy().system_prompt) and "system_prompt" not in keys:
+        keys.append("system_prompt")  # it was edited in the stored config
     if not run.has_teacher_rewards:
         keys = [key for key in keys if not key.startswith("llm_clients.teacher")]
     if stored.config.n_iterations != setup.config.n_iterations and (run.path / FOLDS).exists():
         keys.append("n_iterations")  # the folds measure what so many iterations give
     with suppress(MissingFile):  # the checkpoint has it
-        if starting_playbook(setup.config.playbook) != run.checkpoint().start:
+        if starting_playbook(setup.config.playbook) != run.checkpoint().start.playbook:
             keys.append("playbook.start_from")
     if keys:
         remedy = f"restore the value in {run.path / CONFIG}, or start a new run"
@@ -83,7 +85,7 @@ def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Sp
     """The stored splits, once it is clear that the data, if it is still there, has not changed."""
     stored = run.tasks()
     try:
-        current = {task.id: task for part in new_splits(setup, tasks).values() for task in part}
+        current = {task.id: task for part in new_splits(setup, tasks, start=None).values() for task in part}
     except MissingFile:
         return by_split(stored)
     before, after = ({t.id: _content(t) for t in some} for some in (stored, current.values()))

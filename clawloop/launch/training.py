@@ -1,6 +1,6 @@
 """A training run, from its config to its stored result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -9,21 +9,23 @@ from tempfile import TemporaryDirectory
 
 from clawloop.agent.examples import answered_chat
 from clawloop.agent.nearest import NearestExamples
-from clawloop.agent.playbook import Playbook
+from clawloop.agent.policy import Policy
+from clawloop.agent.pool import nearest_examples
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError, RunFailed, require_extra
 from clawloop.core.events import Listener, Notice, Planned
 from clawloop.core.files import expand_home
-from clawloop.core.messages import count_message_tokens, count_tokens
+from clawloop.core.messages import count_message_tokens, count_tokens, counted
 from clawloop.core.task import Split, Task
 from clawloop.data.splits import Splits, clusters_of, target_sizes
 from clawloop.envs.stub import build_stub
 from clawloop.launch.dry_run import NOTICE, as_dry_run, uses_mocks
 from clawloop.launch.dtypes import settle_dtypes
 from clawloop.launch.invocation import Invocation, recording_stops
+from clawloop.launch.protecting import check_protect
 from clawloop.launch.regrade import regrade
 from clawloop.launch.resume import latest_run_of, refuse_changes, resumed_splits
-from clawloop.launch.splitting import folds_of, new_splits, read_tasks
+from clawloop.launch.splitting import folds_of, learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, fold_conflicts, set_up
 from clawloop.learn.advice import advice_for
 from clawloop.learn.agreement import measure_agreement
@@ -42,8 +44,9 @@ from clawloop.llm.local.torchrun import join_process_group
 from clawloop.report import try_to_report
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.runner import Runner
-from clawloop.runs.directory import NEAREST, RESULT, refuse_if_served
+from clawloop.runs.directory import RESULT, refuse_if_served
 from clawloop.runs.result import Result
+from clawloop.runs.starting import starting_policy
 from clawloop.runs.tracking import tracking
 from clawloop.runs.writer import RunWriter, new_run_path
 
@@ -83,6 +86,7 @@ async def train_into(
             await invocation.open_clients(setup.clients())
             engine = await invocation.open_engine(setup, path)
             splits, plan, state = _begin(setup, run, engine, invocation.emit, result.split)
+            invocation.expect(plan.expected_calls)
             await regrade(run, setup, chain(*splits.values()), invocation.emit)
             result.run_dir = None if dry_run else str(path)
             result.folds = config.splits.folds
@@ -116,35 +120,33 @@ def _begin(
     setup: Setup, run: RunWriter, engine: Engine, emit: Listener, scored_on: Split
 ) -> tuple[Splits, Plan, RunState]:
     """Split the tasks, say what the run will cost, and store what resuming it takes."""
-    config, resumed = setup.config, run.is_under_way
+    config, resumed, source = setup.config, run.is_under_way, setup.config.playbook.start_from
     offered = [] if resumed else read_tasks(engine.tasks)
     if engine.account:
         emit(Notice(engine.account))
-    splits = resumed_splits(run, setup, engine.tasks) if resumed else new_splits(setup, offered)
-    folds, nearest = folds_of(setup, splits), _nearest_examples(setup, splits["train"])
-    plan = _plan(setup, splits, nearest)
+    splits = resumed_splits(run, setup, engine.tasks) if resumed else new_splits(setup, offered, source)
+    if resumed:
+        start, nearest = (stored := run.checkpoint()).start, stored.policy.nearest
+    else:
+        _refuse_seen_test(source, [*chain(*splits.values())] if config.splits.folds else splits["test"])
+        start = starting_policy(config)
+        nearest = _nearest_examples(setup, splits["train"], start)
+    plan = _plan(setup, splits, start, nearest)
     if not resumed:
         plan.check_budget()
+        check_protect(config, chain(*splits.values()))
     text = f"{NOTICE}\n{plan}" if uses_mocks(setup) else str(plan)
     text = "\n".join(filter(None, [text, dollar_estimate(plan)]))
     emit(Planned(text, dict(plan.sizes), plan.expected_calls))
 
-    checkpoint = run.begin(config, chain(*splits.values()))
+    checkpoint = run.begin(config, chain(*splits.values()), start, nearest)
     if not resumed:
         is_relied_on = scored_on == "val" or any(learner.needs_unseen_val for learner in learners_of(config))
         checkpoint.val_is_readable = not (is_relied_on or any(task.split == "val" for task in offered))
         run.save(checkpoint)
-    if config.teacher:  # then they are found by playing, once
-        nearest = run.nearest() if resumed else None
-    run.set_nearest(checkpoint, nearest)
     run.remember_modules([config.env_type, *(config.env_config or {}).values()])
     if resumed:
         emit(Notice(f"Resuming {run.path}: {run.episodes.count.total:,} episodes are already paid for."))
-    held_out = chain(*splits.values()) if folds else [*splits["val"], *splits["test"]]
-    _warn_of_held_out_examples(checkpoint.start, held_out, emit)
-    start = config.playbook.start_from
-    if start and not config.playbook.nearest_examples and Path(start, NEAREST).exists():
-        emit(Notice(f"Note: {start} also had nearest examples; playbook.nearest_examples takes this run's."))
     return splits, plan, RunState(run, checkpoint, emit)
 
 
@@ -163,10 +165,12 @@ def _experience(setup: Setup, splits: Splits, budget: Budget) -> Experience:
     )
 
 
-def _nearest_examples(setup: Setup, train: list[Task]) -> NearestExamples | None:
+def _nearest_examples(setup: Setup, train: list[Task], start: Policy) -> NearestExamples | None:
     if not (k := setup.config.playbook.nearest_examples) or setup.builder is build_stub:
-        return None
-    if (nearest := NearestExamples.of(clusters_of(train), k)) or setup.config.teacher:
+        return start.nearest
+    if setup.config.teacher:
+        return None  # they are found by running episodes
+    if nearest := nearest_examples(clusters_of(train), k, inherited=start.nearest):
         return nearest
     raise ConfigError(
         "playbook.nearest_examples: no train task has a text input and a known reply to show; "
@@ -191,14 +195,11 @@ def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> 
                 try_to_report(run.path)
 
 
-def _warn_of_held_out_examples(start: Playbook, held_out: Iterable[Task], emit: Listener) -> None:
-    shown = {example.task_id for example in start.examples}
-    if leaked := [task.id for task in held_out if task.id in shown]:
-        emit(
-            Notice(
-                f"Warning: playbook.start_from has held-out tasks as examples ({', '.join(leaked)}), which "
-                "flatters both scores; set splits.seed and the sizes to those of the run that it came from."
-            )
+def _refuse_seen_test(start: str | None, test: list[Task]) -> None:
+    if seen := learned_from(start, test):
+        raise ConfigError(
+            f"playbook.start_from: its agent has learned from {counted(len(seen), 'task')} that this run "
+            f"would test on, like {seen[0]!r}; test on new tasks, or use splits.test in place of folds"
         )
 
 
@@ -208,12 +209,14 @@ def _run_path(setup: Setup, resume: bool) -> Path:
     return latest_run_of(setup) if resume else new_run_path(setup.config.env_type)
 
 
-def _plan(setup: Setup, splits: Splits, nearest: NearestExamples | None) -> Plan:
+def _plan(setup: Setup, splits: Splits, start: Policy, nearest: NearestExamples | None) -> Plan:
     config, needs = setup.config, setup.needs
     if setup.builder is build_stub:
         held_out = sum(size for size in (config.splits.val, config.splits.test) if isinstance(size, int))
         sizes = target_sizes(needs.tasks or _GUESSED_TASKS + 2 * held_out, config.splits)
         return Plan(config, needs, sizes, is_guess=needs.tasks is None)
+    if config.teacher and not nearest:  # so far, only the known answers can be counted
+        nearest = nearest_examples(clusters_of(splits["train"]), config.playbook.nearest_examples)
     sample = splits["test"] or splits["train"]
     inputs = fmean(map(_input_tokens, sample))
     sizes = {split: len(tasks) for split, tasks in splits.items()}
@@ -221,7 +224,7 @@ def _plan(setup: Setup, splits: Splits, nearest: NearestExamples | None) -> Plan
         config,
         needs,
         sizes,
-        count_tokens(config.system_prompt) + inputs,
+        count_tokens(start.system_prompt) + inputs,
         example_tokens=nearest.tokens if nearest else 0,
         known_answers=sum(map(bool, map(answered_chat, splits["train"]))) if needs.examples else 0,
         unlabelled={split: sum(task.awaits_answer for task in tasks) for split, tasks in splits.items()},

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean, mode
 
-from clawloop.agent.nearest import NearestExamples
+from clawloop.agent.pool import nearest_examples
 from clawloop.core.stats import sign_flip_z
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
@@ -20,15 +20,15 @@ MAX_INDEXED, MAX_CHECKED = 10_000, 300
 def advice_for(plan: Plan, run: RunDir, train: Sequence[Task], *, can_fold: bool) -> Iterator[str]:
     config = plan.config
     if plan.needs.examples and not config.playbook.nearest_examples:
-        yield from _nearest_examples(train[:MAX_INDEXED], run)
+        yield from _advise_nearest(train[:MAX_INDEXED], run)
     tested, total = plan.tested, sum(plan.sizes.values())
     if can_fold and not config.splits.folds and 0 < tested < min(SMALL_TEST, total / 2):
         yield f"splits.folds=5 in place of splits.test would measure on all {total:,} tasks, not {tested}"
 
 
-def _nearest_examples(train: Sequence[Task], run: RunDir) -> Iterator[str]:
+def _advise_nearest(train: Sequence[Task], run: RunDir) -> Iterator[str]:
     """Compare the agent with copying the answer of the nearest other train task."""
-    if (nearest := NearestExamples.of(clusters_of(train), k=1)) is None:
+    if (nearest := nearest_examples(clusters_of(train), k=1)) is None:
         return
     examples = {example.task_id: example.messages for example in nearest.examples}
     answers = [turns[-1]["content"] for turns in examples.values()]

@@ -11,7 +11,7 @@ from typing import Literal
 from clawloop.core.episode import Usage
 from clawloop.core.messages import counted, shorten, text_of
 from clawloop.core.stats import paired_interval
-from clawloop.core.task import Task
+from clawloop.core.task import FULL_REWARD, Task
 from clawloop.learn.measure import Measurement
 from clawloop.runs.comparison import DropCheck, Flip, Latency, Side
 from clawloop.runs.result import Gain
@@ -58,13 +58,25 @@ def extra_errors(own: Measurement, other: Measurement) -> Counter[str]:
 
 def with_errors_as_losses(own: Measurement, other: Measurement) -> Measurement:
     """For decisions, never for a score: its extra errors get 0, or the lowest reward if that is lower."""
-    lowest = min(0.0, *(each.reward or 0.0 for each in (*own.played, *other.played)))
+    lowest, _ = reward_range(own, other)
     extra, played = extra_errors(own, other), []
     for each in own.played:
         is_extra = each.reward is None and extra[each.task_id] > 0
         extra[each.task_id] -= is_extra
         played.append(each._replace(reward=lowest) if is_extra else each)
     return replace(own, played=played)
+
+
+def with_errors_as(measurement: Measurement, reward: float) -> Measurement:
+    """Return it with that reward for each error. This is for checks, never for a score."""
+    played = [each._replace(reward=reward) if each.reward is None else each for each in measurement.played]
+    return replace(measurement, played=played)
+
+
+def reward_range(*measurements: Measurement) -> tuple[float, float]:
+    """Return 0 and 1, or the lowest and the highest reward where those are beyond them."""
+    rewards = [each.reward or 0.0 for measurement in measurements for each in measurement.played]
+    return min(0.0, *rewards), max(FULL_REWARD, *rewards)
 
 
 def verdict_on(a: Measurement, b: Measurement) -> Literal["better", "worse", "unclear"]:
@@ -87,8 +99,9 @@ def error_note(name: str, own: Measurement, other: Measurement) -> str | None:
 
 
 def check_drop(a: Measurement, b: Measurement, max_drop: float) -> DropCheck:
-    """It passes or fails by the measured gain. The interval says how far to trust that."""
-    clusters = with_errors_as_losses(b, a).differences_from(a)
+    """Check the gain, with every error counted against B. The interval says how far to trust that."""
+    lowest, highest = reward_range(a, b)
+    clusters = with_errors_as(b, lowest).differences_from(with_errors_as(a, highest))
     gain = Gain(**paired_interval(clusters)._asdict())
     conclusive = _is_conclusive(clusters, max_drop)
     return DropCheck(

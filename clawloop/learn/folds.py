@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import chain
 from operator import add
 
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
+from clawloop.agent.pool import nearest_examples
 from clawloop.core.episode import Usage
 from clawloop.core.events import Event, Notice
 from clawloop.core.files import make_private_folder
@@ -65,7 +65,7 @@ def _share_of_learning(
     budget: Budget, baseline: Measurement, teacher: Measurement | None, policy: Policy, parts: int
 ) -> Cost:
     """Equal parts of what the tests leave. From those played first, so that a resumed run finds the same."""
-    own = budget.cost_of_test(baseline, budget.checkpoint.baseline, margin=False)
+    own = budget.cost_of_test(baseline, budget.checkpoint.start, margin=False)
     taught = Cost.of(sum((each.usage for each in teacher.played), Usage())) if teacher else Cost()
     first = Cost(*map(add, own, taught))
     amounts = zip(budget.ledger.budget, first, budget.cost_of_test(baseline, policy), strict=True)
@@ -83,14 +83,15 @@ async def _learn_fold(
 ) -> Policy:
     """A fold that has finished stays as it is, so its test tasks are paid for once."""
     if run.result():
-        return replace(run.policy(), system_prompt=plan.config.system_prompt)
+        return run.policy()
 
     def emit(event: Event) -> None:
         whole.emit(Notice(f"{name}: {str(event).strip()}") if str(event) else event)
 
-    nearest = NearestExamples.of(clusters_of(fold["train"]), plan.config.playbook.nearest_examples)
-    checkpoint = run.begin(plan.config, chain(*fold.values()), start=whole.checkpoint.start)
-    run.set_nearest(checkpoint, run.nearest() if plan.config.teacher else nearest)
+    start, k = whole.checkpoint.start, plan.config.playbook.nearest_examples
+    is_taught = k and plan.config.teacher
+    nearest = None if is_taught else nearest_examples(clusters_of(fold["train"]), k, inherited=start.nearest)
+    checkpoint = run.begin(plan.config, chain(*fold.values()), start, nearest)
     state, result = RunState(run, checkpoint, emit), Result()
     experience.budget.checkpoint = checkpoint
     policy = await improve(plan, make_learners(state), experience, state, result)

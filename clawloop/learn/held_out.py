@@ -34,7 +34,7 @@ class HeldOutTest:
         self._tasks, self._trials, self._config = tasks, plan.needs.trials, plan.config
         self._budget, self._runner, self._state, self._result = budget, budget.runner, state, result
         self._plan = plan
-        self._start = state.checkpoint.baseline
+        self._start = state.checkpoint.start
         self._baseline = self._final = Measurement([], [])
         self._has_changed = False
         self.teacher: Measurement | None = None

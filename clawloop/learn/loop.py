@@ -1,7 +1,7 @@
 """The learning loop: baseline, steps, final test."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import inf
 
 from clawloop.agent.policy import Policy
@@ -15,7 +15,6 @@ from clawloop.learn.learner import Learner
 from clawloop.learn.plan import Plan
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.nearest import find_nearest_examples
-from clawloop.runs.directory import PLAYBOOK
 from clawloop.runs.result import Result
 
 
@@ -74,7 +73,8 @@ async def improve(
         policy = await learner.finish(experience, policy)
     if cut := budget.ledger.unplanned_stop:
         result.status, result.message = "budget_exhausted", result.message or str(cut)
-    state.run.write(PLAYBOOK, policy.playbook)
+    policy = replace(policy, router=policy.router or state.checkpoint.start.router)
+    state.run.ship(policy)
     result.weights, result.nearest_examples = policy.weights, policy.nearest.k if policy.nearest else 0
     result.obstacle = next(filter(None, (learner.obstacle for learner in learners)), None)
     result.message = result.message or result.obstacle

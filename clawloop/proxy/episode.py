@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from clawloop.agent.agent import Agent
+from clawloop.agent.agent import Agent, with_policy
 from clawloop.core.errors import ClawloopError, RunStopped
 from clawloop.core.messages import Json, json_or
 from clawloop.llm.bounds import tokens_at_most
@@ -48,7 +48,8 @@ class Endpoint:
     def with_policy(self, body: Json) -> Json:
         config = self._agent.client_config
         model = {"model": config.kept(body.get("model")) or config.model} if self.connection else {}
-        return body_of(self._agent.policy.apply_request(request_of(body)), body | model)
+        request = request_of(body)
+        return body_of(with_policy(request, self._agent.policy.route(request.messages)), body | model)
 
     async def embed(self, body: Json, forward: Callable[[], Awaitable[web.Response]]) -> web.Response:
         """Forward a request for embeddings, within the budget and as part of the episode's cost."""

@@ -17,7 +17,7 @@ from clawloop.core.messages import counted, shorten
 from clawloop.report import comparison, single, transcripts
 from clawloop.report.live import live_context
 from clawloop.report.run_data import RunData
-from clawloop.runs.changes import as_diff
+from clawloop.runs.export.diff import as_diff
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import FiniteFloat
 
-from clawloop.agent.playbook import Entry, Place, Playbook
+from clawloop.agent.playbook import Entry, Place
 from clawloop.agent.policy import Policy
 from clawloop.config.document import read_document
 from clawloop.core.episode import Episode, Usage
@@ -88,7 +88,7 @@ class RunData:
         self.result: Result | None = run.result()
         self.policy: Policy = run.policy()
         self.regraded_after_step = run.manifest.regraded_after_step
-        self.inherited = run.checkpoint().start.entries
+        self.inherited = (start := run.checkpoint().start).playbook.entries
         self.config: dict[str, Any] = read_document(path / names.CONFIG, [])
         self.steps = [step for _, step in read_as(path / names.METRICS, MetricsRecord.model_validate)]
         self._read_edits()
@@ -97,7 +97,7 @@ class RunData:
         self._fold_policies = {
             t.id: version for fold in folds for version in [fold.policy().version] for t in fold.tasks("test")
         }
-        self._read_episodes(run.checkpoint().start)
+        self._read_episodes(start)
         self.tasks = run.tasks(None if folds else self.split)
 
     @property
@@ -163,8 +163,8 @@ class RunData:
         self.usage_by_role = dict(by_role)
         self.usage = sum(by_role.values(), Usage())
 
-    def _read_episodes(self, start: Playbook) -> None:
-        teacher = Policy(self.policy.system_prompt, start, by_teacher=True).version
+    def _read_episodes(self, start: Policy) -> None:
+        teacher = start.teacher.version
         self.episodes = EpisodeCount()
         self._causes: dict[str, ErrorCause] = {}
         self._metrics: dict[int, Metrics] = {}

@@ -1,52 +1,25 @@
 """Where learning stands. With the episodes on disk, this is all that a resumed run needs."""
 
-from dataclasses import replace
 from typing import Any, TypeVar
 
-from pydantic import (
-    BaseModel,
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
 from clawloop.llm.ledger import Cost
+from clawloop.runs.policies import StoredPolicy
 from clawloop.runs.result import EditCount, Stored
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class PolicyRecord(Stored):
-    """On disk, the policy's fields lie among the record's own. The system prompt is left to the config."""
-
-    policy: Policy = Field(default_factory=Policy)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nest(cls, data: Any) -> Any:
-        return {"policy": data} | data if isinstance(data, dict) else data
-
-    @model_serializer(mode="wrap")
-    def _flatten(self, dump: SerializerFunctionWrapHandler) -> Any:
-        record = dump(self)
-        policy = record.pop("policy", {})
-        return record | {name: value for name, value in policy.items() if name != "system_prompt"}
-
-    def set_system_prompt(self, text: str) -> None:
-        self.policy = replace(self.policy, system_prompt=text)
-
-
-class Checkpoint(PolicyRecord):
+class Checkpoint(Stored):
+    policy: StoredPolicy = Field(default_factory=Policy)
+    """The one that learning goes on from."""
+    start: StoredPolicy = Field(default_factory=Policy)
+    """The baseline: the config's agent, or the whole agent of `playbook.start_from`."""
     steps: int = 0
     """Learner steps finished. An iteration is one step by each learner of the mode."""
-    start: Playbook = Field(default_factory=Playbook)
-    """The baseline's playbook."""
     edits: EditCount = Field(default_factory=EditCount)
     episode_cost: Cost = Cost()
     """Of the agent in force, as last measured."""
@@ -72,13 +45,9 @@ class Checkpoint(PolicyRecord):
         return learners
 
     @property
-    def baseline(self) -> Policy:
-        return Policy(self.policy.system_prompt, self.start)
-
-    @property
     def teacher(self) -> Policy:
         """The baseline on the teacher's model. Nothing learned changes it, so its episodes are reused."""
-        return replace(self.baseline, by_teacher=True)
+        return self.start.teacher
 
     def memory(self, learner: str, model: type[M]) -> M:
         """That learner's memory. Changes to it are saved with the checkpoint."""

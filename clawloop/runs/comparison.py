@@ -39,7 +39,7 @@ class DropCheck(Stored):
     max_drop: float
     passed: bool
     gain: Gain
-    """The gain that was checked: in it, an error of B alone has the lowest reward."""
+    """The gain that was checked: in it, an error of B has the lowest reward, and one of A the highest."""
     conclusive: bool
     """The whole interval is on one side of the limit."""
     tasks_needed: int | None = None

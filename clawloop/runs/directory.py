@@ -1,30 +1,30 @@
 """Reading a run directory, which may be another process's and still growing."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import AliasPath, BaseModel, Field, ValidationError
+from pydantic import AliasPath, Field
 
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
-from clawloop.agent.router import Router
 from clawloop.config.document import read_document
-from clawloop.config.draft import Draft, resolve_draft
+from clawloop.config.draft import CHECKSUMS, Draft, resolve_draft
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import expand_home, read_text
+from clawloop.core.files import expand_home
 from clawloop.core.task import SPLITS, Split, Task
 from clawloop.llm.ledger import Call
 from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.images import with_images_inline, with_input_images
 from clawloop.runs.journal import Record, read_as
+from clawloop.runs.policies import PolicyRecord, PolicyStore
 from clawloop.runs.result import FORMAT, Result, Stored
+from clawloop.runs.stored import checked, read_json, read_model
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M")
 
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
@@ -34,20 +34,21 @@ CALLS = "calls.jsonl"
 EDITS = "edits.jsonl"
 JUDGE_CHECKS = "judge_checks.jsonl"
 METRICS = "metrics.jsonl"
+AGENT = "agent.json"
+"""The agent that was measured. `load`, `export`, `eval` and `start_from` all read this."""
 PLAYBOOK = "playbook.json"
 NEAREST = "nearest_examples.json"
 ROUTER = "router.json"
+"""These three are copies of the agent's parts, for people and other programs to read."""
 FOLDS = "folds"
 CHECKPOINTS = "checkpoints"
 STATE = f"{CHECKPOINTS}/state.json"
 LIVE_ADAPTERS = f"{CHECKPOINTS}/adapter-"
-"""What the name of each of a server's adapters starts with."""
+"""What the name of an inherited adapter starts with, and that of each of a server's."""
 WARM_ADAPTERS = f"{CHECKPOINTS}/warm-"
 RESULT = "result.json"
 VERSIONS = "versions.jsonl"
 REPORT = "report.html"
-
-_MAX_JSON_BYTES = 2**28
 
 
 class Manifest(Stored):
@@ -67,10 +68,22 @@ class Settings(Stored):
 
     model: str = Field(validation_alias=AliasPath("llm_clients", "task", "model"))
     system_prompt: str = ""
+    temperature: float | str | None = Field(
+        None, validation_alias=AliasPath("llm_clients", "task", "temperature")
+    )
+    max_tokens: int | str | None = Field(
+        None, validation_alias=AliasPath("llm_clients", "task", "max_tokens")
+    )
     mode: str = "harness_learning"
     env_type: str | None = None
     """A served directory has none."""
     start_from: str | None = Field(None, validation_alias=AliasPath("playbook", "start_from"))
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """The fields that the task client added to each request, but for any whose variable is not set."""
+        fields = self.model_dump(include={"model", "temperature", "max_tokens"}, exclude_none=True)
+        return {name: value for name, value in fields.items() if "${" not in str(value)}
 
 
 def is_run(path: Path) -> bool:
@@ -101,7 +114,7 @@ class RunDir:
     def settings(self) -> Settings:
         if not (file := self.path / CONFIG).is_file():
             raise ConfigError(f"{self.path}: the run has not stored its {CONFIG} yet; let it start first")
-        return _checked(resolve_draft(Draft(read_document(file, []))).data, Settings, file)
+        return checked(resolve_draft(Draft(read_document(file, []))).data, Settings, file)
 
     def tasks(self, split: Split | None = None) -> list[Task]:
         stored = (task for _, task in read_as(self.path / TASKS, _task) if split in (None, task.split))
@@ -110,29 +123,52 @@ class RunDir:
     def read_calls(self) -> Iterator[Call]:
         return (call for _, call in read_as(self.path / CALLS, Call.model_validate))
 
+    @cached_property
+    def policies(self) -> PolicyStore:
+        if not (file := self.path / CONFIG).is_file():
+            return PolicyStore(self.path, "")
+        stored = read_document(file, [])
+        draft = resolve_draft(
+            Draft({key: stored[key] for key in ("system_prompt", CHECKSUMS) if key in stored})
+        )
+        if draft.problems:
+            raise ConfigError(f"{file}: {draft.problems[0]}")
+        return PolicyStore(self.path, str(draft.data.get("system_prompt", "")))
+
     def checkpoint(self) -> Checkpoint:
-        return self._read(STATE, Checkpoint) or Checkpoint()
+        if not (file := self.path / STATE).is_file():
+            return Checkpoint()
+        if isinstance(data := read_json(file), dict) and "policy" not in data:
+            parts = self._part_files(has_router=(self.path / VERSIONS).exists())
+            data |= {"policy": data | parts, "start": {"playbook": data.get("start", {})}}
+        return checked(data, Checkpoint, file, self.policies)
 
     def result(self) -> Result | None:
         return self._read(RESULT, Result)
 
     def policy(self) -> Policy:
-        """The agent that the run hands back."""
-        result, nearest, router = self.result() or Result(), self.nearest(), self.router()
-        for name, is_needed, part in (
-            (NEAREST, result.nearest_examples, nearest),
-            (ROUTER, result.routing, router),
-        ):
-            if is_needed and part is None:
-                raise ConfigError(f"{self.path / name}: no such file, yet the agent needs it; restore it")
-        playbook = self._read(PLAYBOOK, Playbook) or Playbook()
-        return Policy(self.settings().system_prompt, playbook, result.weights, nearest, router=router)
+        """Return the agent that the run returned, whole, or as far as it has learned."""
+        self.settings()
+        stored, copy = self.result(), self._read(PLAYBOOK, Playbook)
+        if (record := self._read(AGENT, PolicyRecord)) is None:
+            result, playbook = stored or Result(), copy or Playbook()
+            parts = self._part_files(has_router=True)
+            parts |= {"nearest_file": NEAREST} if result.nearest_examples else {}
+            parts |= {"router_file": ROUTER} if result.routing else {}
+            record = PolicyRecord(playbook=playbook, weights=result.weights, **parts)
+        # A run that is under way, or a server, may be between writing the one and the other.
+        if stored and copy not in (None, record.playbook) and not (self.path / VERSIONS).exists():
+            raise ConfigError(
+                f"{self.path / PLAYBOOK}: has been edited, so it is not the playbook that was measured; "
+                "move it out of the run, and measure it with playbook.start_from=FILE n_iterations=0"
+            )
+        if record.system_prompt is not None:
+            return PolicyStore(self.path, record.system_prompt).get(record)
+        return self.policies.get(record)
 
-    def nearest(self) -> NearestExamples | None:
-        return self._read(NEAREST, NearestExamples)
-
-    def router(self) -> Router | None:
-        return self._read(ROUTER, Router)
+    def _part_files(self, *, has_router: bool) -> dict[str, Any]:
+        names = {"nearest_file": NEAREST} | ({"router_file": ROUTER} if has_router else {})
+        return {field: name for field, name in names.items() if (self.path / name).is_file()}
 
     def _read(self, name: str, model: type[M]) -> M | None:
         return read_model(file, model) if (file := self.path / name).is_file() else None
@@ -143,28 +179,6 @@ def _task(record: Record) -> Task:
     if not isinstance(task.id, str) or task.split not in SPLITS:
         raise ValueError("a stored task has an id and a split")
     return task
-
-
-def read_model(file: Path, model: type[M]) -> M:
-    text = read_text(file, _MAX_JSON_BYTES)
-    try:
-        data = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{file}, line {error.lineno}: damaged ({error.msg}); restore or mend it") from None
-    except (ValueError, RecursionError):
-        raise ConfigError(
-            f"{file}: damaged by a value that is too long or deep; restore or mend it"
-        ) from None
-    return _checked(data, model, file)
-
-
-def _checked(data: object, model: type[M], file: Path) -> M:
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        raise ConfigError(f"{file}: damaged at {where} ({first['msg']}); restore or mend it") from None
 
 
 def load(run_dir: str | PathLike[str]) -> Policy:

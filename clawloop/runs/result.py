@@ -196,6 +196,13 @@ class Result(Stored):
         return [(name, score, cost) for name, cost in costs if cost and (score := scores[name])]
 
     @property
+    def gain_may_be_errors(self) -> bool:
+        """Whether the gain's interval would reach zero if the final agent's extra errors were losses."""
+        if not (self.gain and self.baseline and self.final):
+            return False
+        return 0 < self.gain.low * self.final.n <= self.baseline.n - self.final.n
+
+    @property
     def grader_hint(self) -> GraderHint | None:
         """The baseline's, or else the final agent's."""
         return next((s.grader_hint for s in (self.baseline, self.final) if s and s.grader_hint), None)

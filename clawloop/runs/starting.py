@@ -1,15 +1,21 @@
-"""The playbook that a run starts from: another run's, or one written by hand."""
+"""What a run or a server starts from: another run's whole agent, or a playbook written by hand."""
 
 import re
 import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from clawloop.agent.playbook import RULES_TITLE, Playbook, Rule
 from clawloop.agent.policy import Policy
+from clawloop.agent.protection import changes_protected
+from clawloop.config.llm import Role
 from clawloop.config.train import AgentConfig, PlaybookConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import read_text
-from clawloop.runs.directory import RunDir, read_model
+from clawloop.core.task import Task
+from clawloop.runs.directory import PLAYBOOK, RunDir, is_run, load
+from clawloop.runs.stored import read_model
 
 MAX_BYTES = 2**22
 
@@ -19,7 +25,56 @@ _NO_RULE = re.compile(rf"#(?!\d).*|[-*+•–_=\s]*|```\w*|{re.escape(RULES_TITL
 
 
 def starting_policy(config: AgentConfig) -> Policy:
-    return Policy(config.system_prompt, starting_playbook(config.playbook))
+    """Return the config's agent. If it sets a system prompt, that replaces the earlier run's."""
+    path = config.playbook.start_from
+    if path is None or not Path(path).is_dir():
+        return Policy(config.system_prompt, starting_playbook(config.playbook))
+    policy, task = load(path), config.llm_clients["task"]
+    _check(policy.playbook, config.playbook, Path(path))
+    otherwise = f"or start from its rules alone, with playbook.start_from={Path(path, PLAYBOOK)}"
+    if policy.weights and ("local", model := RunDir(Path(path)).settings().model) != (
+        task.provider,
+        task.model,
+    ):
+        raise ConfigError(
+            f"llm_clients.task: the agent of {path} has weights for {model}; "
+            f"name that model, with provider local, {otherwise}"
+        )
+    check_router(policy, config, f"the agent of {path}", f", {otherwise}")
+    return replace(policy, system_prompt=config.system_prompt or policy.system_prompt)
+
+
+def check_router(policy: Policy, config: AgentConfig, name: str, other_remedy: str = "") -> None:
+    """Refuse a config that lacks the two models that the policy's router chooses between."""
+    if not ((router := policy.router) and router.uses_teacher):
+        return
+    models: dict[Role, str] = {"task": router.task_model, "teacher": router.teacher_model}
+    for role, model in models.items():
+        if role not in config.llm_clients or config.llm_clients[role].model != model:
+            raise ConfigError(
+                f"llm_clients.{role}: {name} has a router, which was measured with {model} as its {role}; "
+                f"name that model{other_remedy}"
+            )
+
+
+def earlier_tasks(start: str | Path | None, tasks: Sequence[Task]) -> list[Task]:
+    """Return the tasks of the runs that `start` leads back to, with the splits that they had there.
+
+    Of a lone playbook.json, only its examples are known: they count as train tasks.
+    """
+    found: list[Task] = []
+    seen: set[Path] = set()
+    while start and (path := Path(start).resolve()) not in seen:
+        seen.add(path)
+        is_playbook = path.suffix.lower() == ".json" and path.is_file()
+        if is_playbook:
+            shown = {example.task_id for example in read_model(path, Playbook).examples}
+            found += [replace(task, split="train") for task in tasks if task.id in shown]
+        if not is_run(folder := path.parent if is_playbook else path):
+            break
+        found += (run := RunDir(folder)).tasks()
+        start = run.settings().start_from
+    return found
 
 
 def starting_playbook(config: PlaybookConfig) -> Playbook:
@@ -27,12 +82,17 @@ def starting_playbook(config: PlaybookConfig) -> Playbook:
         return Playbook()
     path = Path(config.start_from)
     if path.is_dir():
-        playbook = RunDir(path).policy().playbook
+        playbook = load(path).playbook
     elif path.suffix.lower() == ".json":
         playbook = read_model(path, Playbook)
     else:
         rules = dict.fromkeys(_rules_in(read_text(path, MAX_BYTES)))
         playbook = Playbook(entries=tuple(Rule(id=f"r{n}", text=text) for n, text in enumerate(rules, 1)))
+    _check(playbook, config, path)
+    return playbook
+
+
+def _check(playbook: Playbook, config: PlaybookConfig, path: Path) -> None:
     if not (playbook.entries or path.is_dir()):
         raise ConfigError(
             f"playbook.start_from: {path} holds no entries; write one rule a line in a text file"
@@ -42,16 +102,14 @@ def starting_playbook(config: PlaybookConfig) -> Playbook:
     if len({entry.id for entry in playbook.entries}) < len(playbook.entries):
         raise ConfigError(f"playbook.start_from: two entries of {path} share an id; give each its own")
     for each in playbook.replacements:
-        if not config.rewrite or any(map(each.touches, config.protect)):
-            key = "protect" if config.rewrite else "rewrite"
+        if changes_protected(each, config.protect):
             raise ConfigError(
-                f"playbook.{key}: {each.id} of {path} changes a protected passage of {each.place.name}; "
+                f"playbook.protect: {each.id} of {path} changes a protected passage of {each.place.name}; "
                 "lift the protection, or start from a playbook.json without that entry"
             )
     for name, size in (("max_tokens", playbook.tokens), ("max_examples", len(playbook.examples))):
         if size > getattr(config, name):
             raise ConfigError(f"playbook.{name}: {path} is over it; raise it to {size} or more")
-    return playbook
 
 
 def _rules_in(text: str) -> list[str]:

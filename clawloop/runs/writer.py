@@ -1,23 +1,29 @@
 """Claiming a run directory, and writing to it."""
 
-import json
+import hashlib
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, fields, replace
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
 
 from clawloop.agent.nearest import NearestExamples
-from clawloop.agent.playbook import Playbook
-from clawloop.agent.router import Router
+from clawloop.agent.policy import Policy
+from clawloop.config.document import read_document
 from clawloop.config.stored import to_yaml
 from clawloop.config.train import AgentConfig
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import write_atomically, writing
+from clawloop.core.files import (
+    PRIVATE_FILE,
+    make_private_folder,
+    reading,
+    write_atomically,
+    writing,
+)
 from clawloop.core.imports import module_folders
 from clawloop.core.task import Outcome, Task
 from clawloop.runs import directory as names
@@ -26,7 +32,8 @@ from clawloop.runs.directory import Manifest, RunDir, is_run
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.images import with_images_stored, with_input_images
 from clawloop.runs.journal import Journal, Record, encode, read_records
-from clawloop.runs.starting import starting_playbook
+from clawloop.runs.policies import PolicyStore
+from clawloop.runs.stored import write_model
 
 RUNS_FOLDER = Path("runs")
 
@@ -35,6 +42,7 @@ _JOURNALS = (names.CALLS, names.EPISODES, names.EDITS, names.METRICS)
 _OURS = (
     names.CONFIG,
     names.TASKS,
+    names.AGENT,
     names.PLAYBOOK,
     names.RESULT,
     names.REPORT,
@@ -65,6 +73,7 @@ class RunWriter(RunDir):
         self.calls, self._episode_journal, self.edits, self.metrics = self._journals
         for _ in self.read_calls():  # the budget is counted from these, so a damaged one stops the invocation
             pass
+        self._shipped: Policy | None = None
         last = self.result()
         self._retry_last_errors = last is None or last.status not in ("completed", "budget_exhausted")
         self.episodes = EpisodeLog(self._episode_journal, retry_last_errors=self._retry_last_errors)
@@ -89,18 +98,27 @@ class RunWriter(RunDir):
         """A run with no test split has no reward yet while its warm start trains."""
         return self.has_rewards or any(self.path.glob(f"{names.WARM_ADAPTERS}*"))
 
-    def begin(self, config: AgentConfig, tasks: Iterable[Task], start: Playbook | None = None) -> Checkpoint:
-        """Store what an invocation starts from, and return the checkpoint that it goes on from."""
+    def begin(
+        self,
+        config: AgentConfig,
+        tasks: Iterable[Task],
+        start: Policy,
+        nearest: NearestExamples | None = None,
+    ) -> Checkpoint:
+        """Store what an invocation starts from, and return the checkpoint that it goes on from.
+
+        `start` and `nearest` are used only if nothing has been learned or paid for yet.
+        """
+        self.policies = PolicyStore(self.path, config.system_prompt)
         checkpoint = self.checkpoint()
-        if not (checkpoint.steps or self.has_rewards or self.has_versions):
-            checkpoint.start = start or starting_playbook(config.playbook)
-            checkpoint.policy = replace(checkpoint.policy, playbook=checkpoint.start)
-        checkpoint.set_system_prompt(config.system_prompt)
+        if not (checkpoint.steps or self.is_under_way or self.has_versions):
+            checkpoint.start = self.inherit(start)
+            checkpoint.policy = replace(checkpoint.start.student, nearest=nearest)
         self.rewind(checkpoint)
         write_atomically(self.path / names.CONFIG, [to_yaml(config).encode()])
         self.write_tasks(tasks)
         with writing(self.path):
-            (self.path / names.CHECKPOINTS).mkdir(exist_ok=True)
+            make_private_folder(self.path / names.CHECKPOINTS)
             (self.path / names.RESULT).unlink(missing_ok=True)
         with suppress(OSError):
             (self.path / names.REPORT).unlink()
@@ -117,20 +135,18 @@ class RunWriter(RunDir):
         rows = ({field.name: getattr(task, field.name) for field in fields(task)} for task in tasks)
         write_atomically(self.path / names.TASKS, map(encode, rows))
 
-    def set_nearest(self, checkpoint: Checkpoint, nearest: NearestExamples | None) -> None:
-        """Put them in force, and store them: a checkpoint does not."""
-        checkpoint.policy = replace(checkpoint.policy, nearest=nearest)
-        self._write_or_remove(names.NEAREST, nearest)
-
-    def set_router(self, router: Router | None) -> None:
-        self._write_or_remove(names.ROUTER, router, indent=None)
-
-    def _write_or_remove(self, name: str, model: BaseModel | None, indent: int | None = 2) -> None:
-        if model:
-            self.write(name, model, indent)
-        else:
-            with writing(self.path):
-                (self.path / name).unlink(missing_ok=True)
+    def inherit(self, policy: Policy) -> Policy:
+        """Return the policy with a copy of another run's adapter, so that this run needs no other."""
+        if not (policy.weights and (source := Path(policy.weights)).is_absolute()):
+            return policy
+        with reading(file := source / "adapter_model.safetensors"), file.open("rb") as weights:
+            name = names.LIVE_ADAPTERS + hashlib.file_digest(weights, "sha256").hexdigest()[:16]
+        with writing(self.path):
+            make_private_folder(self.path / names.CHECKPOINTS)
+            make_private_folder(self.path / name)
+        for part in source.iterdir():
+            write_atomically(self.path / name / part.name, [part.read_bytes()])
+        return replace(policy, weights=name)
 
     def remember_modules(self, references: Iterable[object]) -> None:
         if folders := module_folders(references):
@@ -156,13 +172,35 @@ class RunWriter(RunDir):
         for journal in self._journals:
             journal.sync()
         checkpoint.log_sizes = {log.path.name: log.size for log in (self.edits, self.metrics)}
-        self.write(names.STATE, checkpoint, indent=None)  # large, and written often
-        self.write(names.PLAYBOOK, checkpoint.policy.playbook)
+        write_model(self.path / names.STATE, checkpoint, None, self.policies)  # large, and written often
+        self.ship(checkpoint.policy)
 
-    def write(self, name: str, model: BaseModel, indent: int | None = 2) -> None:
-        text = json.dumps(model.model_dump(), indent=indent, ensure_ascii=False, default=str)
-        # Scraped data holds half surrogate pairs, and this writes them as JSON's own escapes.
-        write_atomically(self.path / name, [text.encode(errors="backslashreplace"), b"\n"])
+    def ship(self, policy: Policy) -> None:
+        """Make this the run's agent."""
+        if policy == (before := self._shipped):
+            return
+        record = self.policies.put(policy)
+        if not self._reads_prompt_from_environment:  # such a one is never stored
+            record.system_prompt = policy.system_prompt
+        self.write(names.AGENT, record)
+        for name, field in (
+            (names.PLAYBOOK, "playbook"),
+            (names.NEAREST, "nearest"),
+            (names.ROUTER, "router"),
+        ):
+            if (part := getattr(policy, field)) is None:
+                with writing(self.path):
+                    (self.path / name).unlink(missing_ok=True)
+            elif before is None or part is not getattr(before, field):
+                self.write(name, part)
+        self._shipped = policy
+
+    @cached_property
+    def _reads_prompt_from_environment(self) -> bool:
+        return "oc.env" in read_document(self.path / names.CONFIG, []).get("system_prompt", "")
+
+    def write(self, name: str, value: object) -> None:
+        write_model(self.path / name, value)
 
 
 @contextmanager
@@ -186,8 +224,8 @@ def claim(path: Path, *, resume: bool) -> Iterator[RunWriter]:
 def lock(path: Path, key: str) -> AbstractContextManager[object]:
     """The system lets go of it when a process dies."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        return FileLock(path / _LOCK, blocking=False).acquire()
+        make_private_folder(path, (*_OURS, names.MANIFEST, _LOCK))
+        return FileLock(path / _LOCK, blocking=False, mode=PRIVATE_FILE).acquire()
     except Timeout:
         raise InUse(f"{key}: {path} is in use by another run; wait, or name another folder") from None
     except OSError as error:

@@ -22,7 +22,7 @@ class Assigner:
     def choose(self, earlier: Earlier | None) -> tuple[int, Assignment | None]:
         """The version, and the arm of a new conversation if there are several to draw from."""
         config, current, candidate = self._config, self._versions.current, self._versions.candidate
-        holdout = 0.0 if current.policy == self._versions.bare else config.holdout
+        holdout = 0.0 if current.policy == self._versions.policy(BARE) else config.holdout
         canary = candidate.number if candidate and trial_share(candidate, config) else None
         if earlier:
             is_in_arm = earlier.version == canary or (earlier.version == BARE and holdout)

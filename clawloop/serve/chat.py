@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from clawloop.agent.agent import with_policy
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ClawloopError
 from clawloop.core.messages import Json, json_or
@@ -85,7 +86,7 @@ class LiveChat:
         return exchange
 
     def _applied(self, policy: Policy, body: Json) -> Request:
-        return policy.apply_request(request_of(body), self.directory.run.path)
+        return with_policy(request_of(body), policy, self.directory.run.path)
 
     async def _answer(
         self, exchange: ChatExchange, policy: Policy, recording: Recording

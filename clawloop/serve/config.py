@@ -17,7 +17,7 @@ from clawloop.core.files import expand_home
 from clawloop.launch.validation import agent_conflicts, draft_of
 from clawloop.learn.registry import learner_roles
 from clawloop.runs.directory import CONFIG, ROUTER, VERSIONS, is_run
-from clawloop.runs.versions import ROUTER_FILE
+from clawloop.runs.policies import ROUTER_FILES
 from clawloop.serve.access import ADDRESS
 
 
@@ -38,7 +38,7 @@ class LiveConfig(AgentConfig):
     @property
     def _has_router(self) -> bool:
         """To start from, or in a stored version. Without one, a server needs no key for the teacher."""
-        places = (self.playbook.start_from, ROUTER), (self.output_dir, ROUTER_FILE.format("*"))
+        places = (self.playbook.start_from, ROUTER), (self.output_dir, ROUTER_FILES)
         return any(folder and any(expand_home(folder).glob(files)) for folder, files in places)
 
 

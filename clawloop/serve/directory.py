@@ -3,12 +3,13 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from pydantic import BaseModel, SecretStr
 
 from clawloop.agent.playbook import Entry
+from clawloop.agent.policy import Policy
 from clawloop.config.draft import read_draft
 from clawloop.config.secrets import env_reference
 from clawloop.config.serve import TOKEN_VARIABLE
@@ -21,6 +22,7 @@ from clawloop.runs.directory import CONFIG, EPISODES, LIVE_ADAPTERS, METRICS, RE
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
 from clawloop.runs.result import EditCount, Result
+from clawloop.runs.starting import check_router
 from clawloop.runs.versions import Versions
 from clawloop.runs.writer import new_run_path
 from clawloop.serve.assigning import trial_share
@@ -49,14 +51,15 @@ class ServeDirectory:
         self._config, self._ledger = config, invocation.ledger
         self.run = invocation.claim(path, resume=True)
         is_first = not self.run.has_versions
-        self.state = RunState(self.run, self.run.begin(_for_restarts(config), []), invocation.emit)
+        self.state = RunState(
+            self.run, self.run.begin(_for_restarts(config), [], Policy(config.system_prompt)), invocation.emit
+        )
         self.memory = self.state.memory("serve", ServeMemory)
         self._episode_count = self.run.episodes.count
         traffic_room = int(config.serve.max_stored_mb * 2**20) - self._episodes_room
         self.store = invocation.enter_context(closing(Store(path, traffic_room)))
-        self.state.adopt(replace(self.state.policy, nearest=self.run.nearest(), router=self.run.router()))
         journal = invocation.enter_context(closing(Journal(path / VERSIONS)))
-        self.versions = Versions(self.run, journal, config.system_prompt)
+        self.versions = Versions(self.run, journal)
         self.releases = Releases(self.state, self.versions, self.save)
         self._start(is_first=is_first)
 
@@ -74,6 +77,8 @@ class ServeDirectory:
             relation = "now" if number == count else "the same as"
             state.emit(Notice(f"playbook.start_from has changed, and is {relation} version {number}."))
         served = [each.policy for each in (versions.current, versions.candidate) if each]
+        for policy in served:
+            check_router(policy, self._config, "the served agent")
         indexes = [policy.nearest.index for policy in served if policy.nearest]  # or a request would wait
         if self._config.playbook.nearest_examples and not indexes:
             remedy = "set playbook.start_from to a run that has them"
@@ -87,7 +92,7 @@ class ServeDirectory:
     def operators_entries(self) -> list[Entry]:
         """Return every entry that a playbook.start_from has ever given."""
         given = [each for each in self.versions.by_number.values() if each.origin.startswith("from ")]
-        playbooks = [self.state.checkpoint.start, *(each.policy.playbook for each in given)]
+        playbooks = [self.state.checkpoint.start.playbook, *(each.policy.playbook for each in given)]
         return [entry for playbook in playbooks for entry in playbook.entries]
 
     def edits_of_open_step(self) -> EditCount:

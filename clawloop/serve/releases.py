@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,7 @@ class Releases:
     """
 
     def __init__(self, state: RunState, versions: Versions, save: Callable[[], None]) -> None:
-        self._state, self._versions, self._save_state = state, versions, save
-        self._stored_nearest, self._stored_router = state.policy.nearest, state.policy.router
+        self._state, self._versions, self._save = state, versions, save
 
     def publish(self, origin: str, *, as_candidate: bool, doubt: str | None = None) -> None:
         """Make a version of the state's policy, if it is new. It takes the place of any candidate."""
@@ -76,16 +74,6 @@ class Releases:
             return self._put_in_force(target, candidate)
         return self._put_in_force(target, versions.current)
 
-    def _save(self) -> None:
-        state = self._state
-        if state.policy.nearest is not self._stored_nearest:
-            state.run.set_nearest(state.checkpoint, state.policy.nearest)
-            self._stored_nearest = state.policy.nearest
-        if state.policy.router is not self._stored_router:
-            state.run.set_router(state.policy.router)
-            self._stored_router = state.policy.router
-        self._save_state()
-
     def _undo(self, policy: Policy, target: Policy) -> None:
         self._state.adopt(policy)
         for learner in dict.fromkeys(chain(*LEARNERS.values())):  # a restart may change the mode
@@ -100,7 +88,7 @@ class Releases:
 
 
 def needs_of(policy: Policy) -> dict[str, Any]:
-    """The fields of result.json that tell `load` what an agent has besides its playbook."""
+    """The fields of result.json that say what an agent has besides its playbook."""
     return {"weights": policy.weights, "nearest_examples": policy.nearest.k if policy.nearest else 0}
 
 
@@ -110,10 +98,9 @@ def while_down(path: Path, emit: Listener) -> Iterator[Releases]:
     with claim(path, resume=True) as run, closing(Journal(path / VERSIONS)) as journal:
         state, result = RunState(run, run.checkpoint(), emit), run.result() or Result(run_dir=str(path))
         run.rewind(state.checkpoint)
-        state.adopt(replace(state.policy, nearest=run.nearest(), router=run.router()))
 
         def save() -> None:
             state.save()
             run.write(RESULT, result.model_copy(update=needs_of(state.policy)))
 
-        yield Releases(state, Versions(run, journal, state.policy.system_prompt), save)
+        yield Releases(state, Versions(run, journal), save)

@@ -17,7 +17,6 @@ from clawloop.serve.config import LiveConfig
 from clawloop.serve.metrics import ServerMetrics
 from clawloop.serve.recording import Recorder
 from clawloop.serve.routes import admin_routes
-from clawloop.serve.starting import router_note
 from clawloop.serve.trainer import open_trainer
 from clawloop.traces import turns
 
@@ -70,7 +69,7 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
         emit(Notice(describe_keys(directory.run.path, configured)))
         again = "" if config.output_dir else f" To go on later: clawloop serve {directory.run.path}"
         emit(Notice(f"Version {directory.versions.current.number}, stored in {directory.run.path}.{again}"))
-        if note := router_note(directory.versions.current.policy, config):
-            emit(Notice(note))
+        if (router := directory.versions.current.policy.router) and router.uses_teacher:
+            emit(Notice(f"The router gives some conversations to {router.teacher_model}."))
         trainer.remind()
         yield address

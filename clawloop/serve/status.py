@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from clawloop.runs.directory import VERSIONS, RunDir
+from clawloop.runs.policies import part_file
 from clawloop.runs.versions import StoredVersions
 from clawloop.traces.gains import HoldoutGains, LiveGain, of_canaries, over_holdout, stored
 from clawloop.traces.store import TRAFFIC
@@ -15,8 +17,9 @@ def versions_status(
     return {
         "version": versions.current.number,
         "versions": [
-            version.model_dump(exclude={"policy", "nearest_file"})
+            version.model_dump(exclude={"policy"})
             | {
+                "router_file": version.policy.router and part_file(version.policy.router),
                 "weights": version.policy.weights,
                 "entries": len(version.policy.playbook.entries),
                 "nearest_examples": version.policy.nearest.k if version.policy.nearest else 0,
@@ -31,7 +34,7 @@ def versions_status(
 
 def stored_status(path: Path) -> dict[str, Any] | None:
     """None unless that directory has been served from."""
-    if not (versions := StoredVersions(path)).by_number:
+    if not (path / VERSIONS).is_file() or not (versions := StoredVersions(RunDir(path))).by_number:
         return None
     traffic = path / TRAFFIC
     return versions_status(versions, stored(traffic, over_holdout), stored(traffic, of_canaries) or {})

@@ -22,7 +22,7 @@ from clawloop.llm.ledger import Ledger
 from clawloop.rollout.local import open_local_engine
 from clawloop.runs.directory import RunDir, is_run
 from clawloop.runs.result import Result
-from clawloop.runs.starting import starting_playbook
+from clawloop.runs.starting import starting_policy
 from clawloop.runs.writer import InUse, lock
 from clawloop.sweep.definition import Definition, Run
 from clawloop.sweep.records import RunScore, Trial
@@ -55,7 +55,7 @@ async def check_machine(definition: Definition) -> None:
         for run in definition.first_runs:
             setup = definition.setup(params, run)
             config, models = setup.config, setup.clients()
-            starting_playbook(config.playbook)
+            starting_policy(config)
             connections = [(each.provider, each.api_base, each.model) for each in models.values()]
             if (
                 needs := digest(config.env_type, config.env_config, str(config.splits), connections)
@@ -65,7 +65,7 @@ async def check_machine(definition: Definition) -> None:
             async with open_clients(models, Ledger(config.budget)) as clients:
                 if spec_of(setup.builder).dry_run_safe:  # any other may be slow or costly to build
                     async with open_local_engine(setup.builder, config, clients, Path()) as engine:
-                        new_splits(setup, engine.tasks)
+                        new_splits(setup, engine.tasks, config.playbook.start_from)
 
 
 async def score_run(

@@ -1,6 +1,7 @@
 import copy
 from pathlib import Path
 
+from clawloop.agent.agent import with_policy
 from clawloop.agent.playbook import Example, Playbook, Rule
 from clawloop.agent.policy import Policy
 from clawloop.llm.protocol import Request
@@ -43,7 +44,7 @@ def test_versions_are_those_that_the_first_release_stored():
 
 def test_a_request_gets_the_messages_and_the_adapter_and_keeps_the_rest():
     policy, tools = Policy("Start.", PLAYBOOK, "checkpoints/step-0001"), [{"type": "function"}]
-    sent = policy.apply_request(Request([QUESTION], tools, 7, options={"stop": "."}), Path("run"))
+    sent = with_policy(Request([QUESTION], tools, 7, options={"stop": "."}), policy, Path("run"))
     assert sent == Request(
         policy.apply([QUESTION]), tools, 7, Path("run/checkpoints/step-0001"), {"stop": "."}
     )

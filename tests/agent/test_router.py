@@ -1,10 +1,14 @@
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from clawloop.agent.playbook import Playbook, Rule
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer
+from clawloop.runs.stored import read_model, write_model
 
-SCORER = Scorer(words={"hard": (1, 1), "难": (1, 1), "easy": (1, -1)})
+SCORER = Scorer(words={"hard": (1.0, 1.0), "难": (1.0, 1.0), "easy": (1.0, -1.0)})
 ROUTER = Router(task_model="small", teacher_model="big", threshold=0.5, scorer=SCORER)
 POLICY = Policy("Help.", Playbook(entries=(Rule(id="r1", text="Be brief."),)), router=ROUTER)
 
@@ -37,7 +41,8 @@ def test_the_teacher_is_sent_nothing_that_was_learned_for_the_student():
 
 
 def test_a_router_is_part_of_the_version_and_survives_as_json():
-    stored = Router.model_validate_json(ROUTER.model_dump_json())
-    assert stored.version == ROUTER.version != Router(**dict(ROUTER) | {"threshold": "never"}).version
+    write_model(file := Path("router.json"), ROUTER)
+    stored = read_model(file, Router)
+    assert stored.version == ROUTER.version != replace(ROUTER, threshold="never").version
     assert POLICY.version != POLICY.student.version == Policy("Help.", POLICY.playbook).version
     assert POLICY.student.model_for(chat("hard")) is None

@@ -21,7 +21,8 @@ READERS = {
     "run.json": ("resume report export eval", {"format": "one"}),
     "result.json": ("resume report export eval", {"gain": 1}),
     "playbook.json": ("report export eval", {"entries": ["text"]}),
-    "checkpoints/state.json": ("resume report", {"playbook": []}),
+    "agent.json": ("resume report export eval", {"playbook": []}),
+    "checkpoints/state.json": ("resume report", {"policy": {"playbook": []}}),
 }
 
 

@@ -5,8 +5,9 @@ from clawloop.cli.app import app
 from clawloop.cli.output import summarise_run
 from clawloop.core.episode import Usage
 from clawloop.runs.result import Result
+from tests.report.runs import small_run
 
-USE = "clawloop.load('run').apply(messages), or clawloop serve"
+USE = "To use it: clawloop export run --format prompt"
 RESUME = "run it again with --resume"
 
 
@@ -27,8 +28,10 @@ def rows_of(**fields):
     ],
 )
 def test_the_summary_says_what_to_do_next(status, obstacle, use, go_on):
-    rows = rows_of(status=status, obstacle=obstacle, run_dir="run", nearest_examples=4)
-    assert (rows.get("To use it"), rows.get("To go on")) == (use, go_on)
+    small_run()
+    fields = {"status": status, "obstacle": obstacle, "run_dir": "run"}
+    assert rows_of(**fields).get("To go on") == go_on
+    assert (summarise_run(Result(**fields)).splitlines()[-1] == USE) == bool(use)
 
 
 def test_a_dry_run_costs_nothing():

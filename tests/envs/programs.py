@@ -13,7 +13,7 @@ from clawloop.llm.ledger import Ledger
 from clawloop.rollout.engine import Job
 from clawloop.rollout.local import open_local_engine
 
-POLICY = Policy(playbook=Playbook(entries=[Rule(id="r1", text="Be brief.")]))
+POLICY = Policy(playbook=Playbook(entries=(Rule(id="r1", text="Be brief."),)))
 
 
 def write_tasks(*rows):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,9 @@ from clawloop.learn.learner import Estimate, Learner, train_metrics
 from clawloop.learn.registry import LEARNERS
 from clawloop.llm.factory import make_backend
 from clawloop.rollout.engine import Job
-from clawloop.runs.checkpoint import Checkpoint
+from clawloop.runs.directory import RunDir
+from clawloop.runs.stored import write_model
+from clawloop.runs.writer import claim
 from tests.commands import read_lines
 from tests.serve.live import RULE, LiveServer, config_for, world
 from tests.world import train_in
@@ -38,7 +41,7 @@ class SignOff(Learner):
         state.log_edit({"op": "undo"}, "skipped")
 
     async def step(self, experience):
-        policy = replace(self.state.policy, playbook=Playbook(entries=[Rule(id="r1", text=RULE)]))
+        policy = replace(self.state.policy, playbook=Playbook(entries=(Rule(id="r1", text=RULE),)))
         episodes = await self.practise(experience, [Job(task, policy) for task in experience.train[:2]])
         self.state.adopt(policy)
         left = experience.budget.episodes_left(policy)
@@ -114,11 +117,16 @@ def test_an_api_model_has_no_trainer():
 def test_the_first_releases_server_keeps_its_adapter_in_training():
     serve = {"head": "checkpoints/adapter-0002", "trained": 2, "rejected_on": ["a"], "last_step": None}
     old = {"weights": "checkpoints/adapter-0001", "learners": {"serve": serve, "playbook": {"pooled": 3}}}
-    checkpoint = Checkpoint.model_validate(old)
+    Path("old/checkpoints").mkdir(parents=True)
+    Path("old/run.json").write_text("{}")
+    Path("old/checkpoints/state.json").write_text(json.dumps(old))
+    checkpoint = RunDir(Path("old")).checkpoint()
     assert checkpoint.policy.weights == old["weights"]
     assert checkpoint.learners == {
         "serve": {"last_step": None},
         "playbook": {"pooled": 3},
         "weights": {"head": "checkpoints/adapter-0002", "trained": 2},
     }
-    assert Checkpoint.model_validate(json.loads(checkpoint.model_dump_json())) == checkpoint
+    with claim(Path("old"), resume=True) as run:
+        write_model(Path("old/checkpoints/state.json"), checkpoint, context=run.policies)
+        assert run.checkpoint() == checkpoint

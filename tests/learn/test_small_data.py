@@ -46,7 +46,6 @@ def test_nearest_examples_are_measured_and_travel_with_the_run():
     assert all(load("moved").apply(messages[-1:]) == messages for messages in sent[10:])
     train = {task["input"] for task in read_lines("moved/tasks.jsonl") if task["split"] == "train"}
     assert {message["content"] for messages in sent[10:] for message in messages[:-1:2]} <= train
-    assert "no export can carry" in CliRunner().invoke(app, ["export", "moved"]).stderr
 
 
 def test_a_train_task_is_shown_neither_itself_nor_its_duplicate():

@@ -11,7 +11,6 @@ import pytest
 
 from tests.cli.conftest import cli  # noqa: F401
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.gz"))
 QUEUES = {
     "billing": "Q-HERON",
     "freight": "Q-OTTER",
@@ -22,8 +21,8 @@ QUEUES = {
 }
 
 
-def restore(archive, folder, models_url):
-    with tarfile.open(archive) as tar:
+def restore(release, folder, models_url):
+    with tarfile.open(Path(__file__).with_name(f"{release}.tar.gz")) as tar:
         tar.extractall(folder, filter="data")
     for file in [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".safetensors"]:
         text = file.read_text(encoding="utf-8").replace("@HERE@", str(folder)).replace("@MODELS@", models_url)
@@ -41,13 +40,24 @@ def ticket_desk(body):
     if body["model"] == "reflector":
         rules = [f"Tickets of the {desk} desk go to {queue}." for desk, queue in QUEUES.items()]
         return json.dumps({"edits": [{"op": "add", "text": rule} for rule in rules[1:]]})
+    if body["model"] == "judge":
+        return json.dumps({"score": int("Q-NONE" not in last)})
     desk = re.search(r"from the (\w+) desk", last)[1]
-    return QUEUES[desk] if desk == "billing" or f"{desk} desk go to" in first else "Q-NONE"
+    return (
+        QUEUES[desk]
+        if desk == "billing" or body["model"] == "teacher" or f"{desk} desk go to" in first
+        else "Q-NONE"
+    )
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.removesuffix(".tar.gz"))
-def models(request, tmp_path, model_server):
+@pytest.fixture
+def release():
+    return "format-1"
+
+
+@pytest.fixture
+def models(release, tmp_path, model_server):
     """The model server that the restored configs point to."""
     server = model_server(ticket_desk)
-    restore(request.param, tmp_path.resolve(), server.url)
+    restore(release, tmp_path.resolve(), server.url)
     return server

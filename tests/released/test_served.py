@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -30,6 +31,7 @@ def serving(*args):
 
 def post(url, body):
     request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request.add_header("Authorization", f"Bearer {Path('served/serve.token').read_text().strip()}")
     with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
         return json.load(response)
 
@@ -72,7 +74,9 @@ def test_it_serves_steps_and_rolls_back(models, cli, monkeypatch):
         assert after["waiting_samples"] == 0
         assert after["usage"]["calls"] == released["usage"]["calls"] + len(models.bodies)
 
-        if step["version"] != released["version"]:  # what a step keeps is the learner's choice
+        if after["candidate"]:  # what a step keeps is the learner's choice
+            assert exported() == messages
+            cli("approve", "--url", url)
             assert exported() != messages
             cli("rollback", "--url", url)
         assert status()["version"] == released["version"]

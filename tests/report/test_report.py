@@ -105,6 +105,7 @@ def test_a_replaced_wording_gives_up_its_evidence():
     revision = {"op": "revise", "step": 2, "text": "New words."}
     rewrite("run/edits.jsonl", lambda edits: [*edits, edits[-1] | revision])
     assert "made at step 1" in page_on("run")["learned"]  # as after a rollback
+    Path("run/agent.json").unlink()  # as in a run of the first release, whose playbook.json is its agent
     Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "New words."))
     in_force, earlier = page_on("run")["learned"].split("Other kept edits")
     assert "revised at step 2 95% interval" in in_force
@@ -133,6 +134,7 @@ def test_edits_that_format_1_tried_together_share_the_credit_and_the_blame():
 
 def test_a_playbook_changed_afterwards_gets_no_credit():
     small_run()
+    Path("run/agent.json").unlink()  # as in a run of the first release, whose playbook.json is its agent
     Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "Mine."))
     page = page_on("run")
     assert "was changed after the run" in page["verdict"]

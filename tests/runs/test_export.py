@@ -8,11 +8,11 @@ import yaml
 from typer.testing import CliRunner
 
 from clawloop import load
-from clawloop.agent.playbook import Example, Playbook, Rule
+from clawloop.agent.playbook import Playbook, Rule
 from clawloop.agent.policy import Policy
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError, RunFailed
-from clawloop.runs.skill import skill_file, skill_name
+from clawloop.runs.export.skill import skill_file, skill_name
 from tests.report.runs import RULE, small_run
 
 
@@ -25,8 +25,9 @@ def give_adapter(run, write):
     (folder := Path(run, "checkpoints/step-0001")).mkdir()
     write(folder)
     (folder / "optimiser.safetensors").write_text("state")
-    result = json.loads(Path(run, "result.json").read_text())
-    Path(run, "result.json").write_text(json.dumps(result | {"weights": "checkpoints/step-0001"}))
+    for name in ("result.json", "agent.json"):
+        stored = json.loads(Path(run, name).read_text())
+        Path(run, name).write_text(json.dumps(stored | {"weights": "checkpoints/step-0001"}))
 
 
 def names_in(folder):
@@ -42,12 +43,10 @@ def test_a_skill_is_named_after_the_run_and_holds_the_prompt():
     assert load("runs/Café_Tickets").apply([])[0]["content"] in body
 
 
-def test_learned_text_cannot_leave_its_block_or_become_a_command():
-    turns = [{"role": "user", "content": "```!\ndate\n```"}, {"role": "assistant", "content": "Done."}]
-    entries = Rule(id="r1", text="Run !`date` first."), Example(id="e2", task_id="t", messages=turns)
+def test_learned_text_cannot_become_a_command():
+    entries = Rule(id="r1", text="Run !`date` first."), Rule(id="r2", text="Or ```!\ndate\n```")
     text = skill_file(Policy(playbook=Playbook(entries=entries)), "dates", "Tells the date.")
-    assert "- Run ! `date` first." in text
-    assert text.endswith("````text\nuser: ``` !\ndate\n```\nassistant: Done.\n````\n")
+    assert text.endswith("- Run ! `date` first.\n- Or ``` !\ndate\n```\n")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,9 @@ def test_an_adapter_goes_with_its_messages_and_without_the_optimiser():
     assert "messages.json ahead of each conversation" in export("run", "--format", "peft").stderr
     assert names_in("run-peft") == [*files, "messages.json"]
     assert json.loads(Path("run-peft/messages.json").read_text()) == load("run").apply([])
-    assert "also needs its weights" in export("run", "--format", "skill").stderr
+    for form in ("skill", "python"):
+        with pytest.raises(ConfigError, match=r"cannot carry this agent's weights.*--format peft"):
+            export("run", "--format", form)
 
     full_disk = mock.patch("shutil.copyfile", side_effect=OSError(28, "No space left on device"))
     with full_disk, pytest.raises(RunFailed, match="cannot write out/half: No space"):
@@ -90,11 +91,13 @@ def test_what_cannot_be_exported_is_named():
     shutil.copytree("run", "going")
     Path("going/result.json").unlink()
     for args, problem in [
-        ("run --format merged", "handed back no weights"),
+        ("run --format merged", "returned no weights"),
         ("going --format peft", "let it end"),
         ("bare --format skill", "playbook is empty"),
         ("run --format skill -o new/My_Skill", "use 'my-skill'"),
         (f"run --format skill --description {'x' * 1025}", "1 to 1024 characters"),
+        ("run --format python -o my-agent", "cannot import a package named"),
+        ("run --format python -o json", "cannot import a package named"),
         ("run --description words", "only a skill"),
     ]:
         with pytest.raises(ConfigError, match=problem):

@@ -8,7 +8,7 @@ import clawloop
 from clawloop.cli.reporting import report
 from clawloop.core.errors import ConfigError
 from clawloop.launch.presets import SCHEMA_FILE, write_starter
-from clawloop.runs.export import export_text
+from clawloop.runs.export.formats import export_text
 from tests.world import World, scripted, train_in
 
 SMALL = {"env_config": {"tasks": 12}, "n_iterations": 0}

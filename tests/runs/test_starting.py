@@ -1,12 +1,21 @@
+import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import clawloop
 from clawloop.agent.playbook import Example, Playbook
+from clawloop.agent.pool import nearest_examples
 from clawloop.config.train import PlaybookConfig
+from clawloop.runs.directory import RunDir
 from clawloop.runs.starting import starting_playbook
-from tests.world import World, train_in
+from clawloop.runs.stored import write_model
+from tests.commands import write_config
+from tests.learn.test_small_data import NEAREST, tickets
+from tests.report.runs import RULE, small_run
+from tests.serve.live import LiveServer, config_for, user
+from tests.world import World, scripted, train_in, world_config
 
 
 def start_from(path, **settings):
@@ -67,8 +76,82 @@ def test_a_start_that_cannot_be_used_is_refused_and_leaves_nothing(name, text, p
     assert not Path("run").exists()
 
 
-def test_an_inherited_example_that_is_now_held_out_is_pointed_out():
+def test_an_inherited_example_is_never_a_test_task():
     examples = [Example(id=f"e{n}", task_id=f"t{n}", messages=[]) for n in range(3)]
-    Path("old.json").write_text(Playbook(entries=tuple(examples)).model_dump_json())
-    start_from("old.json", events=(events := []), env_config={"tasks": 4})
-    assert any("held-out tasks as examples" in str(event) for event in events)
+    write_model(Path("old.json"), Playbook(entries=tuple(examples)))
+    start_from("old.json", env_config={"tasks": 5})
+    assert {task.id for task in RunDir(Path("run")).tasks("train")} == {"t0", "t1", "t2"}
+
+
+def test_the_baseline_is_the_earlier_agent_whole():
+    first = tickets(system_prompt="Name the queue.", **NEAREST)
+    for name, playbook in [("plain", {}), ("same", NEAREST["playbook"])]:
+        second = tickets(
+            sent := [], output_dir=name, n_iterations=0, playbook=playbook | {"start_from": "run"}
+        )
+        assert (second.baseline.reward, second.gain.mean) == (first.final.reward, 0) == (1, 0)
+        assert {messages[0]["content"] for messages in sent} == {"Name the queue."}
+        assert clawloop.load(name) == clawloop.load("run")
+    shutil.rmtree("run")
+    assert clawloop.load("plain").nearest.k == 2
+
+
+def test_new_rows_join_the_inherited_examples():
+    def row(id, question, answer):
+        return [clawloop.Task(id, question, answer)]
+
+    old = nearest_examples([row("1", "A", "old"), row("2", "B", "kept")], 1)
+    new = nearest_examples([row("3", "A", "new")], 2, inherited=old)
+    assert [each.messages[-1]["content"] for each in new.examples] == ["kept", "new"]
+    assert len({each.cluster for each in new.examples}) == new.k == 2
+
+
+def test_a_later_run_tests_on_nothing_that_an_earlier_one_learned_from():
+    def splits_of(name, start, tasks, seed):
+        settings = {"env_config": {"tasks": tasks}, "seed": seed, "playbook": {"start_from": start}}
+        train_in(World().respond, output_dir=name, n_iterations=0, **settings)
+        return {task.id: task.split for task in RunDir(Path(name)).tasks()}
+
+    first, second = splits_of("a", None, 40, 0), splits_of("b", "a", 60, 1)
+    assert first.items() < second.items()
+    assert Counter(second.values()) == {"train": 30, "val": 15, "test": 15}
+    assert splits_of("c", "b", 40, 2) == first
+    with pytest.raises(ValueError, match="has learned from 30 tasks that this run would test on"):
+        start_from("a", output_dir="d", env_config={"tasks": 40}, splits={"folds": 2})
+
+
+def test_a_server_sends_the_measured_prompt_and_examples(model_server):
+    tickets(system_prompt="Name the queue.", **NEAREST)
+    upstream = model_server(lambda body: "Hi")
+    for _ in ("first start", "restart"):
+        server = LiveServer(config_for(upstream, playbook={"start_from": "run"}))
+        server.say("My parcel")
+        server.stop()
+        assert upstream.bodies[-1]["messages"] == clawloop.load("run").apply([user("My parcel")])
+        assert clawloop.load("live") == clawloop.load("run")
+
+
+def test_the_agent_stays_as_it_was_measured_when_its_files_are_edited():
+    small_run(system_prompt="Measured.")
+    measured, config, copy = clawloop.load("run"), Path("run/config.yaml"), Path("run/playbook.json")
+    config.write_text(config.read_text().replace("Measured.", "Edited."))
+    assert clawloop.load("run") == measured
+    with pytest.raises(ValueError, match="system_prompt: changing it"):
+        small_run(system_prompt="Edited.", resume=True)
+    copy.write_text(copy.read_text().replace(RULE, "Mine."))
+    with pytest.raises(ValueError, match="not the playbook that was measured; move it"):
+        clawloop.load("run")
+    copy.rename("mine.json")
+    assert clawloop.load("run") == measured
+
+
+def test_a_prompt_from_the_environment_is_not_stored_and_must_be_the_measured_one(monkeypatch):
+    monkeypatch.setenv("PROMPT", "Say xyzzy.")
+    config = write_config(world_config(system_prompt="${oc.env:PROMPT}", n_iterations=0))
+    with scripted(World().respond):
+        clawloop.train(clawloop.load_config(config), on_event=lambda event: None)
+    assert [file for file in Path("run").rglob("*.*") if "xyzzy" in file.read_text()] == []
+    assert clawloop.load("run").system_prompt == "Say xyzzy."
+    monkeypatch.setenv("PROMPT", "Another.")
+    with pytest.raises(ValueError, match=r"system_prompt: .* has another value"):
+        clawloop.load("run")

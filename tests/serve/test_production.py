@@ -192,7 +192,7 @@ def test_a_learned_version_waits_across_a_restart_and_is_not_learned_again_once_
 def test_a_crash_in_mid_step_approves_nothing(serve):
     serve().stop()
     state = json.loads(Path("live/checkpoints/state.json").read_text())
-    state["playbook"]["entries"] = [{"kind": "rule", "id": "r1", "text": RULE}]
+    state["policy"]["playbook"]["entries"] = [{"kind": "rule", "id": "r1", "text": RULE}]
     Path("live/checkpoints/state.json").write_text(json.dumps(state))
     status = serve().status()
     assert (status["version"], status["candidate"]["version"], in_force()) == (0, 1, [])

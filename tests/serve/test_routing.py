@@ -6,13 +6,15 @@ import pytest
 from aiohttp import web
 
 import clawloop
+from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer
+from clawloop.runs.writer import claim
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config
-from tests.serve.live import RULE, LiveServer, config_for, sent_to, user
+from tests.serve.live import RULE, LiveServer, config_for, user
 from tests.world import train_in
 
-ROUTER = Router(task_model="m", teacher_model="big", threshold=0.5, scorer=Scorer(words={"hard": (1, 1)}))
+ROUTER = Router(task_model="m", teacher_model="big", threshold=0.5, scorer=Scorer(words={"hard": (1.0, 1.0)}))
 
 
 @pytest.fixture
@@ -23,7 +25,8 @@ def teacher(model_server):
 @pytest.fixture
 def start(upstream, teacher):
     train_in(lambda body: "No.", n_iterations=0, splits={"val": 1, "test": 1})
-    Path("run/router.json").write_text(ROUTER.model_dump_json())
+    with claim(Path("run"), resume=True) as run:
+        run.ship(Policy(router=ROUTER))
     servers = []
 
     def start(client=(), **settings):
@@ -38,7 +41,8 @@ def start(upstream, teacher):
         return servers[-1]
 
     yield start
-    servers[-1].stop()
+    for server in servers:
+        server.stop()
 
 
 @pytest.mark.slow
@@ -85,11 +89,9 @@ def test_live_learning_keeps_the_router_and_leaves_the_teachers_turns_alone(star
     assert clawloop.load("live").model_for([user("hard")]) == "big"
 
 
-def test_with_no_teacher_the_router_is_off_and_the_server_says_so(start, upstream):
-    server = start(client=None)
-    server.say("A hard one")
-    assert len(sent_to(upstream, "m")) == 1
-    assert "the router is off" in str(server.events)
+def test_a_routed_agent_is_not_served_without_its_teacher(start):
+    with pytest.raises(ValueError, match=r"llm_clients\.teacher: the agent of .* measured with big"):
+        start(client=None)
 
 
 def test_with_no_router_the_teacher_needs_no_key(upstream):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 
 import pytest
 
@@ -54,7 +55,7 @@ def test_replacements_reach_a_request_that_is_not_translated(serve, upstream, ap
             id="t2", old="name", new="code", place=Place(name="it", tool="weather", parameter="city")
         ),
     )
-    start = write_config(Playbook(entries=entries).model_dump(), "playbook.json")
+    start = write_config(asdict(Playbook(entries=entries)), "playbook.json")
     upstream.respond = getattr(stand_ins, api)
     server, tool = serve(task={"api": api}, playbook={"start_from": start}), {"name": "weather"}
     body = {

@@ -57,7 +57,8 @@ class Edit(BaseModel):
         if self.messages and self.task_id:
             return Example(id=id, task_id=self.task_id, messages=self.messages)
         if self.op == "replace":
-            fields = self.model_dump(include={"old", "new", "place", "lines", "is_unique"}, exclude_none=True)
+            names = ("old", "new", "place", "lines", "is_unique")
+            fields = {name: value for name, value in self if name in names and value is not None}
             return Replacement(id=id, **fields)
         return None if self.op == "remove" else Rule(id=id, text=self.text, place=self.place)
 

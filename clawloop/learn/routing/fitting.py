@@ -40,7 +40,9 @@ def fit_scorer(texts: Sequence[str], leads: Sequence[float]) -> Scorer:
     own, by_topic, (by_length,) = np.split(ridge.coef_, [len(vocabulary), -1])
     weights = own + by_topic @ topics  # a topic is a sum of words, so choosing needs no topics
     return Scorer(
-        bias=round(ridge.intercept_ - by_length * per_length * lengths.mean(), DIGITS),
-        length_weight=round(by_length * per_length, DIGITS),
-        words=dict(zip(vocabulary, np.c_[tfidf.idf_, weights].round(DIGITS).tolist(), strict=True)),
+        bias=float(round(ridge.intercept_ - by_length * per_length * lengths.mean(), DIGITS)),
+        length_weight=float(round(by_length * per_length, DIGITS)),
+        words=dict(
+            zip(vocabulary, map(tuple, np.c_[tfidf.idf_, weights].round(DIGITS).tolist()), strict=True)
+        ),
     )

@@ -60,10 +60,9 @@ class RouterLearner(Learner):
     async def prepare(self, experience: Experience) -> None:
         """Hold its part of the budget back. The tests alone size it, so a resumed run finds the same."""
         budget, checkpoint = experience.budget, self.state.checkpoint
-        self.state.run.set_router(None)
         tests = len(budget.baseline.played) if budget.baseline else 0
         tasks = len(experience.train) + len(experience.val)
-        student, teacher = map(experience.runner.typical_cost, (checkpoint.baseline, checkpoint.teacher))
+        student, teacher = map(experience.runner.typical_cost, (checkpoint.start.student, checkpoint.teacher))
         held = []
         for name, ours, theirs in zip(Cost._fields, student, teacher, strict=True):
             room = (getattr(self.config.budget, f"max_{name}") or 0) - tests * (2 * ours + theirs)
@@ -111,7 +110,6 @@ class RouterLearner(Learner):
             threshold=threshold,
             scorer=scorer,
         )
-        self.state.run.set_router(router)
         return replace(policy, router=router)
 
     def _in_order(self, experience: Experience) -> list[Task]:

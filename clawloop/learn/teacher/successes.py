@@ -19,7 +19,7 @@ async def call_teacher(experience: Experience, failed: Iterable[Task]) -> None:
         budget, jobs = experience.budget, [Job(task, experience.teacher) for task in failed]
         with suppress(BudgetExhausted):
             jobs = [*budget.affordable(jobs, BUDGET_SHARE)]
-            await experience.runner.rewards(jobs, trusted=budget.checkpoint.baseline)
+            await experience.runner.rewards(jobs, trusted=budget.checkpoint.start.student)
 
 
 def teacher_successes(experience: Experience, tasks: Iterable[Task]) -> Iterator[Episode]:

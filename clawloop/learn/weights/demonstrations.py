@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from clawloop.agent.agent import with_policy
 from clawloop.agent.examples import answered_chat
 from clawloop.agent.policy import Policy
 from clawloop.core.episode import Episode
@@ -38,5 +39,5 @@ def _chats(messages: list[Message]) -> Iterator[list[Message]]:
 
 
 def _exchange(chat: list[Message], tools: list[Tool] | None, policy: Policy, task_id: str) -> Exchange:
-    request = policy.apply_request(Request(chat[:-1], tools), task_id=task_id)
+    request = with_policy(Request(chat[:-1], tools), policy, task_id=task_id)
     return Exchange([*request.messages, chat[-1]], request.tools)

@@ -151,15 +151,15 @@ class WeightsLearner(Learner):
         """Saves nothing, so a run that is resumed for more iterations goes on as if it had not ended."""
         emit = self.state.emit
         self._retire_superseded()
-        if policy.weights is None:
-            emit(Notice("No step trained the weights, so there is no adapter."))
+        if policy.weights is None or policy.weights == (inherited := self.state.checkpoint.start.weights):
+            emit(Notice("No step trained the weights, so there is no new adapter."))
             return policy
         emit(PhaseStarted("Choosing the adapter"))
         best = self._memory.best or policy.weights
         with suppress(BudgetExhausted):
             if best != policy.weights and policy.weights not in self._memory.scored:
                 best, _ = await self._compare(experience, policy.weights)
-        base, tuned = replace(policy, weights=None), replace(policy, weights=best)
+        base, tuned = replace(policy, weights=inherited), replace(policy, weights=best)
         if await self._passes(experience, base, tuned):
             return tuned
         emit(Notice(f"No adapter is handed back; the checkpoints stay in the run's {CHECKPOINTS}/."))

@@ -56,7 +56,7 @@ async def warm_start(
         state.run.metrics.append(position | trained.metrics | asdict(experience.budget.ledger.usage))
         state.save()
         if source:
-            retire(state.run.path / source, keep_adapter=False)
+            retire(state.run.path / source, keep_adapter=source == state.checkpoint.start.weights)
         loss = f": loss {trained.metrics['loss']:.2f}" if "loss" in trained.metrics else ""
         state.emit(Notice(f"Warm start, part {number} of {len(parts)}{loss}"))
     if state.policy.weights:  # GRPO's gradients have another scale, so its optimiser starts afresh
@@ -84,7 +84,7 @@ def schedule(
 
 async def _demonstrations(experience: Experience, state: RunState, has_begun: bool) -> list[Demonstration]:
     """The same once training has begun, since the episodes are then only read from disk."""
-    policy = replace(state.policy, weights=None)
+    policy = replace(state.policy, weights=state.checkpoint.start.weights)
     known = {
         task.id: from_answer(task, policy) for task in experience.train if experience.answers_are_replies
     }

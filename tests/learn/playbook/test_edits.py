@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +8,7 @@ from hypothesis import strategies as st
 from clawloop.agent.playbook import Playbook, Rule
 from clawloop.learn.playbook.candidates import Candidate, playbook_with, prerequisites
 from clawloop.learn.playbook.edits import Edit, gist, problem_with, with_merges
+from clawloop.runs.stored import checked, to_json
 
 TWO = Playbook(entries=(Rule(id="r1", text="Round up."), Rule(id="r2", text="Use x + 1.")))
 
@@ -75,4 +79,4 @@ def test_no_run_of_edits_makes_a_twin(edits):
             playbook = playbook_with(playbook, [candidate(edit, playbook, f"r{number}")])
         assert len({entry.id for entry in playbook.entries}) == len(playbook.entries)
         assert len({tuple(gist(rule.text)) for rule in playbook.rules}) == len(playbook.rules)
-    assert Playbook.model_validate_json(playbook.model_dump_json()) == playbook
+    assert checked(json.loads(to_json(playbook)), Playbook, Path()) == playbook

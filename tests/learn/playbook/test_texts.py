@@ -18,7 +18,7 @@ from clawloop.learn.playbook.edits import edits_between
 from clawloop.learn.playbook.parsing import parse_edits
 from clawloop.learn.playbook.reflector import Briefing, build_prompt
 from clawloop.learn.playbook.texts import Texts, Unplaceable
-from clawloop.runs.changes import misfits
+from clawloop.runs.export.diff import misfits
 from tests.world import train_in
 
 WRONG, RIGHT = "Refunds always go to billing.", "Refunds go to returns."

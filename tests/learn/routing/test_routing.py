@@ -161,11 +161,12 @@ def test_too_few_tasks_are_named_with_the_remedy():
 
 def test_a_lost_or_damaged_router_is_named():
     run(Models())
-    Path("run/router.json").write_text('{"threshold": "sometimes"}')
-    with pytest.raises(ValueError, match=r"router\.json"):
+    (file,) = Path("run/checkpoints").glob("router-*.json")
+    file.write_text('{"threshold": "sometimes"}')
+    with pytest.raises(ValueError, match=r"router-\w+\.json"):
         clawloop.load("run")
-    Path("run/router.json").unlink()
-    with pytest.raises(ValueError, match=r"router\.json: no such file"):
+    file.unlink()
+    with pytest.raises(ValueError, match=r"router-\w+\.json: no such file"):
         clawloop.load("run")
 
 

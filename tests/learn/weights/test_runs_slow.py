@@ -146,3 +146,17 @@ FastSampler.add = counted("sampled", FastSampler.add)
 replica.logprobs = counted("trained", replica.logprobs)
 main()
 """
+
+
+def test_a_run_starts_from_another_with_its_weights_and_needs_it_no_more(config, unbroken):
+    shutil.copytree(unbroken.run_dir, "first")
+    same = train(config, "same", n_iterations=0, playbook={"start_from": "first"})
+    assert (same.baseline.reward, same.gain.mean) == (unbroken.final.reward, 0)
+    more = train(config, "more", n_iterations=2, playbook={"start_from": "first"})
+    assert more.baseline.reward == unbroken.final.reward
+    shutil.rmtree("first")
+    assert clawloop.evaluate("same").reward == unbroken.final.reward
+    assert Path(clawloop.load("more").weights, "adapter_model.safetensors").is_file()
+    hosted = {"mode": "harness_learning", "llm_clients": {"task": {"model": "other"}}}
+    with pytest.raises(ValueError, match=r"has weights for .* or start from its rules alone"):
+        train(config, "hosted", playbook={"start_from": "same"}, **hosted)

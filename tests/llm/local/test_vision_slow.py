@@ -193,7 +193,7 @@ def test_a_run_stores_each_image_once_and_reads_its_turns_back(encoded):
     assert train(config).episodes.errors == 0
     assert len(encoded) == len([*Path("run/images").iterdir()]) == 2
     assert "base64" not in Path("run/episodes.jsonl").read_text()
-    policy, tasks = RunDir(Path("run")).checkpoint().baseline, RunDir(Path("run")).tasks("train")
+    policy, tasks = RunDir(Path("run")).checkpoint().start, RunDir(Path("run")).tasks("train")
     with claim(Path("run"), resume=True) as run:
         keys = [episode_key(policy.version, task.id, 0, 0) for task in tasks]
         (episode,) = (run.episodes[key] for key in keys if key in run.episodes)

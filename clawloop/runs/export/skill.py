@@ -6,10 +6,8 @@ import unicodedata
 
 import yaml
 
-from clawloop.agent.playbook import Example
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
-from clawloop.core.messages import render
 
 MAX_NAME = 64
 MAX_DESCRIPTION = 1024
@@ -40,14 +38,7 @@ def skill_file(policy: Policy, name: str, description: str | None) -> str:
     head = yaml.safe_dump(
         {"name": name, "description": description}, sort_keys=False, allow_unicode=True, width=2**30
     )
-    examples = [_fenced(example) for example in policy.playbook.examples]
-    sections = [
-        f"# {name}",
-        policy.own_prompt,
-        policy.playbook.text,
-        "## Examples" if examples else "",
-        *examples,
-    ]
+    sections = [f"# {name}", policy.own_prompt, policy.playbook.text]
     body = "\n\n".join(filter(None, sections))
     return f"---\n{head}---\n\n{_RUN_ON_LOAD.sub(' ', body)}\n"
 
@@ -57,10 +48,4 @@ def _default_description(policy: Policy, name: str) -> str:
     use = (
         f"Use it when the job is this: {role}" if role else f"Use it for {name.removesuffix('-skill')} tasks."
     )
-    return f"Rules and examples learned from practice. {use}"
-
-
-def _fenced(example: Example) -> str:
-    text = "\n".join(map(render, example.messages))
-    fence = "`" * (max(map(len, re.findall("`+", text + " ``"))) + 1)
-    return f"{fence}text\n{text}\n{fence}"
+    return f"Rules learned from practice. {use}"

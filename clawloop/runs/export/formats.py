@@ -1,24 +1,27 @@
-"""What a run learned, in forms that work without clawloop."""
+"""Writing each format. An export appears whole or not at all, and replaces nothing."""
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
 
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError, require_extra
 from clawloop.core.files import writing
-from clawloop.core.messages import render, text_of
+from clawloop.core.messages import text_of
 from clawloop.runs.directory import RunDir
-from clawloop.runs.skill import skill_file, skill_name
-
-Format = Literal["prompt", "messages", "diff", "skill", "peft", "merged"]
+from clawloop.runs.export.carrying import Format, export_command, left_out
+from clawloop.runs.export.package import check_package_name, write_package
+from clawloop.runs.export.skill import skill_file, skill_name
 
 MESSAGES_FILE = "messages.json"
+PACKAGE = "agent"
+"""Beside weights, the Python package that makes the requests that they were measured with."""
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -28,15 +31,14 @@ def as_messages(policy: Policy) -> str:
 
 
 def as_prompt(policy: Policy) -> str:
-    """One text, for tools that take only a system prompt. Examples in this form were not measured."""
-    sections = [text_of(message) for message in policy.apply([]) if message["role"] == "system"]
-    sections += [
-        "\n".join(["Example:", *map(render, example.messages)]) for example in policy.playbook.examples
-    ]
-    return "\n\n".join(sections)
+    return "\n\n".join(map(text_of, policy.apply([])))
 
 
 def default_folder(run: RunDir, form: Format) -> Path:
+    if form == "python":
+        return Path(
+            re.sub(r"^(?=\d)", "run_", skill_name(run.path.resolve().name, "-agent").replace("-", "_"))
+        )
     return Path(skill_name(run.path.resolve().name, suffix=f"-{form}"))
 
 
@@ -45,13 +47,15 @@ def export_text(text: str, file: Path) -> None:
         _write(draft, f"{text}\n")
 
 
-def export_skill(run: RunDir, folder: Path, description: str | None) -> None:
-    policy = run.policy()
+def export_package(run: RunDir, policy: Policy, folder: Path) -> None:
+    check_package_name(folder.name)
+    with _new(folder) as draft:
+        write_package(policy, run.settings().request, draft)
+
+
+def export_skill(run: RunDir, policy: Policy, folder: Path, description: str | None) -> None:
     if not policy.playbook.entries:
-        nearest = "; a skill cannot carry its nearest examples, so use clawloop.load or serve" * bool(
-            policy.nearest
-        )
-        raise ConfigError(f"{run.path}: its playbook is empty, so there is no skill to export{nearest}")
+        raise ConfigError(f"{run.path}: its playbook is empty, so there is no skill to export")
     _refuse_taken(folder)
     text = skill_file(policy, folder.name, description)
     with _new(folder) as draft:
@@ -59,39 +63,51 @@ def export_skill(run: RunDir, folder: Path, description: str | None) -> None:
         _write(draft / "SKILL.md", text)
 
 
-def export_adapter(run: RunDir, folder: Path) -> None:
+def export_adapter(run: RunDir, policy: Policy, folder: Path) -> None:
     """Without the optimiser's state, and with the messages that the weights were measured with."""
-    adapter = _adapter_of(run)
+    adapter = _adapter_of(run, policy)
     with _new(folder) as draft:
         draft.mkdir()
         for name in _ADAPTER_FILES:
             shutil.copyfile(adapter / name, draft / name)
-        _write(draft / MESSAGES_FILE, as_messages(run.policy()))
+        _write_requests(run, policy, draft)
 
 
-def export_merged(run: RunDir, folder: Path) -> None:
-    adapter = _adapter_of(run)
+def export_merged(run: RunDir, policy: Policy, folder: Path) -> None:
+    adapter = _adapter_of(run, policy)
     require_extra("local", "--format merged", "torch", "transformers")
     with _new(folder) as draft:
         from clawloop.llm.local.merge import save_merged
 
         save_merged(run.settings().model, adapter, draft)
-        _write(draft / MESSAGES_FILE, as_messages(run.policy()))
+        _write_requests(run, policy, draft)
 
 
-def _adapter_of(run: RunDir) -> Path:
-    result = run.result()
-    if result is None or (result.weights is None and result.status in ("failed", "interrupted")):
+def has_fixed_messages(policy: Policy) -> bool:
+    return not left_out(replace(policy, weights=None), "messages")
+
+
+def _write_requests(run: RunDir, policy: Policy, folder: Path) -> None:
+    if has_fixed_messages(policy):
+        _write(folder / MESSAGES_FILE, as_messages(policy))
+    else:
+        write_package(policy, run.settings().request, folder / PACKAGE)
+
+
+def _adapter_of(run: RunDir, policy: Policy) -> Path:
+    if (result := run.result()) is None or (
+        not result.weights and result.status in ("failed", "interrupted")
+    ):
         raise ConfigError(f"{run.path}: an adapter is chosen when a run ends; let it end, or use --resume")
-    if result.weights is None:
+    if policy.weights is None:
         raise ConfigError(
-            f"{run.path}: it handed back no weights, which takes mode weight or full and an adapter that "
-            "beats the base model; for a playbook, use --format messages or skill"
+            f"{run.path}: it returned no weights, which takes mode weight or full and an adapter that "
+            f"beats the base model; use `{export_command(policy, run.path)}`"
         )
     for name in _ADAPTER_FILES:
-        if not (file := run.path / result.weights / name).is_file():
+        if not (file := run.path / policy.weights / name).is_file():
             raise ConfigError(f"{file}: no such file; restore the run's checkpoints")
-    return run.path / result.weights
+    return run.path / policy.weights
 
 
 @contextmanager

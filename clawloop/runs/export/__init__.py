@@ -1,0 +1,1 @@
+"""What a run learned, in forms that work without clawloop."""

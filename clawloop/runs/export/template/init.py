@@ -1,0 +1,49 @@
+"""A learned agent. It needs only the standard library, and Python 3.10 or later.
+
+    from this_package import SETTINGS, apply_request
+
+    client.chat.completions.create(**apply_request({**SETTINGS, "messages": messages}))
+
+`SETTINGS` has the model and the sampling settings that the agent was measured with.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from clawloop.agent.nearest import KnownAnswer, NearestExamples
+from clawloop.agent.playbook import Example, Place, Playbook, Replacement, Rule
+from clawloop.agent.policy import Policy
+from clawloop.agent.router import Router, Scorer
+
+__all__ = ["SETTINGS", "apply", "apply_request", "apply_tools", "model_for", "policy"]
+
+
+def _playbook(data: dict[str, Any]) -> Playbook:
+    kinds: dict[str, Any] = {"rule": Rule, "replacement": Replacement, "example": Example}
+    for entry in data["entries"]:
+        if place := entry.get("place"):
+            entry["place"] = Place(**place | {"marks": tuple(place["marks"])})
+    return Playbook(entries=tuple(kinds[entry["kind"]](**entry) for entry in data["entries"]))
+
+
+def _policy(data: dict[str, Any]) -> Policy:
+    data["playbook"] = _playbook(data["playbook"])
+    if nearest := data["nearest"]:
+        examples = tuple(KnownAnswer(**each) for each in nearest["examples"])
+        data["nearest"] = NearestExamples(k=nearest["k"], examples=examples)
+    if router := data["router"]:
+        parts = {
+            "teacher_playbook": _playbook(router["teacher_playbook"]),
+            "scorer": Scorer(**router["scorer"]),
+        }
+        data["router"] = Router(**router | parts)
+    return Policy(**data)
+
+
+_stored = json.loads(Path(__file__).with_name("agent.json").read_bytes())
+
+SETTINGS: dict[str, Any] = _stored["settings"]
+policy = _policy(_stored["policy"])
+apply, apply_request = policy.apply, policy.apply_request
+apply_tools, model_for = policy.apply_tools, policy.model_for
