@@ -79,7 +79,8 @@ def summarise_run(result: Result) -> str:
         "Warning": not result.dry_run and result.judge_agreement and result.judge_agreement.warning,
         "Measured": _how_measured(result),
         **_context(result.baseline),
-        "Grader": result.grader_hint,
+        "Grader": result.grader,
+        "Hint": result.grader_hint,
         "Examples": result.nearest_examples
         and f"the {result.nearest_examples} nearest train tasks, with each request",
         "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {iterations}",
@@ -142,7 +143,8 @@ def summarise_evaluation(evaluation: Evaluation) -> str:
     rows = {
         "Reward": score,
         **_context(evaluation),
-        "Grader": evaluation.grader_hint,
+        "Grader": evaluation.grader,
+        "Hint": evaluation.grader_hint,
         "Reused": evaluation.reused and counted(evaluation.reused, "saved episode"),
         "Cost": format_cost(evaluation.usage),
     }
@@ -196,6 +198,8 @@ def _how_measured(result: Result) -> str | None:
 
 def _gain(result: Result) -> str | None:
     if (gain := result.gain) is None:
+        if result.judge_agreement and result.judge_agreement.warning and not result.dry_run:
+            return "none is claimed: the judge was not shown to agree with the users better than chance"
         was_skipped = result.baseline is None and result.status in ("completed", "budget_exhausted")
         return "not measured: splits.test is 0" if was_skipped and not result.partial else None
     if result.folds and gain.low == gain.high == 0:

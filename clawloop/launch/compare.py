@@ -24,13 +24,14 @@ from clawloop.launch.evaluate import (
 )
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
+from clawloop.launch.resume import stored_setup
 from clawloop.learn.difference import check_drop, error_note, flips, side_of, verdict_on
 from clawloop.llm.ledger import Ledger
 from clawloop.report import check_page_path
 from clawloop.report.pair import SideData, grading_notes, write_pair
 from clawloop.runs.comparison import Comparison
 from clawloop.runs.evaluation import SavedEvaluation, is_evaluation
-from clawloop.runs.result import Evaluation
+from clawloop.runs.result import Agreement, Evaluation
 
 FEWEST_CHECKED = 5
 """A check on fewer tasks, or on under half of those that were chosen, says nothing of the agent."""
@@ -262,6 +263,12 @@ def _conclude(
     comparison.verdict, comparison.flipped = verdict_on(a, b), flips(a, b)
     comparison.notes += filter(None, [error_note("A", a, b), error_note("B", b, a), *grading_notes(*played)])
     comparison.notes += filter(None, [*map(_judge_note, sides), _nearest_note(sides)])
+    if any(agreement and agreement.warning for agreement in map(_agreement, sides)):
+        comparison.verdict = "unclear"
+        if max_drop is not None:
+            raise RunFailed(
+                "no gain to check: the judge was not shown to agree with users better than chance"
+            )
     if max_drop is not None:
         comparison.check = check = check_drop(a, b, max_drop)
         if not check.passed:
@@ -273,9 +280,17 @@ def _conclude(
                 comparison.message += f"; that counts {counted(errors, 'errored episode')} against B"
 
 
+def _agreement(side: LoadedSide) -> Agreement | None:
+    """Return how well the side's judge agreed with users in its run, unless an override names another."""
+    agent = side.agent
+    if not (isinstance(agent, LoadedAgent) and agent.run and (result := agent.run.result())):
+        return None
+    judges = [each.clients().get("judge") for each in (agent.setup, stored_setup(agent.run.path))]
+    return result.judge_agreement if len({judge and judge.model for judge in judges}) == 1 else None
+
+
 def _judge_note(side: LoadedSide) -> str | None:
-    run = side.agent.run if isinstance(side.agent, LoadedAgent) else None
-    if not (run and (result := run.result()) and (agreement := result.judge_agreement)):
+    if not (agreement := _agreement(side)):
         return None
     warning = f" Warning: {agreement.warning}." if agreement.warning else ""
     return f"The judge of {side.letter}'s run {agreement}.{warning}"

@@ -16,6 +16,7 @@ from clawloop.grading.config import GRADERS_VERSION
 from clawloop.launch.dry_run import uses_mocks
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
+from clawloop.launch.program import watching_program
 from clawloop.launch.validation import Setup
 from clawloop.learn.difference import reward_range, with_errors_as
 from clawloop.learn.measure import Measurement, measure
@@ -65,10 +66,11 @@ async def evaluate_into(
     setup = agent.setup
     if output:
         check_output(output)
-    evaluation.dry_run, measured = uses_mocks(setup), None
+    evaluation.dry_run, evaluation.grader, measured = uses_mocks(setup), setup.grader, None
     with recording_stops(evaluation):
         async with Invocation(setup.config, emit) as invocation:
             invocation.ledger = ledger or invocation.ledger
+            program = await invocation.enter_async_context(watching_program(setup, output))
             tasks = agent.all_tasks((engine := await open_engine(agent, invocation)).tasks)
             if isinstance(selection, str):
                 tasks = agent.select(tasks, selection)
@@ -81,7 +83,7 @@ async def evaluate_into(
                 why = f", since {agent.why_no_test}" if agent.why_no_test else ""
                 raise ConfigError(f"--split: there are no {evaluation.split} tasks{why}; {ON_NEW_TASKS}")
             folder = output or Path(invocation.enter_context(TemporaryDirectory()))
-            measured = await _play(evaluation, agent, tasks, invocation, engine, folder)
+            measured = await _play(evaluation, agent, tasks, invocation, engine, folder, program.digest)
     if min_reward is not None and evaluation.status != "failed":
         _check_min_reward(evaluation, measured, min_reward)
 
@@ -112,10 +114,11 @@ async def _play(
     invocation: Invocation,
     engine: Engine,
     folder: Path,
+    program: str | None,
 ) -> Measurement | None:
     setup, policy, trials = agent.setup, agent.policy, agent.setup.needs.trials
     manifest = EvaluationManifest(
-        conditions=agent.conditions(tasks),
+        conditions=agent.conditions(tasks, program),
         trained_on=agent.trained_on(tasks),
         graders_version=GRADERS_VERSION,
     )
@@ -128,7 +131,7 @@ async def _play(
         saved = f" {folder} has {counted(evaluation.reused, 'episode')} already." if evaluation.reused else ""
         invocation.expect(calls)
         limit = default_budget_notice(setup.config, calls)
-        invocation.emit(Notice("\n".join(filter(None, [plan + saved, limit]))))
+        invocation.emit(Notice("\n".join(filter(None, [plan + saved, setup.grader_line, limit]))))
         invocation.emit(PhaseStarted("Evaluating", len(keys) - evaluation.reused))
         with saving(evaluation, folder, manifest, setup.config, tasks), recording_stops(evaluation):
             try:

@@ -22,6 +22,7 @@ from clawloop.core.messages import counted
 from clawloop.core.task import SPLITS, Split, Task
 from clawloop.grading.config import GRADERS_VERSION
 from clawloop.launch.dtypes import settle_dtypes
+from clawloop.launch.grader import settle_grader
 from clawloop.launch.resume import as_built, changed_keys, stored_setup
 from clawloop.launch.splitting import learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, load_config, set_up
@@ -48,7 +49,7 @@ class LoadedAgent:
             source = load_config(path, overrides)
         elif overrides:
             raise ConfigError("overrides: are for a path; set these keys on the TrainConfig itself")
-        setup = set_up(source)
+        setup = settle_grader(set_up(source))
         config = setup.config
         settle_dtypes(config, run.path if run else None)
         policy = (
@@ -120,7 +121,7 @@ class LoadedAgent:
     def trained_on(self, tasks: Sequence[Task]) -> list[str]:
         return learned_from(self._start, tasks)
 
-    def conditions(self, tasks: Iterable[Task]) -> dict[str, str]:
+    def conditions(self, tasks: Iterable[Task], program: str | None) -> dict[str, str]:
         """For each task, a hash of all that can change its episode. Paths, keys and budgets are no part."""
         setup, config = self.setup, self.setup.config
         clients = {
@@ -140,6 +141,7 @@ class LoadedAgent:
             fixed_settings(setup.env_config or config.env_config or {}),
             [source_of(function) for function in functions if function],
             GRADERS_VERSION,
+            *filter(None, [program]),
         )
         return {task.id: digest(shared, task_key(task), _as_stored(task.metadata)) for task in tasks}
 

@@ -11,6 +11,7 @@ from clawloop.config.tree import KeyPath, map_leaves
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.data.splits import Splits, by_split
+from clawloop.grading.auto import AUTO
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, check_draft, stored_draft
 from clawloop.runs.directory import CONFIG, FOLDS, TASKS, RunDir
@@ -71,6 +72,8 @@ def refuse_changes(run: RunWriter, setup: Setup) -> None:
 def latest_run_of(setup: Setup) -> Path:
     """For `--resume` with no output_dir: the newest run under runs/ that has this config."""
     unset = {f"llm_clients.{role}.dtype" for role, client in setup.clients().items() if not client.dtype}
+    if setup.grader == AUTO:  # it stands for whichever the run chose
+        unset |= {"env_config.grader", "llm_clients.judge"}
     for file in sorted(RUNS_FOLDER.glob(f"*/{CONFIG}"), key=lambda file: file.stat().st_mtime, reverse=True):
         try:
             keys = changed_keys(stored_setup(file.parent), setup)

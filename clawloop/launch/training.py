@@ -21,14 +21,16 @@ from clawloop.data.splits import Splits, clusters_of, target_sizes
 from clawloop.envs.stub import build_stub
 from clawloop.launch.dry_run import NOTICE, as_dry_run, uses_mocks
 from clawloop.launch.dtypes import settle_dtypes
+from clawloop.launch.grader import settle_grader
 from clawloop.launch.invocation import Invocation, recording_stops
+from clawloop.launch.program import watching_program
 from clawloop.launch.protecting import check_protect
 from clawloop.launch.regrade import regrade
 from clawloop.launch.resume import latest_run_of, refuse_changes, resumed_splits
 from clawloop.launch.splitting import folds_of, learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, fold_conflicts, set_up
 from clawloop.learn.advice import advice_for
-from clawloop.learn.agreement import measure_agreement
+from clawloop.learn.agreement import check_judge, withhold_unfounded_gain
 from clawloop.learn.budget import Budget
 from clawloop.learn.dollars import dollar_estimate
 from clawloop.learn.experience import Experience, logged_failures
@@ -71,6 +73,8 @@ async def train_into(
             refuse_if_served(path)
             run = invocation.claim(path, resume=resume)
             settle_dtypes(config, path if run.is_under_way else None)
+            setup = settle_grader(setup, path if run.is_under_way else None)
+            result.grader = setup.grader
             # What earlier invocations paid for is shown even if this one cannot begin, as on a full disk.
             result.episodes, result.usage = run.episodes.count, invocation.ledger.usage
             if run.is_under_way:
@@ -81,6 +85,9 @@ async def train_into(
                         result.edits = last.edits
                 refuse_changes(run, setup)
             if not dry_run:
+                await invocation.enter_async_context(
+                    watching_program(setup, path, is_resumed=run.is_under_way)
+                )
                 invocation.emit = await invocation.enter_async_context(tracking(config, path, result, emit))
                 invocation.enter_context(recording_stops(result))  # before the trackers get the result
             await invocation.open_clients(setup.clients())
@@ -105,7 +112,7 @@ async def train_into(
                 if (history := setup.needs.history) and history.judge_checks:
                     held_out = [*chain(*splits.values())] if folds else splits[result.split] or splits["val"]
                     judge = invocation.clients["judge"]
-                    result.judge_agreement = await measure_agreement(history, held_out, judge, config, state)
+                    await check_judge(history, held_out, judge, config, state, result)
                 if folds:
                     await cross_validate(plan, learners, experience, state, folds, result)
                 else:
@@ -136,7 +143,7 @@ def _begin(
         plan.check_budget()
         check_protect(config, chain(*splits.values()))
     text = f"{NOTICE}\n{plan}" if uses_mocks(setup) else str(plan)
-    text = "\n".join(filter(None, [text, dollar_estimate(plan)]))
+    text = "\n".join(filter(None, [text, setup.grader_line, dollar_estimate(plan)]))
     emit(Planned(text, dict(plan.sizes), plan.expected_calls))
 
     checkpoint = run.begin(config, chain(*splits.values()), start, nearest)
@@ -185,6 +192,7 @@ def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> 
     finally:
         result.episodes, result.usage = run.episodes.count, ledger.usage
         result.skipped_groups = runner.skipped_groups
+        withhold_unfounded_gain(result)
         try:
             run.write(RESULT, result)
         except RunFailed:

@@ -164,9 +164,12 @@ class Result(Stored):
     iterations: int = 0
     split: Literal["test", "val"] = "test"
     """What the scores are measured on. A sweep's trials are scored on val, and play no test task."""
+    grader: str | None = None
+    """What graded the replies, in an environment that takes a `grader`."""
     baseline: Score | None = None
     final: Score | None = None
     gain: Gain | None = None
+    """None also if `judge_agreement` has a warning: the judge was not shown to beat chance."""
     teacher: TeacherScore | None = None
     judge_agreement: Agreement | None = None
     """Where a judge stands in for users whose ratings were logged."""
@@ -213,6 +216,7 @@ class Evaluation(Score):
     message: str | None = None
     dry_run: bool = False
     split: str
+    grader: str | None = None
     usage: Usage = Usage()
     reused: int = 0
     """Episodes that the output folder had already. `usage` is without them."""
