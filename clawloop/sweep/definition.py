@@ -28,7 +28,8 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.core.hiding import without_passwords
 from clawloop.core.imports import make_importable
-from clawloop.launch.validation import Setup, check_draft
+from clawloop.launch.validation import Setup, check_draft, roles_of
+from clawloop.runs.migrations import STUDY_REVISION, upgrade_trial_config
 from clawloop.runs.result import Stored
 from clawloop.runs.writer import RUNS_FOLDER
 from clawloop.sweep.records import FORMAT, Params, describe_params
@@ -49,6 +50,8 @@ class Run(NamedTuple):
 
 class Definition(Stored):
     format: int = FORMAT
+    revision: int = 1
+    """Which defaults its documents were written for."""
     id: str
     """Tells this study's folders from those of an earlier one with its name."""
     name: str
@@ -106,7 +109,7 @@ class Definition(Stored):
         draft = Draft(document, Origin(folder, frozenset(self.overridden)))
         for key in sorted(params, key=lambda key: key.count(".")):
             _set(draft, key, map_strings(self._with_secrets(key, params[key]), self._as_text, (key,)))
-        setup = check_draft(resolve_draft(draft))
+        setup = check_draft(upgrade_trial_config(resolve_draft(draft), self.revision, roles_of))
         if not setup.config.splits.has_test:
             key, remedy = ("folds", "remove it") if setup.config.splits.folds else ("test", "raise it")
             raise ConfigError(f"splits.{key}: a sweep needs test tasks that no trial has seen; {remedy}")
@@ -159,6 +162,7 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
     home = config.output_dir or RUNS_FOLDER / f"sweep-{name}"
     written = {key[2:]: each.text for key, each in references_of(config).items() if key[:2] == _SPACE}
     definition = Definition(
+        revision=STUDY_REVISION,
         id=secrets.token_hex(3),
         name=name,
         home=str(expand_home(home).absolute()),

@@ -73,6 +73,7 @@ class Study:
                 has_runs = any(trial.runs or trial.state != "failed" for trial in trials)
                 if has_runs or earlier.budget is None:
                     keep_shares(earlier, definition)
+                definition.revision = earlier.revision
                 refuse_changes(earlier, definition, has_runs=has_runs)
                 definition.id = earlier.id
                 if has_runs:
