@@ -28,7 +28,10 @@ def headline(run: RunData) -> Headline:
     if run.result.obstacle and not run.changed:
         return Headline("bad", f"Nothing was learned: {run.result.obstacle}")
     if (gain := run.result.gain) is None:
-        return Headline("plain", "No gain was measured")
+        is_withheld = run.result.judge_agreement and run.result.judge_agreement.warning
+        return Headline("plain", "No gain is claimed" if is_withheld else "No gain was measured")
+    if run.result.gain_may_be_errors:
+        return Headline("unsure", "No gain is claimed: the final agent's errors may hide as large a loss")
     if not run.changed:
         return Headline("plain", "No change was found to help")
     return gain_headline(gain)
