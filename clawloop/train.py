@@ -2,7 +2,7 @@
 
 from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.events import Listener, print_event
 from clawloop.envs.registry import ENV_BUILDERS
 from clawloop.launch.training import train_into

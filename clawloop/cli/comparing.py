@@ -10,7 +10,7 @@ import typer
 from clawloop.cli.arguments import AsJson, Overrides
 from clawloop.cli.output import format_cost, format_gain, reporting, title_of
 from clawloop.cli.reporting import COMPARISON
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.files import expand_home
 from clawloop.core.messages import counted, one_line
 from clawloop.launch.compare import compare_into, load_side

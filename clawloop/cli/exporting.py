@@ -11,11 +11,11 @@ from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import printable
 from clawloop.core.files import expand_home
-from clawloop.runs.directory import VERSIONS, RunDir
+from clawloop.runs.directory import RunDir
 from clawloop.runs.export import formats as exports
-from clawloop.runs.export.carrying import Format, refuse_partial
 from clawloop.runs.export.diff import as_diff, misfits
-from clawloop.runs.export.formats import MESSAGES_FILE, PACKAGE
+from clawloop.runs.export.formats import MESSAGES_FILE, PACKAGE, Format, refuse_partial
+from clawloop.runs.layout import VERSIONS
 from clawloop.runs.versions import RunAtVersion
 from clawloop.serve.wording import describe_gain, describe_trial
 

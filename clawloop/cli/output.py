@@ -17,9 +17,10 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, print_event, printable
 from clawloop.core.messages import counted
 from clawloop.runs.comparison import Comparison
-from clawloop.runs.directory import REPORT, RESULT, RunDir
-from clawloop.runs.export.carrying import export_command
+from clawloop.runs.directory import RunDir
 from clawloop.runs.export.diff import as_diff
+from clawloop.runs.export.formats import export_command
+from clawloop.runs.layout import REPORT, RESULT
 from clawloop.runs.result import Evaluation, Gain, Result, Score
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import typer
 
 from clawloop.cli.arguments import AsJson, ConfigPath, Overrides
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.events import printable
 from clawloop.launch.validation import load_config
 

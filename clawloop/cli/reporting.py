@@ -7,7 +7,7 @@ import typer
 
 from clawloop.core.files import expand_home
 from clawloop.report import check_page_path
-from clawloop.runs.directory import REPORT
+from clawloop.runs.layout import REPORT
 
 commands = typer.Typer()
 

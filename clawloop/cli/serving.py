@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from clawloop.cli.arguments import AsJson, ConfigPath, Overrides
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.events import Notice, print_event, printable
 from clawloop.llm.local.torchrun import refuse_torchrun
 from clawloop.runs.writer import InUse

@@ -10,7 +10,7 @@ import typer
 
 from clawloop.cli.arguments import AsJson, DryRun, Overrides
 from clawloop.cli.output import reporting, summarise_evaluation, summarise_run
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.launch.evaluate import evaluate_into

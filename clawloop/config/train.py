@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Field,
     NonNegativeInt,
@@ -12,16 +14,46 @@ from pydantic import (
     PositiveFloat,
     WithJsonSchema,
     field_validator,
+    model_validator,
 )
 
 from clawloop.config.budget import BudgetConfig
 from clawloop.config.fields import MAY_CHANGE, PLANNED, InputPath, OutputPath, PositiveInt, Section, Text
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.models import DEFAULT_MODEL
-from clawloop.config.rollout import RolloutConfig
 from clawloop.config.serve import ServeConfig
 from clawloop.config.sweep import SweepConfig
 from clawloop.config.weights import WeightsConfig
+
+MAX_WORKERS = 256
+
+
+def _check_address(value: str) -> str:
+    parts = urlsplit(value if "://" in value else f"tcp://{value}")
+    if parts.scheme not in ("tcp", "tls") or not parts.hostname or not parts.port or "@" in parts.netloc:
+        raise ValueError("must be a Dask scheduler's address, like tcp://10.0.0.5:8786 or tls://…")
+    return f"{parts.scheme}://{parts.netloc}"
+
+
+class RolloutConfig(Section):
+    """Where episodes are played."""
+
+    engine: Literal["local", "dask"] = "local"
+    """local runs episodes in this process; dask runs them in other processes or on other machines."""
+    address: Annotated[str, AfterValidator(_check_address)] | None = None
+    """With dask: the scheduler of a cluster to join."""
+    workers: Annotated[PositiveInt, Field(le=MAX_WORKERS)] | None = None
+    """With dask: start this many workers on this machine, on 127.0.0.1."""
+    worker_timeout: PositiveFloat = 600.0
+    """With dask: seconds to wait while the cluster has no worker."""
+
+    @model_validator(mode="after")
+    def _names_one_cluster(self) -> Self:
+        if self.engine == "dask" and (self.address is None) == (self.workers is None):
+            raise ValueError("dask needs either address, to join a cluster, or workers, to start one")
+        if self.engine == "local" and (self.address or self.workers):
+            raise ValueError("address and workers are for a cluster; set engine to dask, or remove them")
+        return self
 
 
 def _check_split_size(value: object) -> int | float:
@@ -152,8 +184,6 @@ class TrainConfig(AgentConfig):
         default_factory=list
     )
     """Where the config, the metrics and the result also go. Each needs the extra of its name."""
-    tensorboard: Annotated[bool, MAY_CHANGE] = False
-    """The same as naming tensorboard in trackers."""
     rollout: Annotated[RolloutConfig, MAY_CHANGE] = Field(default_factory=RolloutConfig)
     serve: Annotated[ServeConfig | None, MAY_CHANGE] = None
     sweep: Annotated[SweepConfig | None, MAY_CHANGE] = None

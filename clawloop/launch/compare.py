@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from clawloop.config.draft import Overrides, listed
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.events import Listener, Notice, print_event
 from clawloop.core.files import expand_home

@@ -8,7 +8,7 @@ from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.errors import require_extra
 from clawloop.llm.local.engine import limit_spinning
-from clawloop.runs.directory import CONFIG, is_run
+from clawloop.runs.layout import CONFIG, is_run
 
 
 def settle_dtypes(config: AgentConfig, run_dir: Path | None = None) -> None:

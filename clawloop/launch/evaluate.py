@@ -6,7 +6,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from clawloop.config.draft import Overrides
-from clawloop.core.blocking import run_blocking
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice, PhaseStarted, print_event
 from clawloop.core.files import expand_home

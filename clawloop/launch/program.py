@@ -25,8 +25,8 @@ from clawloop.core.source_files import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFind
 from clawloop.envs.command.config import CommandConfig
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.launch.validation import Setup
-from clawloop.runs.directory import TASKS, is_run
 from clawloop.runs.evaluation import is_evaluation
+from clawloop.runs.layout import TASKS, is_run
 from clawloop.runs.result import Stored
 from clawloop.runs.stored import read_model
 

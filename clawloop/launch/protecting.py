@@ -6,7 +6,7 @@ from itertools import chain
 from clawloop.agent.protection import refuse_unmatched
 from clawloop.config.train import TrainConfig
 from clawloop.core.task import Task
-from clawloop.learn.playbook.texts import own_texts_in
+from clawloop.learn.rules.texts import own_texts_in
 
 _SEND_ONLY_THEIR_TASKS = ("dataset", "math", "traces")
 """Any other environment may add prompts and tools, so its first episodes are checked instead."""

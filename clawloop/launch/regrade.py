@@ -19,8 +19,8 @@ from clawloop.grading.config import GRADERS, GRADERS_VERSION, GraderConfig
 from clawloop.grading.metrics import TEACHER_ANSWER
 from clawloop.launch.program import Program
 from clawloop.launch.validation import Setup
-from clawloop.runs.directory import EPISODES
 from clawloop.runs.journal import read_as
+from clawloop.runs.layout import EPISODES
 from clawloop.runs.writer import RunWriter
 
 Regrader = Callable[[Grader, Task, Episode], Awaitable[Outcome | None]]

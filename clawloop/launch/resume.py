@@ -14,8 +14,9 @@ from clawloop.data.splits import Splits, by_split
 from clawloop.grading.auto import AUTO
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, check_draft, stored_draft
-from clawloop.runs.directory import CONFIG, FOLDS, TASKS, RunDir
+from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import encode
+from clawloop.runs.layout import CONFIG, FOLDS, TASKS
 from clawloop.runs.starting import starting_playbook
 from clawloop.runs.writer import RUNS_FOLDER, RunWriter
 

@@ -46,7 +46,8 @@ from clawloop.llm.local.torchrun import join_process_group
 from clawloop.report import try_to_report
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.runner import Runner
-from clawloop.runs.directory import RESULT, refuse_if_served
+from clawloop.runs.directory import refuse_if_served
+from clawloop.runs.layout import RESULT
 from clawloop.runs.result import Result
 from clawloop.runs.starting import starting_policy
 from clawloop.runs.tracking import tracking

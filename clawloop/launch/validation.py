@@ -21,8 +21,9 @@ from clawloop.grading.config import GraderConfig
 from clawloop.grading.judge import missing_judge
 from clawloop.learn.registry import LEARNERS, learner_roles
 from clawloop.llm.prices import has_price
-from clawloop.runs.directory import CONFIG, RunDir, is_run, refuse_if_served
+from clawloop.runs.directory import RunDir, refuse_if_served
 from clawloop.runs.evaluation import is_evaluation
+from clawloop.runs.layout import CONFIG, is_run
 from clawloop.runs.migrations import read_stored_config
 
 

@@ -8,8 +8,9 @@ from clawloop.core.stats import sign_flip_z
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
 from clawloop.learn.plan import Plan
-from clawloop.runs.directory import EPISODES, RunDir
+from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import read_records
+from clawloop.runs.layout import EPISODES
 
 SMALL_TEST = 50
 """On fewer tasks, a gain's interval is seldom narrower than 0.15 on each side."""

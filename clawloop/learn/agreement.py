@@ -17,8 +17,8 @@ from clawloop.envs.protocol import History
 from clawloop.learn.state import RunState
 from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import TransientError
-from clawloop.runs.directory import JUDGE_CHECKS
 from clawloop.runs.journal import Journal, read_as
+from clawloop.runs.layout import JUDGE_CHECKS
 from clawloop.runs.result import Agreement, Result, Stored
 
 CHANCE, NEAR_CHANCE = 0.5, 0.6

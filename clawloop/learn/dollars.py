@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from clawloop.config.llm import LLMClientConfig
 from clawloop.learn.plan import Plan
-from clawloop.learn.playbook.reflector import REFLECTION_TOKENS
+from clawloop.learn.rules.reflector import REFLECTION_TOKENS
 from clawloop.llm.bounds import TEMPLATE_TOKENS
 from clawloop.llm.prices import usd_for
 

@@ -20,7 +20,7 @@ from clawloop.learn.measure import Measurement
 from clawloop.learn.plan import Plan
 from clawloop.learn.state import RunState
 from clawloop.llm.ledger import Cost
-from clawloop.runs.directory import RESULT, fold_path
+from clawloop.runs.layout import RESULT, fold_path
 from clawloop.runs.result import Result
 from clawloop.runs.writer import RunWriter, claim
 

@@ -10,10 +10,10 @@ from clawloop.core.task import Split
 from clawloop.envs.protocol import Needs
 from clawloop.learn.budget import spare_calls
 from clawloop.learn.learner import Estimate
-from clawloop.learn.playbook.reflector import failures_per_reflection
-from clawloop.learn.playbook.schedule import LARGEST_STEP
 from clawloop.learn.registry import LEARNERS, learner_roles
 from clawloop.learn.routing.learner import RouterLearner
+from clawloop.learn.rules.reflector import failures_per_reflection
+from clawloop.learn.rules.schedule import LARGEST_STEP
 from clawloop.llm.default_budget import default_budget_notice
 from clawloop.llm.prices import usd_for
 

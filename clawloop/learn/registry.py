@@ -3,8 +3,8 @@
 from clawloop.config.llm import Role
 from clawloop.config.train import TrainConfig
 from clawloop.learn.learner import Learner
-from clawloop.learn.playbook.learner import PlaybookLearner
 from clawloop.learn.routing.learner import RouterLearner
+from clawloop.learn.rules.learner import PlaybookLearner
 from clawloop.learn.weights.learner import WeightsLearner
 
 LEARNERS: dict[str, list[type[Learner]]] = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from clawloop.core.errors import ConfigError, describe
 from clawloop.core.files import check_replaceable
-from clawloop.runs.directory import REPORT
+from clawloop.runs.layout import REPORT
 
 _SIGNS = (" · clawloop</title>\n<style>".encode(), b"content=\"default-src 'none'; style-src 'sha256-")
 """From the head of every page that any release has written."""

@@ -17,7 +17,8 @@ from clawloop.core.task import Split
 from clawloop.grading.metrics import Metrics, summarisable
 from clawloop.learn.measure import Measurement, Played
 from clawloop.learn.verdict import ALREADY_PROPOSED, Verdict
-from clawloop.runs import directory as names
+from clawloop.runs import layout as names
+from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import read_as
 from clawloop.runs.result import EpisodeCount, Result, Score, Stored
 
@@ -82,7 +83,7 @@ class RunData:
     """Everything that a report shows of one run."""
 
     def __init__(self, path: Path, name: str) -> None:
-        run = names.RunDir(path)
+        run = RunDir(path)
         self.path, self.name, self.settings = path, name, run.settings()
         # The result is read first: a run that ends meanwhile shows as unfinished, not inconsistent.
         self.result: Result | None = run.result()
@@ -93,7 +94,7 @@ class RunData:
         self.steps = [step for _, step in read_as(path / names.METRICS, MetricsRecord.model_validate)]
         self._read_edits()
         self._read_calls(run)
-        folds = [names.RunDir(file.parent) for file in path.glob(f"{names.FOLDS}/*/{names.RESULT}")]
+        folds = [RunDir(file.parent) for file in path.glob(f"{names.FOLDS}/*/{names.RESULT}")]
         self._fold_policies = {
             t.id: version for fold in folds for version in [fold.policy().version] for t in fold.tasks("test")
         }
@@ -154,7 +155,7 @@ class RunData:
             self.n_judged += edit.evidence is not None
         self._last_kept = {(e.id or e.weights, e.text): e for e in self.kept if e.op != "remove"}
 
-    def _read_calls(self, run: names.RunDir) -> None:
+    def _read_calls(self, run: RunDir) -> None:
         by_role: dict[str, Usage] = defaultdict(Usage)
         self.seconds = 0.0
         for call in run.read_calls():

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from clawloop.core.messages import Message, calls_of, shorten, text_of
 from clawloop.core.task import Task
 from clawloop.report.run_data import Trials
-from clawloop.runs.directory import EPISODES
 from clawloop.runs.images import with_images_inline
 from clawloop.runs.journal import record_at
+from clawloop.runs.layout import EPISODES
 
 MAX_TASKS = 20
 """Shown for each direction: improved, and regressed."""

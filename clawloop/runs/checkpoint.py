@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError
 
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
@@ -30,19 +30,6 @@ class Checkpoint(Stored):
     """Each learner's own memory, by its name."""
     log_sizes: dict[str, int] = Field(default_factory=dict)
     """Lines past these were written after the checkpoint, and a resumed run writes them again."""
-
-    @field_validator("learners")
-    @classmethod
-    def _upgrade(cls, learners: dict[str, Any]) -> dict[str, Any]:
-        """The first release's server kept part of the learners' memory in its own."""
-        match learners:
-            case {
-                "serve": {"head": head, "trained": trained, "rejected_on": _, **rest},
-                "playbook": {**old},
-            }:
-                weights = {"head": head, "trained": trained}
-                return {"serve": rest, "playbook": old, "weights": weights}
-        return learners
 
     @property
     def teacher(self) -> Policy:

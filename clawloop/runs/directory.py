@@ -17,38 +17,16 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.core.task import SPLITS, Split, Task
 from clawloop.llm.ledger import Call
+from clawloop.runs import migrations
 from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.images import with_images_inline, with_input_images
 from clawloop.runs.journal import Record, read_as
+from clawloop.runs.layout import AGENT, CALLS, CONFIG, MANIFEST, PLAYBOOK, RESULT, STATE, TASKS, VERSIONS
 from clawloop.runs.policies import PolicyRecord, PolicyStore
 from clawloop.runs.result import FORMAT, Result, Stored
 from clawloop.runs.stored import checked, read_json, read_model
 
 M = TypeVar("M")
-
-MANIFEST = "run.json"
-CONFIG = "config.yaml"
-TASKS = "tasks.jsonl"
-EPISODES = "episodes.jsonl"
-CALLS = "calls.jsonl"
-EDITS = "edits.jsonl"
-JUDGE_CHECKS = "judge_checks.jsonl"
-METRICS = "metrics.jsonl"
-AGENT = "agent.json"
-"""The agent that was measured. `load`, `export`, `eval` and `start_from` all read this."""
-PLAYBOOK = "playbook.json"
-NEAREST = "nearest_examples.json"
-ROUTER = "router.json"
-"""These three are copies of the agent's parts, for people and other programs to read."""
-FOLDS = "folds"
-CHECKPOINTS = "checkpoints"
-STATE = f"{CHECKPOINTS}/state.json"
-LIVE_ADAPTERS = f"{CHECKPOINTS}/adapter-"
-"""What the name of an inherited adapter starts with, and that of each of a server's."""
-WARM_ADAPTERS = f"{CHECKPOINTS}/warm-"
-RESULT = "result.json"
-VERSIONS = "versions.jsonl"
-REPORT = "report.html"
 
 
 class Manifest(Stored):
@@ -84,14 +62,6 @@ class Settings(Stored):
         """The fields that the task client added to each request, but for any whose variable is not set."""
         fields = self.model_dump(include={"model", "temperature", "max_tokens"}, exclude_none=True)
         return {name: value for name, value in fields.items() if "${" not in str(value)}
-
-
-def is_run(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
-
-
-def fold_path(run: Path, number: int) -> Path:
-    return run / FOLDS / str(number)
 
 
 def refuse_if_served(path: Path) -> None:
@@ -138,10 +108,7 @@ class RunDir:
     def checkpoint(self) -> Checkpoint:
         if not (file := self.path / STATE).is_file():
             return Checkpoint()
-        if isinstance(data := read_json(file), dict) and "policy" not in data:
-            parts = self._part_files(has_router=(self.path / VERSIONS).exists())
-            data |= {"policy": data | parts, "start": {"playbook": data.get("start", {})}}
-        return checked(data, Checkpoint, file, self.policies)
+        return checked(migrations.checkpoint(read_json(file), self.path), Checkpoint, file, self.policies)
 
     def result(self) -> Result | None:
         return self._read(RESULT, Result)
@@ -150,12 +117,7 @@ class RunDir:
         """Return the agent that the run returned, whole, or as far as it has learned."""
         self.settings()
         stored, copy = self.result(), self._read(PLAYBOOK, Playbook)
-        if (record := self._read(AGENT, PolicyRecord)) is None:
-            result, playbook = stored or Result(), copy or Playbook()
-            parts = self._part_files(has_router=True)
-            parts |= {"nearest_file": NEAREST} if result.nearest_examples else {}
-            parts |= {"router_file": ROUTER} if result.routing else {}
-            record = PolicyRecord(playbook=playbook, weights=result.weights, **parts)
+        record = self._read(AGENT, PolicyRecord) or migrations.agent(self.path, copy, stored)
         # A run that is under way, or a server, may be between writing the one and the other.
         if stored and copy not in (None, record.playbook) and not (self.path / VERSIONS).exists():
             raise ConfigError(
@@ -165,10 +127,6 @@ class RunDir:
         if record.system_prompt is not None:
             return PolicyStore(self.path, record.system_prompt).get(record)
         return self.policies.get(record)
-
-    def _part_files(self, *, has_router: bool) -> dict[str, Any]:
-        names = {"nearest_file": NEAREST} | ({"router_file": ROUTER} if has_router else {})
-        return {field: name for field, name in names.items() if (self.path / name).is_file()}
 
     def _read(self, name: str, model: type[M]) -> M | None:
         return read_model(file, model) if (file := self.path / name).is_file() else None

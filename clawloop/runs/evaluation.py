@@ -15,9 +15,9 @@ from clawloop.core.episode import Episode
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import write_atomically, writing
 from clawloop.core.task import Task
-from clawloop.runs.directory import CONFIG, EPISODES, RESULT, TASKS
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_as
+from clawloop.runs.layout import CONFIG, EPISODES, RESULT, TASKS
 from clawloop.runs.result import FORMAT, Evaluation, Stored
 from clawloop.runs.stored import read_model
 from clawloop.runs.writer import lock

@@ -1,13 +1,19 @@
-"""Upgrading the configs that earlier releases stored, as they are read. The files stay as they are."""
+"""Upgrading what earlier releases stored, as it is read. No reader knows an earlier form.
+
+Each upgrade leaves current data as it is, and so it does damaged data, which the reader then names.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from clawloop.agent.playbook import Playbook
 from clawloop.config.draft import Draft, Overrides, read_draft
 from clawloop.config.llm import Role
-from clawloop.runs.directory import CALLS, CONFIG
-from clawloop.runs.journal import read_records
+from clawloop.runs.journal import Record, read_records
+from clawloop.runs.layout import ADDRESS, CALLS, CONFIG, NEAREST, ROUTER, VERSIONS, is_run
+from clawloop.runs.policies import PolicyRecord
+from clawloop.runs.result import Result
 
 RolesOf = Callable[[Draft], tuple[Sequence[Role], Sequence[Role]]]
 """Return the roles that a config's environment needs, and those that it uses if they are named."""
@@ -16,12 +22,14 @@ STUDY_REVISION = 2
 """A study stores its configs as they were written, without defaults. So it records which defaults it had."""
 
 _FIRST_GRADERS = {"dataset": "exact", "command": "exact", "openclaw": "contains"}
+_ROLLED_BACK = "rolled back by the operator"
 _AGENTS_OWN = ("temperature", "max_tokens", "extra_body", "keep_models")
 
 
 def read_stored_config(folder: Path, overrides: Overrides, roles_of: RolesOf) -> Draft:
     """Return the config stored in a directory, with its overrides, as this release would have stored it."""
     draft, stored = read_draft(folder / CONFIG, overrides), read_draft(folder / CONFIG)
+    _name_trackers(draft.data)
     match stored.data, draft.data:
         case {"llm_clients": {"task": dict(before)} as named}, {
             "llm_clients": {"task": dict(now)} as clients
@@ -34,12 +42,75 @@ def read_stored_config(folder: Path, overrides: Overrides, roles_of: RolesOf) ->
 def upgrade_trial_config(draft: Draft, revision: int, roles_of: RolesOf) -> Draft:
     """Write out, in a trial's config, the defaults that have changed since its study began."""
     if revision < STUDY_REVISION:
+        _name_trackers(draft.data)
         if grader := _FIRST_GRADERS.get(draft.data["env_type"]):
             draft.data["env_config"] = {"grader": grader} | (draft.data.get("env_config") or {})
         if "judge" in roles_of(draft)[0]:
             clients = draft.data["llm_clients"]
             clients.setdefault("judge", _judge_of(clients["task"], clients["task"]))
     return draft
+
+
+def safe_serving_overrides(path: Path) -> list[str]:
+    """Return overrides for the unsafe values that a stored config holds though nobody chose them.
+
+    A stored config lists every default. Those of a training run, and of a server that recorded no address,
+    let feedback rewrite the operator's text and go live untried.
+    """
+    folder = path.parent if path.name == CONFIG else path
+    if not is_run(folder) or (folder / ADDRESS).exists():
+        return []
+    match read_draft(folder / CONFIG).data:
+        case {"serve": {"require_approval": False}}:
+            return ["playbook.rewrite=false", "serve.require_approval=null"]
+    return ["playbook.rewrite=false"]
+
+
+def agent(folder: Path, playbook: Playbook | None, result: Result | None) -> PolicyRecord:
+    """Return the agent of a directory with no agent.json, in which each part has its own file."""
+    result = result or Result()
+    return PolicyRecord(
+        playbook=playbook or Playbook(),
+        weights=result.weights,
+        nearest_file=NEAREST if result.nearest_examples or (folder / NEAREST).is_file() else None,
+        router_file=ROUTER if result.routing or (folder / ROUTER).is_file() else None,
+    )
+
+
+def checkpoint(data: Any, folder: Path) -> Any:
+    """Gather the policy of a state.json that has its fields at the top, and upgrade the learners' memory."""
+    if not isinstance(data, dict) or "policy" in data:
+        return data
+    parts = agent(folder, None, None)
+    router_file = parts.router_file if (folder / VERSIONS).exists() else None  # a run fits its own anew
+    return data | {
+        "policy": data | {"nearest_file": parts.nearest_file, "router_file": router_file},
+        "start": {"playbook": data.get("start", {})},
+        "learners": _memories(data.get("learners", {})),
+    }
+
+
+def version(record: Record) -> Record:
+    """Gather the policy of a line of versions.jsonl that has its fields at the top."""
+    return {"policy": record} | record
+
+
+def _memories(learners: Any) -> Any:
+    match learners:  # a server kept the adapter in training in its own memory
+        case {"serve": {"head": head, "trained": trained, "rejected_on": _, **rest}}:
+            learners = learners | {"serve": rest, "weights": {"head": head, "trained": trained}}
+    match learners:  # edits were tried one after another
+        case {"playbook": {"rejected": dict(rejected), "pending": pending, "entries_made": made}}:
+            barred = {key: old["edit"] for key, old in rejected.items() if old["reason"] == _ROLLED_BACK}
+            learners = learners | {
+                "playbook": {"barred": barred, "inherited": pending or [], "entries_made": made}
+            }
+    return learners
+
+
+def _name_trackers(config: dict[str, Any]) -> None:
+    if config.pop("tensorboard", False):
+        config["trackers"] = [*config.get("trackers", []), "tensorboard"]
 
 
 def _had_judge(folder: Path, stored: Draft, roles_of: RolesOf) -> bool:

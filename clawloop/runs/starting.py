@@ -14,7 +14,8 @@ from clawloop.config.train import AgentConfig, PlaybookConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import read_text
 from clawloop.core.task import Task
-from clawloop.runs.directory import PLAYBOOK, RunDir, is_run, load
+from clawloop.runs.directory import RunDir, load
+from clawloop.runs.layout import PLAYBOOK, is_run
 from clawloop.runs.stored import read_model
 
 MAX_BYTES = 2**22

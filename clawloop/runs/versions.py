@@ -5,14 +5,14 @@ The last line with the stage `served` is the one in force.
 
 import time
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import model_validator
+from typing import Literal
 
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
-from clawloop.runs.directory import VERSIONS, RunDir
+from clawloop.runs import migrations
+from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import Journal, read_records
+from clawloop.runs.layout import VERSIONS
 from clawloop.runs.policies import StoredPolicy
 from clawloop.runs.result import Stored
 from clawloop.runs.stored import checked
@@ -44,11 +44,6 @@ class Version(Stored):
     doubt: str | None = None
     """Why it gets no traffic until a person approves it, whatever the config says."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _nest(cls, data: Any) -> Any:
-        return {"policy": data} | data if isinstance(data, dict) else data
-
 
 class StoredVersions:
     """Those of a served directory, whether or not a server is running on it."""
@@ -61,7 +56,7 @@ class StoredVersions:
         self.in_good_standing: frozenset[int] = frozenset()
         """The versions that an open conversation may keep: those active since the last rollback."""
         for _, record in read_records(file := run.path / VERSIONS):
-            self._adopt(checked(record, Version, file, run.policies))
+            self._adopt(checked(migrations.version(record), Version, file, run.policies))
 
     def policy(self, number: int) -> Policy:
         if number == BARE:

@@ -26,12 +26,13 @@ from clawloop.core.files import (
 )
 from clawloop.core.imports import module_folders
 from clawloop.core.task import Outcome, Task
-from clawloop.runs import directory as names
+from clawloop.runs import layout as names
 from clawloop.runs.checkpoint import Checkpoint
-from clawloop.runs.directory import Manifest, RunDir, is_run
+from clawloop.runs.directory import Manifest, RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.images import with_images_stored, with_input_images
 from clawloop.runs.journal import Journal, Record, encode, read_records
+from clawloop.runs.layout import is_run
 from clawloop.runs.policies import PolicyStore
 from clawloop.runs.stored import write_model
 

@@ -11,9 +11,10 @@ from clawloop.config.secrets import reveal
 from clawloop.config.serve import ServeConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home, read_text, writing
+from clawloop.runs.layout import ADDRESS
 from clawloop.runs.writer import InUse, lock
 
-TOKEN, API_KEY, ADDRESS = "serve.token", "serve.api_key", "serve.address"
+TOKEN, API_KEY = "serve.token", "serve.api_key"
 """Files of a served directory. A key's file is named after the setting that it stands in for."""
 
 _MAX_BYTES = 4096

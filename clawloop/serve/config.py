@@ -16,9 +16,9 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.launch.validation import agent_conflicts, draft_of
 from clawloop.learn.registry import learner_roles
-from clawloop.runs.directory import CONFIG, ROUTER, VERSIONS, is_run
+from clawloop.runs import migrations
+from clawloop.runs.layout import ROUTER, VERSIONS
 from clawloop.runs.policies import ROUTER_FILES
-from clawloop.serve.access import ADDRESS
 
 
 class LivePlaybookConfig(PlaybookConfig):
@@ -44,7 +44,7 @@ class LiveConfig(AgentConfig):
 
 def load_live_config(path: Path, overrides: Sequence[str] = ()) -> LiveConfig:
     """A valid config from a file or a served directory. Keys that only `run` reads are passed over."""
-    draft = draft_of(path, [*_stored_defaults_undone(path), *overrides])
+    draft = draft_of(path, [*migrations.safe_serving_overrides(expand_home(path)), *overrides])
     unread = TrainConfig.model_fields.keys() - LiveConfig.model_fields.keys()
     data = {key: value for key, value in draft.data.items() if key not in unread}
     if (config := check(LiveConfig, data | {"serve": _section(draft)}, draft)) is not None:
@@ -80,21 +80,6 @@ def is_url(text: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _stored_defaults_undone(path: Path) -> list[str]:
-    """Return overrides for the unsafe values that a stored config holds though nobody chose them.
-
-    A stored config lists every default. Those of a training run, and of a server that recorded no address,
-    let feedback rewrite the operator's text and go live untried.
-    """
-    file = expand_home(path)
-    folder = file.parent if file.name == CONFIG else file
-    if not is_run(folder) or (folder / ADDRESS).exists():
-        return []
-    section = _section(draft_of(path))
-    goes_live = isinstance(section, dict) and section.get("require_approval") is False
-    return ["playbook.rewrite=false", *["serve.require_approval=null"] * goes_live]
 
 
 def _section(draft: Draft) -> object:

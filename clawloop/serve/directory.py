@@ -18,9 +18,10 @@ from clawloop.core.events import Notice
 from clawloop.core.files import expand_home, write_atomically
 from clawloop.launch.invocation import Invocation
 from clawloop.learn.state import RunState
-from clawloop.runs.directory import CONFIG, EPISODES, LIVE_ADAPTERS, METRICS, RESULT, VERSIONS, RunDir, is_run
+from clawloop.runs.directory import RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
+from clawloop.runs.layout import CONFIG, EPISODES, LIVE_ADAPTERS, METRICS, RESULT, VERSIONS, is_run
 from clawloop.runs.result import EditCount, Result
 from clawloop.runs.starting import check_router
 from clawloop.runs.versions import Versions

@@ -12,8 +12,8 @@ from clawloop.core.events import Listener
 from clawloop.learn.registry import LEARNERS
 from clawloop.learn.state import RunState
 from clawloop.learn.weights.learner import prune_live_adapters
-from clawloop.runs.directory import RESULT, VERSIONS
 from clawloop.runs.journal import Journal
+from clawloop.runs.layout import RESULT, VERSIONS
 from clawloop.runs.result import Result
 from clawloop.runs.versions import Version, Versions
 from clawloop.runs.writer import claim

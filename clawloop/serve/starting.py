@@ -9,7 +9,8 @@ from clawloop.core.digest import digest
 from clawloop.core.events import Notice
 from clawloop.learn.state import RunState
 from clawloop.learn.weights.learner import WeightsLearner
-from clawloop.runs.directory import LIVE_ADAPTERS, RunDir
+from clawloop.runs.directory import RunDir
+from clawloop.runs.layout import LIVE_ADAPTERS
 from clawloop.runs.starting import starting_policy
 from clawloop.serve.config import LiveConfig
 

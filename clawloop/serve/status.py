@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from clawloop.runs.directory import VERSIONS, RunDir
+from clawloop.runs.directory import RunDir
+from clawloop.runs.layout import VERSIONS
 from clawloop.runs.policies import part_file
 from clawloop.runs.versions import StoredVersions
 from clawloop.traces.gains import HoldoutGains, LiveGain, of_canaries, over_holdout, stored

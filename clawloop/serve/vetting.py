@@ -11,7 +11,7 @@ from clawloop.core.errors import ClawloopError, describe
 from clawloop.core.messages import one_line
 from clawloop.learn.agreement import CHANCE, agreement_of
 from clawloop.learn.experience import Experience
-from clawloop.learn.playbook.texts import Texts
+from clawloop.learn.rules.texts import Texts
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.judging import LiveJudge
 from clawloop.traces import samples

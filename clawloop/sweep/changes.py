@@ -14,7 +14,7 @@ from clawloop.core.errors import ConfigError
 from clawloop.data.files import data_files
 from clawloop.launch.resume import changed_keys
 from clawloop.launch.validation import Setup
-from clawloop.runs.directory import PLAYBOOK, is_run
+from clawloop.runs.layout import PLAYBOOK, is_run
 from clawloop.sweep.definition import Definition
 from clawloop.sweep.spending import as_budget, caps_of
 

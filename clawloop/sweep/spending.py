@@ -10,8 +10,8 @@ from pathlib import Path
 from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import RunFailed
 from clawloop.llm.ledger import Ledger
-from clawloop.runs.directory import CALLS
 from clawloop.runs.journal import read_records
+from clawloop.runs.layout import CALLS
 
 Amounts = dict[str, float]
 """By the name of a cap."""

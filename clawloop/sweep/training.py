@@ -20,7 +20,8 @@ from clawloop.llm.default_budget import default_budget
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.rollout.local import open_local_engine
-from clawloop.runs.directory import RunDir, is_run
+from clawloop.runs.directory import RunDir
+from clawloop.runs.layout import is_run
 from clawloop.runs.result import Result
 from clawloop.runs.starting import starting_policy
 from clawloop.runs.writer import InUse, lock

@@ -1,4 +1,4 @@
-"""Every config key, flag, environment and Python name that a release offered is still offered."""
+"""Every config key, flag, environment and Python name that a release documented is still offered."""
 
 import inspect
 import json

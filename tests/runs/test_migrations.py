@@ -14,6 +14,7 @@ from clawloop.runs.migrations import STUDY_REVISION, upgrade_trial_config
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config
 from tests.envs.programs import write_tasks
+from tests.report.runs import small_run
 
 
 def answer_or_judge(body):
@@ -107,3 +108,10 @@ def test_a_study_keeps_the_defaults_that_it_began_with():
 
     assert (upgraded(1).grader, upgraded(STUDY_REVISION).grader) == ("exact", "auto")
     assert upgraded(1, grader="judge").clients()["judge"].model == "m"
+
+
+def test_a_stored_tensorboard_flag_becomes_a_tracker():
+    small_run()
+    with Path("run/config.yaml").open("a") as config:
+        config.write("tensorboard: true\n")
+    assert load_config("run").trackers == ["tensorboard"]

@@ -17,7 +17,7 @@ from clawloop.agent.playbook import Example, Place, Playbook, Replacement, Rule
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer
 from clawloop.cli.output import summarise_run
-from clawloop.runs.export.carrying import fitting_format
+from clawloop.runs.export.formats import fitting_format
 from clawloop.runs.export.package import write_package
 from clawloop.runs.writer import claim
 from tests.cli.conftest import cli  # noqa: F401

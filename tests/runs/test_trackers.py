@@ -14,7 +14,7 @@ from tests.world import world_config
 def test_a_missing_extra_is_named_before_any_call(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(ConfigError, match=r"pip install .*\[tensorboard\]"):
-        small_run(tensorboard=True)
+        small_run(trackers=["tensorboard"])
     assert not Path("run").exists()
 
 
@@ -23,8 +23,8 @@ def test_tensorboard_reads_the_scalars_of_every_sitting():
     from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
     from tensorboard.util.tensor_util import make_ndarray
 
-    small_run(tensorboard=True)
-    small_run(tensorboard=True, n_iterations=2, resume=True)
+    small_run(trackers=["tensorboard"])
+    small_run(trackers=["tensorboard"], n_iterations=2, resume=True)
     read = {}
     for file in Path("run/tensorboard").iterdir():
         for event in EventFileLoader(str(file)).Load():
@@ -40,7 +40,7 @@ def test_tensorboard_reads_the_scalars_of_every_sitting():
 def test_a_failed_write_does_not_stop_the_run(caplog):
     Path("run").mkdir()
     Path("run/tensorboard").write_text("in the way")
-    assert small_run(tensorboard=True).status == "completed"
+    assert small_run(trackers=["tensorboard"]).status == "completed"
     assert caplog.text.count("goes on without tensorboard") == 1
 
 
@@ -63,7 +63,7 @@ CLIENTS = world_config()["llm_clients"] | {
 
 
 def test_a_dry_run_logs_nothing():
-    config = TrainConfig(**world_config(trackers=["mlflow", "wandb"], tensorboard=True, n_iterations=1))
+    config = TrainConfig(**world_config(trackers=["mlflow", "wandb", "tensorboard"], n_iterations=1))
     assert train(config, dry_run=True, on_event=lambda event: None).status == "completed"
     assert list(Path().iterdir()) == []
 

@@ -27,7 +27,7 @@ from clawloop.learn.weights.warm_start import warm_start
 from clawloop.llm.checkpoints import retire
 from clawloop.llm.factory import Clients
 from clawloop.rollout.engine import Job
-from clawloop.runs.directory import CHECKPOINTS, LIVE_ADAPTERS
+from clawloop.runs.layout import CHECKPOINTS, LIVE_ADAPTERS
 
 CHOOSING_SAMPLE = 8
 """The draw of val on which checkpoints are scored. Stored runs have their episodes under it."""

@@ -19,7 +19,7 @@ from clawloop.learn.weights.demonstrations import from_answer, from_episode
 from clawloop.llm.checkpoints import retire
 from clawloop.llm.trainer import Demonstration, SupervisedUpdate, Trainer
 from clawloop.rollout.engine import Job
-from clawloop.runs.directory import WARM_ADAPTERS
+from clawloop.runs.layout import WARM_ADAPTERS
 
 PART_UPDATES = 50
 RISING_SHARE = 0.05

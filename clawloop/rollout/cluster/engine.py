@@ -31,7 +31,7 @@ from clawloop.rollout.cluster.loopback import loopback_cluster
 from clawloop.rollout.cluster.pool import RemoteWorker, WorkerPool
 from clawloop.rollout.engine import Job, ScoreContext
 from clawloop.rollout.local import LocalEngine, open_local_engine
-from clawloop.runs.directory import TASKS
+from clawloop.runs.layout import TASKS
 
 CONNECT_SECONDS = 10
 SHARED_TRIES = 2

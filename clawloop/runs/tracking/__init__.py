@@ -60,7 +60,7 @@ async def tracking(
     config: TrainConfig, run_dir: Path, result: Result, emit: Listener
 ) -> AsyncIterator[Listener]:
     """A listener that passes every event on. `result` is sent as it stands when the block ends."""
-    names = dict.fromkeys([*config.trackers, *["tensorboard"] * config.tensorboard])
+    names = dict.fromkeys(config.trackers)
     if not names:
         yield emit
         return

@@ -9,7 +9,7 @@ import numpy as np
 
 from clawloop.core.messages import SYSTEM_ROLES, UNSPACED, shorten, text_of
 from clawloop.core.task import Task
-from clawloop.learn.playbook.arrays import Array, softmax, standardised
+from clawloop.learn.rules.arrays import Array, softmax, standardised
 
 MAX_CHARS = 2000
 MAX_WORDS = 2000

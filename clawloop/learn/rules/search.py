@@ -15,14 +15,14 @@ from clawloop.config.train import AgentConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.stats import grouped
 from clawloop.core.task import FULL_REWARD, Task
-from clawloop.learn.playbook.arrays import Array, positions
-from clawloop.learn.playbook.candidates import Candidate, fits, playbook_with, prerequisites
-from clawloop.learn.playbook.design import Designer, Trial
-from clawloop.learn.playbook.evidence import EditFeatures, Evidence
-from clawloop.learn.playbook.explanations import TaskHistory
-from clawloop.learn.playbook.forecast import Forecast, best_forecast
-from clawloop.learn.playbook.memory import Observation
-from clawloop.learn.playbook.relevance import Relevance
+from clawloop.learn.rules.arrays import Array, positions
+from clawloop.learn.rules.candidates import Candidate, fits, playbook_with, prerequisites
+from clawloop.learn.rules.design import Designer, Trial
+from clawloop.learn.rules.evidence import EditFeatures, Evidence
+from clawloop.learn.rules.explanations import TaskHistory
+from clawloop.learn.rules.forecast import Forecast, best_forecast
+from clawloop.learn.rules.memory import Observation
+from clawloop.learn.rules.relevance import Relevance
 from clawloop.learn.verdict import Finding, Verdict
 from clawloop.rollout.engine import Job
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.agent.playbook import Playbook, Rule
-from clawloop.learn.playbook.candidates import Candidate, playbook_with, prerequisites
-from clawloop.learn.playbook.edits import Edit, gist, problem_with, with_merges
+from clawloop.learn.rules.candidates import Candidate, playbook_with, prerequisites
+from clawloop.learn.rules.edits import Edit, gist, problem_with, with_merges
 from clawloop.runs.stored import checked, to_json
 
 TWO = Playbook(entries=(Rule(id="r1", text="Round up."), Rule(id="r2", text="Use x + 1.")))

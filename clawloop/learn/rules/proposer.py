@@ -17,20 +17,20 @@ from clawloop.core.errors import BudgetExhausted
 from clawloop.core.task import Task
 from clawloop.grading.metrics import describe_mistakes
 from clawloop.learn.experience import Experience
-from clawloop.learn.playbook.candidates import Candidate, fits, playbook_with, prerequisites
-from clawloop.learn.playbook.edits import Edit, problem_with, with_merges
-from clawloop.learn.playbook.examples import from_answers, from_successes
-from clawloop.learn.playbook.memory import Observation, PlaybookMemory, Reflection
-from clawloop.learn.playbook.quoting import Rows
-from clawloop.learn.playbook.reflector import Briefing, failures_per_reflection, reflect
-from clawloop.learn.playbook.texts import Texts, Unplaceable, own_texts_in
+from clawloop.learn.rules.candidates import Candidate, fits, playbook_with, prerequisites
+from clawloop.learn.rules.edits import Edit, problem_with, with_merges
+from clawloop.learn.rules.examples import from_answers, from_successes
+from clawloop.learn.rules.memory import Observation, PlaybookMemory, Reflection
+from clawloop.learn.rules.quoting import Rows
+from clawloop.learn.rules.reflector import Briefing, failures_per_reflection, reflect
+from clawloop.learn.rules.texts import Texts, Unplaceable, own_texts_in
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.successes import call_teacher, teacher_successes
 from clawloop.learn.verdict import ALREADY_PROPOSED
 from clawloop.llm.client import LLMClient
 
 if TYPE_CHECKING:
-    from clawloop.learn.playbook.search import Search
+    from clawloop.learn.rules.search import Search
 
 MAX_TIMES_SHOWN = 3
 MAX_CANDIDATES = 300

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from clawloop.learn.playbook.arrays import Array
-from clawloop.learn.playbook.evidence import Evidence
+from clawloop.learn.rules.arrays import Array
+from clawloop.learn.rules.evidence import Evidence
 
 LIKELY = 0.6
 """An edit that lengthens the playbook is kept only if it is this likely to carry over to other tasks."""

@@ -1,17 +1,15 @@
 """What the playbook learner remembers from step to step. It is stored with the checkpoint."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
 from clawloop.agent.playbook import Playbook
-from clawloop.learn.playbook.candidates import Candidate
-from clawloop.learn.playbook.edits import Edit
-from clawloop.learn.playbook.schedule import StepPlan
+from clawloop.learn.rules.candidates import Candidate
+from clawloop.learn.rules.edits import Edit
+from clawloop.learn.rules.schedule import StepPlan
 from clawloop.runs.episodes import episode_key
-
-ROLLED_BACK = "rolled back by the operator"
 
 
 class Observation(NamedTuple):
@@ -72,16 +70,7 @@ class PlaybookMemory(BaseModel):
     """Of the step in progress, with the reflections that it has already paid for."""
     reflections: dict[int, Reflection] = Field(default_factory=dict)
     inherited: list[Edit] = Field(default_factory=list)
-    """Proposed under format 1, and not yet tried when that run stopped."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, data: Any) -> Any:
-        match data:
-            case {"rejected": dict(rejected), "pending": pending}:
-                barred = {key: old["edit"] for key, old in rejected.items() if old["reason"] == ROLLED_BACK}
-                return {"barred": barred, "inherited": pending or [], "entries_made": data["entries_made"]}
-        return data
+    """Proposed, and not yet tried, when a run of an earlier release stopped."""
 
     def reserve_ids(self, playbook: Playbook) -> None:
         """It may have been written elsewhere, and no new entry must take the id of one of its own."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from clawloop.agent.playbook import Entry, Example, Playbook, Replacement, Rule
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.messages import count_message_tokens, count_tokens, render
-from clawloop.learn.playbook.edits import Edit
+from clawloop.learn.rules.edits import Edit
 
 
 class Candidate(BaseModel):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clawloop.learn.playbook.arrays import Array
+from clawloop.learn.rules.arrays import Array
 
 NO_EDIT = -1
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from clawloop.core.errors import BudgetExhausted
 from clawloop.learn.comparison import FIRST_SAMPLE
 from clawloop.learn.experience import Experience
-from clawloop.learn.playbook.candidates import Candidate, prerequisites
-from clawloop.learn.playbook.schedule import FEWEST_COMPARED
+from clawloop.learn.rules.candidates import Candidate, prerequisites
+from clawloop.learn.rules.schedule import FEWEST_COMPARED
 from clawloop.learn.verdict import Verdict
 from clawloop.rollout.engine import Job
 
 if TYPE_CHECKING:
-    from clawloop.learn.playbook.search import Search
+    from clawloop.learn.rules.search import Search
 
 NEEDLESS_AT, NEEDED_AT, MAX_EPISODES = 3.5, -1.5, 12
 """Without an edit, its tasks are played two at a time until successes less failures reach one of these."""

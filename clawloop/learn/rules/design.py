@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clawloop.learn.playbook.arrays import Array, positions
-from clawloop.learn.playbook.evidence import DAMAGE_D
-from clawloop.learn.playbook.explanations import explain
-from clawloop.learn.playbook.forecast import Forecast
+from clawloop.learn.rules.arrays import Array, positions
+from clawloop.learn.rules.evidence import DAMAGE_D
+from clawloop.learn.rules.explanations import explain
+from clawloop.learn.rules.forecast import Forecast
 
 WORTH_TESTING = 0.0005
 """An edit is decided once knowing the truth about it would add less than this to the expected reward."""

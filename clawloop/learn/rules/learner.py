@@ -19,18 +19,18 @@ from clawloop.core.task import FULL_REWARD, Split
 from clawloop.learn.comparison import compare, paired
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics, train_metrics
-from clawloop.learn.playbook import schedule
-from clawloop.learn.playbook.ablation import Ablation
-from clawloop.learn.playbook.edits import edits_between
-from clawloop.learn.playbook.memory import Observation, PlaybookMemory, ReflectorRecord
-from clawloop.learn.playbook.proposer import MAX_UNUSABLE, Proposer
+from clawloop.learn.rules import schedule
+from clawloop.learn.rules.ablation import Ablation
+from clawloop.learn.rules.edits import edits_between
+from clawloop.learn.rules.memory import Observation, PlaybookMemory, ReflectorRecord
+from clawloop.learn.rules.proposer import MAX_UNUSABLE, Proposer
 from clawloop.learn.state import RunState
 from clawloop.learn.verdict import Verdict
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Cost
 
 if TYPE_CHECKING:  # numpy is imported once learning starts
-    from clawloop.learn.playbook.search import PlannedEpisode, Search, TaskPool
+    from clawloop.learn.rules.search import PlannedEpisode, Search, TaskPool
 
 MAX_TASKS = 1000
 """A sample of this many is as much as any budget can make use of, and keeps the model quick."""
@@ -308,7 +308,7 @@ class PlaybookLearner(Learner):
     def _search(
         self, experience: Experience, also: Sequence[Observation] = (), policy: Policy | None = None
     ) -> "Search":
-        from clawloop.learn.playbook.search import Search, TaskPool
+        from clawloop.learn.rules.search import Search, TaskPool
 
         memory, policy = self._memory, policy or self.state.policy
         if self._pool is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from clawloop.core.escapes import mend_backslashes
 from clawloop.core.messages import json_values, storable
-from clawloop.learn.playbook.edits import Edit, gist
+from clawloop.learn.rules.edits import Edit, gist
 
 MAX_PLAIN_RULE_CHARS = 400
 

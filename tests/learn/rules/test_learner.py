@@ -13,8 +13,8 @@ from clawloop.cli.output import summarise_run
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError
-from clawloop.learn.playbook.reflector import Briefing, build_prompt
-from clawloop.learn.playbook.texts import Texts
+from clawloop.learn.rules.reflector import Briefing, build_prompt
+from clawloop.learn.rules.texts import Texts
 from clawloop.llm.protocol import Reply, TransientError
 from tests.commands import read_lines
 from tests.report.runs import Page

@@ -6,7 +6,7 @@ import pytest
 import clawloop
 from clawloop import Task
 from clawloop.core.episode import Episode
-from clawloop.learn.playbook.quoting import Rows
+from clawloop.learn.rules.quoting import Rows
 from tests.commands import read_lines
 from tests.world import train_in
 

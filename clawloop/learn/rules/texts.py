@@ -12,7 +12,7 @@ from clawloop.agent.stages import find_stages, has_marks, prompt_of
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.messages import SYSTEM_ROLES, Message, Tool
-from clawloop.learn.playbook.edits import Edit
+from clawloop.learn.rules.edits import Edit
 
 SYSTEM_PROMPT = "system_prompt"
 

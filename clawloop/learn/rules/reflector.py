@@ -14,9 +14,9 @@ from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.messages import BYTES_PER_TOKEN, Message, count_message_tokens, render, shorten
-from clawloop.learn.playbook.memory import Reflection
-from clawloop.learn.playbook.parsing import declines, parse_edits
-from clawloop.learn.playbook.texts import Texts, runs_in
+from clawloop.learn.rules.memory import Reflection
+from clawloop.learn.rules.parsing import declines, parse_edits
+from clawloop.learn.rules.texts import Texts, runs_in
 from clawloop.llm.client import LLMClient
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.protocol import Reply, Request, TransientError

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.grading.judge import read_verdict
-from clawloop.learn.playbook.edits import Edit
-from clawloop.learn.playbook.parsing import parse_edits
+from clawloop.learn.rules.edits import Edit
+from clawloop.learn.rules.parsing import parse_edits
 
 JSON = '{"edits": [{"op": "add", "text": "Be brief."}]}'
 

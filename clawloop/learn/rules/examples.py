@@ -6,7 +6,7 @@ from clawloop.agent.examples import example_from, example_of
 from clawloop.core.episode import Episode
 from clawloop.core.messages import count_message_tokens
 from clawloop.core.task import Task
-from clawloop.learn.playbook.edits import Edit
+from clawloop.learn.rules.edits import Edit
 
 
 def from_successes(successes: Iterable[Episode]) -> list[Edit]:

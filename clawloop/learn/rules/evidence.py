@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clawloop.learn.playbook.arrays import Array, softmax, standardised
-from clawloop.learn.playbook.explanations import (
+from clawloop.learn.rules.arrays import Array, softmax, standardised
+from clawloop.learn.rules.explanations import (
     GRADED,
     PASS_OR_FAIL,
     TaskHistory,
