@@ -17,7 +17,7 @@ from clawloop.core.episode import Episode
 from clawloop.core.messages import text_of
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import set_up
-from clawloop.learn.measure import Measurement, Played
+from clawloop.learn.measure import EpisodeSummary, Measurement
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
@@ -40,7 +40,7 @@ class Bridge:
             self.episodes += 1
             job = Job(task, Policy(prompt), self.episodes)
             async with self._slots:
-                return await self._engine.play(job)
+                return await self._engine.run(job)
 
         return await gather(one(*each) for each in work)
 
@@ -121,7 +121,7 @@ async def run_gepa(
         )
         spent, prompt = ledger.usage.calls, best_after[max(best_after)]
         played = await bridge.play([(task, prompt) for task in splits["test"]])
-    test = Measurement(splits["test"], list(map(Played.of, played))).score.reward
+    test = Measurement(splits["test"], list(map(EpisodeSummary.of, played))).score.reward
     return {
         "prompt": prompt,
         "test": test,

@@ -61,7 +61,7 @@ class Budget:
     def affordable(self, jobs: Sequence[Job], share: float = 1.0) -> Sequence[Job]:
         """As many of the first jobs as fit in a share of what is left. Those on disk cost nothing."""
         room = share * self.episodes_left(jobs[-1].policy) if jobs else 0
-        unplayed = accumulate(not self.runner.has_played(job) for job in jobs)
+        unplayed = accumulate(not self.runner.has_run(job) for job in jobs)
         return [job for job, count in zip(jobs, unplayed, strict=True) if count <= room + 1e-6]
 
     def _episodes_by_cap(self, policy: Policy) -> dict[str, float]:
@@ -88,7 +88,7 @@ class Budget:
         self, baseline: Measurement, policy: Policy, *, margin: bool = True, measured: Cost | None = None
     ) -> Cost:
         """Of `policy` on the baseline's tasks. Calls vary least, so their margin is the smallest."""
-        if not (played := baseline.played):
+        if not (played := baseline.episodes):
             return Cost()
         cost = Cost(*(amount * len(played) for amount in self._episode_cost(baseline, policy, measured)))
         if not margin:
@@ -111,7 +111,7 @@ class Budget:
 
     def _episode_cost(self, baseline: Measurement, policy: Policy, measured: Cost | None) -> Cost:
         """The baseline's, grown by what the policy adds; or what the agent has cost since, if more."""
-        played = baseline.played
+        played = baseline.episodes
         usage = sum((each.usage for each in played), Usage())
         if usage.usd is None:  # it may have been stored before its model had a known price
             usage = Usage(usage.calls) + self.task_client.priced(usage.input_tokens, usage.output_tokens)

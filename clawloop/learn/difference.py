@@ -25,10 +25,12 @@ _INPUT_CHARS = 200
 def side_of(name: str, own: Measurement, other: Measurement) -> Side:
     paired = other.rewards
     score = own.on([task for task in own.tasks if task.id in paired]).score
-    score.errors = sum(each.reward is None for each in own.played)
-    seconds = sorted(each.seconds for each in own.played if each.reward is not None)
+    score.errors = sum(each.reward is None for each in own.episodes)
+    seconds = sorted(each.seconds for each in own.episodes if each.reward is not None)
     latency = Latency(median=median(seconds), p95=seconds[math.ceil(0.95 * len(seconds)) - 1])
-    return Side(**dict(score), name=name, usage=sum((p.usage for p in own.played), Usage()), latency=latency)
+    return Side(
+        **dict(score), name=name, usage=sum((p.usage for p in own.episodes), Usage()), latency=latency
+    )
 
 
 def flips(a: Measurement, b: Measurement) -> list[Flip]:
@@ -52,7 +54,7 @@ def input_text(task: Task) -> str:
 
 def extra_errors(own: Measurement, other: Measurement) -> Counter[str]:
     """By task, how many more of its episodes errored than of the other's."""
-    ours, theirs = (Counter(p.task_id for p in each.played if p.reward is None) for each in (own, other))
+    ours, theirs = (Counter(p.task_id for p in each.episodes if p.reward is None) for each in (own, other))
     return ours - theirs
 
 
@@ -60,22 +62,22 @@ def with_errors_as_losses(own: Measurement, other: Measurement) -> Measurement:
     """For decisions, never for a score: its extra errors get 0, or the lowest reward if that is lower."""
     lowest, _ = reward_range(own, other)
     extra, played = extra_errors(own, other), []
-    for each in own.played:
+    for each in own.episodes:
         is_extra = each.reward is None and extra[each.task_id] > 0
         extra[each.task_id] -= is_extra
         played.append(each._replace(reward=lowest) if is_extra else each)
-    return replace(own, played=played)
+    return replace(own, episodes=played)
 
 
 def with_errors_as(measurement: Measurement, reward: float) -> Measurement:
     """Return it with that reward for each error. This is for checks, never for a score."""
-    played = [each._replace(reward=reward) if each.reward is None else each for each in measurement.played]
-    return replace(measurement, played=played)
+    played = [each._replace(reward=reward) if each.reward is None else each for each in measurement.episodes]
+    return replace(measurement, episodes=played)
 
 
 def reward_range(*measurements: Measurement) -> tuple[float, float]:
     """Return 0 and 1, or the lowest and the highest reward where those are beyond them."""
-    rewards = [each.reward or 0.0 for measurement in measurements for each in measurement.played]
+    rewards = [each.reward or 0.0 for measurement in measurements for each in measurement.episodes]
     return min(0.0, *rewards), max(FULL_REWARD, *rewards)
 
 

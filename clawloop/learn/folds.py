@@ -38,8 +38,8 @@ async def cross_validate(
     """Each fold has a run directory of its own, but all share the run's episodes and its ledger."""
     budget, tasks = experience.budget, [task for fold in folds for task in fold["test"]]
     test = HeldOutTest(tasks, plan, budget, state, result)
-    baseline = await test.play_baseline()
-    await test.play_teacher()
+    baseline = await test.score_baseline()
+    await test.score_teacher()
     share = _share_of_learning(budget, baseline, test.teacher, state.policy, len(folds) + 1)
 
     for number, fold in enumerate(folds, 1):
@@ -52,7 +52,7 @@ async def cross_validate(
         make_private_folder((path := fold_path(state.run.path, number)).parent)
         with claim(path, resume=True) as run:
             policy = await _learn_fold(plan, make_learners, own, state, run, fold, name)
-        before, after = baseline.on(fold["test"]).score, (await test.play_final(policy, fold["test"])).score
+        before, after = baseline.on(fold["test"]).score, (await test.score_final(policy, fold["test"])).score
         if before.reward is not None and after.reward is not None:
             state.emit(Notice(f"{name}: {before.reward:.2f} to {after.reward:.2f} on {after.n:,} test tasks"))
     test.record()
@@ -66,7 +66,7 @@ def _share_of_learning(
 ) -> Cost:
     """Equal parts of what the tests leave. From those played first, so that a resumed run finds the same."""
     own = budget.cost_of_test(baseline, budget.checkpoint.start, margin=False)
-    taught = Cost.of(sum((each.usage for each in teacher.played), Usage())) if teacher else Cost()
+    taught = Cost.of(sum((each.usage for each in teacher.episodes), Usage())) if teacher else Cost()
     first = Cost(*map(add, own, taught))
     amounts = zip(budget.ledger.budget, first, budget.cost_of_test(baseline, policy), strict=True)
     return Cost(*(max(0.0, (cap or 0) - before - after) / parts for (_, cap), before, after in amounts))

@@ -39,7 +39,7 @@ class HeldOutTest:
         self._has_changed = False
         self.teacher: Measurement | None = None
 
-    async def play_baseline(self) -> Measurement:
+    async def score_baseline(self) -> Measurement:
         self._state.emit(PhaseStarted("Baseline", len(self._tasks) * self._trials))
         try:
             self._baseline = await measure(self._runner, self._start, self._tasks, self._trials)
@@ -52,7 +52,7 @@ class HeldOutTest:
         self._correct_plan()
         return self._baseline
 
-    async def play_teacher(self) -> None:
+    async def score_teacher(self) -> None:
         """If there is one. It plays before learning, so that learning cannot spend what this needs."""
         if not self._config.teacher:
             return
@@ -68,7 +68,7 @@ class HeldOutTest:
         if score.model_labelled < score.n:
             self._state.emit(Notice(f"Teacher: {score.reward:.2f} on {score.n:,} {self._result.split} tasks"))
 
-    async def play_final(self, policy: Policy, tasks: Sequence[Task]) -> Measurement:
+    async def score_final(self, policy: Policy, tasks: Sequence[Task]) -> Measurement:
         """If the budget ends first, record the tasks played so far, and raise `BudgetExhausted`."""
         if policy.version == self._start.version:
             self._final += (same := self._baseline.on(tasks))
@@ -96,7 +96,7 @@ class HeldOutTest:
 
     def _correct_plan(self) -> None:
         """Say so if episodes take far more calls than the environment declared, as one's own often do."""
-        each, needs = fmean(played.usage.calls for played in self._baseline.played), self._plan.needs
+        each, needs = fmean(played.usage.calls for played in self._baseline.episodes), self._plan.needs
         if each >= 2 * needs.calls_per_episode:
             plan = replace(self._plan, needs=replace(needs, calls_per_episode=each))
             self._state.emit(Notice(f"Episodes are longer than planned. Expect {plan.calls_in_words}."))
@@ -111,9 +111,7 @@ class HeldOutTest:
         self._result.partial = True
         trials = range(self._trials)
         played = [
-            task
-            for task in tasks
-            if all(self._runner.has_played(Job(task, policy.student, n)) for n in trials)
+            task for task in tasks if all(self._runner.has_run(Job(task, policy.student, n)) for n in trials)
         ]
         with suppress(RunFailed):  # none of them has a reward
             self._final += await self._measure_final(policy, played)

@@ -32,10 +32,10 @@ async def learn(
         await improve(plan, learners, experience, state, result)
         return
     test = HeldOutTest(tasks, plan, experience.budget, state, result)
-    experience.budget.baseline = await test.play_baseline()
-    await test.play_teacher()
+    experience.budget.baseline = await test.score_baseline()
+    await test.score_teacher()
     policy = await improve(plan, learners, experience, state, result)
-    await test.play_final(policy, tasks)
+    await test.score_final(policy, tasks)
     test.record()
 
 

@@ -27,7 +27,7 @@ from clawloop.runs.result import CategoryScore, EpisodeCost, Gain, Score
 SUCCESS_TOLERANCE = 1e-6
 
 
-class Played(NamedTuple):
+class EpisodeSummary(NamedTuple):
     """An episode without its transcript."""
 
     task_id: str
@@ -39,7 +39,7 @@ class Played(NamedTuple):
     """The agent's own part of `usage`."""
 
     @classmethod
-    def of(cls, episode: Episode) -> "Played":
+    def of(cls, episode: Episode) -> "EpisodeSummary":
         metrics = summarisable(episode.metrics)
         return cls(episode.task_id, episode.reward, episode.usage, episode.seconds, metrics, episode.cost)
 
@@ -47,7 +47,7 @@ class Played(NamedTuple):
 @dataclass(frozen=True)
 class Measurement:
     tasks: Sequence[Task]
-    played: list[Played]
+    episodes: list[EpisodeSummary]
     score_context: ScoreContext = field(default_factory=ScoreContext)
 
     @property
@@ -57,11 +57,11 @@ class Measurement:
 
     @property
     def score(self) -> Score:
-        rewards, scored = self.rewards, [each for each in self.played if each.reward is not None]
+        rewards, scored = self.rewards, [each for each in self.episodes if each.reward is not None]
         return Score(
             reward=fmean(rewards.values()) if rewards else None,
             n=len(rewards),
-            errors=sum(each.reward is None for each in self.played),
+            errors=sum(each.reward is None for each in self.episodes),
             model_labelled=sum(task.is_model_labelled and task.id in rewards for task in self.tasks),
             pass_hat_k=pass_hat_k(grouped(self._scored()).values()),
             do_nothing=self._do_nothing_on(rewards),
@@ -75,7 +75,7 @@ class Measurement:
 
     @property
     def cost(self) -> EpisodeCost:
-        costs = [each.cost for each in self.played if each.reward is not None]
+        costs = [each.cost for each in self.episodes if each.reward is not None]
         total, count = sum(costs, Usage()), len(costs) or 1
         return EpisodeCost(
             calls=total.calls / count,
@@ -86,13 +86,13 @@ class Measurement:
 
     def on(self, tasks: Sequence[Task]) -> "Measurement":
         ids = {task.id for task in tasks}
-        return Measurement(tasks, [each for each in self.played if each.task_id in ids], self.score_context)
+        return Measurement(tasks, [each for each in self.episodes if each.task_id in ids], self.score_context)
 
     def __add__(self, other: "Measurement") -> "Measurement":
         """Of two sets of tasks."""
         ours, theirs = self.score_context, other.score_context
         context = ScoreContext({**ours.do_nothing, **theirs.do_nothing}, theirs.benchmark)
-        return Measurement([*self.tasks, *other.tasks], self.played + other.played, context)
+        return Measurement([*self.tasks, *other.tasks], self.episodes + other.episodes, context)
 
     def gain_over(self, baseline: "Measurement", widening: float = 1.0) -> Gain | None:
         differences = self.differences_from(baseline)
@@ -105,7 +105,7 @@ class Measurement:
         return [[after[task.id] - before[task.id] for task in group] for group in clusters_of(paired)]
 
     def _scored(self) -> Iterable[tuple[str, float]]:
-        return ((each.task_id, each.reward) for each in self.played if each.reward is not None)
+        return ((each.task_id, each.reward) for each in self.episodes if each.reward is not None)
 
     def _do_nothing_on(self, task_ids: Collection[str]) -> float | None:
         free = self.score_context.do_nothing
@@ -144,7 +144,7 @@ def pass_hat_k(trials_by_task: Collection[Sequence[float]]) -> dict[int, float] 
 
 async def measure(runner: Runner, policy: Policy, tasks: Sequence[Task], trials: int = 1) -> Measurement:
     jobs = [Job(task, policy, trial) for trial in range(trials) for task in tasks]
-    played = await runner.play(jobs, Played.of)
+    played = await runner.run(jobs, EpisodeSummary.of)
     scored = {each.task_id for each in played if each.reward is not None}
     if not scored:
         raise runner.failure(f"all {len(jobs)} episodes errored")

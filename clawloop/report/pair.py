@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clawloop.core.task import Task
-from clawloop.learn.measure import Measurement, Played
+from clawloop.learn.measure import EpisodeSummary, Measurement
 from clawloop.report.comparison import affecting_rewards, differing_settings
 from clawloop.report.run_data import Trials
 from clawloop.report.single import Headline, gain_axis
@@ -28,7 +28,7 @@ class SideData:
         ids, played = {task.id for task in tasks}, {}
         for offset, episode in saved.episodes():
             if episode.task_id in ids:
-                played[episode.task_id, episode.sample] = Played.of(episode)
+                played[episode.task_id, episode.sample] = EpisodeSummary.of(episode)
                 if episode.reward is not None:
                     self.trials.setdefault(episode.task_id, {})[episode.sample] = episode.reward, offset
         self.measurement = Measurement(tasks, list(played.values()))

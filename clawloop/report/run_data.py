@@ -15,7 +15,7 @@ from clawloop.core.episode import Episode, Usage
 from clawloop.core.messages import Message
 from clawloop.core.task import Split
 from clawloop.grading.metrics import Metrics, summarisable
-from clawloop.learn.measure import Measurement, Played
+from clawloop.learn.measure import EpisodeSummary, Measurement
 from clawloop.learn.verdict import ALREADY_PROPOSED, Verdict
 from clawloop.runs import layout as names
 from clawloop.runs.directory import RunDir
@@ -119,7 +119,7 @@ class RunData:
 
     def measurement(self, trials: Trials) -> Measurement:
         played = [
-            Played(task_id, reward, Usage(), 0.0, self._metrics.get(offset, {}))
+            EpisodeSummary(task_id, reward, Usage(), 0.0, self._metrics.get(offset, {}))
             for task_id, samples in trials.items()
             for reward, offset in samples.values()
         ]

@@ -37,7 +37,7 @@ class Engine(Protocol):
     def account(self) -> str | None:
         """The adapter's, once the tasks have been read."""
 
-    async def play(self, job: Job) -> Episode:
+    async def run(self, job: Job) -> Episode:
         """A failure of this episode is recorded on it; only `RunStopped` is raised."""
 
     async def check(self) -> None:

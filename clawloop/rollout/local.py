@@ -48,7 +48,7 @@ class LocalEngine:
     def account(self) -> str | None:
         return account if isinstance(account := getattr(self.adapter, "account", None), str) else None
 
-    async def play(self, job: Job) -> Episode:
+    async def run(self, job: Job) -> Episode:
         task, policy = job.task, job.policy
         seed = seed_from(self._seed, task.id, job.sample)
         agent = Agent(self._client, policy, seed, self._run_dir, task.id, self._teacher)

@@ -46,7 +46,7 @@ class Runner:
     async def episodes(self, jobs: Sequence[Job], group_size: int | None = None) -> list[Episode]:
         """A round of practice, in groups (unset, one). A group without a reward is counted as skipped."""
         size = group_size or len(jobs) or 1
-        episodes = await self.play(jobs, lambda episode: episode, group_size=size)
+        episodes = await self.run(jobs, lambda episode: episode, group_size=size)
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         skipped = sum(all(episode.reward is None for episode in group) for group in groups)
         self._empty_rounds = self._empty_rounds + 1 if 0 < skipped == len(groups) else 0
@@ -58,9 +58,9 @@ class Runner:
         return episodes
 
     async def rewards(self, jobs: Sequence[Job], *, trusted: Policy | None = None) -> list[float | None]:
-        return await self.play(jobs, attrgetter("reward"), trusted=trusted)
+        return await self.run(jobs, attrgetter("reward"), trusted=trusted)
 
-    async def play(
+    async def run(
         self,
         jobs: Sequence[Job],
         keep: Callable[[Episode], T],
@@ -74,7 +74,7 @@ class Runner:
         Health is checked before the jobs begin, and again before each group that begins later.
         """
         kept: dict[int, T] = {}
-        if fresh := self._unplayed(jobs):
+        if fresh := self._not_yet_run(jobs):
             self.require(jobs)
             self._ledger.mark(self.log.calls)
             await self.engine.check()
@@ -93,7 +93,7 @@ class Runner:
                 try:
                     if key in check_before:
                         await self.engine.check()
-                    episode = await self.engine.play(job)
+                    episode = await self.engine.run(job)
                 except BudgetExhausted as stop:  # the others in flight are paid for: let them finish
                     out_of_budget.append(stop)
                     return
@@ -113,7 +113,7 @@ class Runner:
         kept |= {key: keep(self._read(job)) for key, job in zip(keys, jobs, strict=True) if key not in kept}
         return [kept[key] for key in keys]
 
-    def has_played(self, job: Job) -> bool:
+    def has_run(self, job: Job) -> bool:
         return _key(job) in self.log
 
     def stored(self, job: Job) -> Episode | None:
@@ -131,7 +131,7 @@ class Runner:
 
         Jobs that are all on disk are never refused.
         """
-        if any(self._ledger.reserve) and (fresh := self._unplayed(jobs)):
+        if any(self._ledger.reserve) and (fresh := self._not_yet_run(jobs)):
             episodes, each = len(fresh), self.typical_cost(jobs[-1].policy)
             self._ledger.require(
                 episodes * int(each.calls + 0.01), episodes * each.tokens, episodes * each.usd
@@ -140,7 +140,7 @@ class Runner:
     def failure(self, what: str) -> RunFailed:
         return RunFailed(f"{what}; the last error: {self.last_error}")
 
-    def _unplayed(self, jobs: Sequence[Job]) -> dict[int, Job]:
+    def _not_yet_run(self, jobs: Sequence[Job]) -> dict[int, Job]:
         return {key: job for job in jobs if (key := _key(job)) not in self.log}
 
     def _read(self, job: Job) -> Episode:

@@ -106,9 +106,9 @@ class LiveJudge:
 
 
 class ReplayEngine(LocalEngine):
-    async def play(self, job: Job) -> Episode:
+    async def run(self, job: Job) -> Episode:
         """The request is stored once, with the traffic, and not again for every replay."""
-        episode = await super().play(job._replace(policy=job.policy.student))  # as the turn was answered
+        episode = await super().run(job._replace(policy=job.policy.student))  # as the turn was answered
         return episode.model_copy(
             update={"policy": job.policy.version, "messages": episode.messages[-1:], "tools": None}
         )

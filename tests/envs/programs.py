@@ -30,6 +30,6 @@ def play(env_type, client, row, **settings):
             open_clients(setup.config.clients_for(setup.needs.roles), Ledger(setup.config.budget)) as clients,
             open_local_engine(setup.builder, setup.config, clients, Path()) as engine,
         ):
-            return await engine.play(Job(next(iter(engine.tasks)), POLICY))
+            return await engine.run(Job(next(iter(engine.tasks)), POLICY))
 
     return asyncio.run(main())

@@ -157,9 +157,7 @@ def test_two_playbooks_on_one_task_at_once_are_not_mixed_up(model_server, green)
             open_local_engine(setup.builder, setup.config, clients, Path()) as engine,
         ):
             [task] = engine.tasks
-            return await asyncio.gather(
-                *(engine.play(Job(task, Policy(p))) for p in ["Know.", "Guess."] * 16)
-            )
+            return await asyncio.gather(*(engine.run(Job(task, Policy(p))) for p in ["Know.", "Guess."] * 16))
 
     assert [episode.reward for episode in asyncio.run(play())] == [1, 0] * 16
 

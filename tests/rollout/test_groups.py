@@ -28,7 +28,7 @@ class Rewards:
     async def check(self):
         self.history += "?"
 
-    async def play(self, job):
+    async def run(self, job):
         self.history += "."
         reward, messages = job.task.input, [{"role": "user", "content": "Hi\nthere"}]
         return Episode(

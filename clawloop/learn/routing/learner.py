@@ -19,7 +19,7 @@ from clawloop.core.messages import counted
 from clawloop.core.task import Split, Task
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics
-from clawloop.learn.routing.measuring import ModelPair, cases_of, play_pairs
+from clawloop.learn.routing.measuring import ModelPair, cases_of, run_pairs
 from clawloop.learn.routing.tradeoff import choose_threshold, fewest_cases
 from clawloop.learn.state import RunState
 from clawloop.llm.factory import Clients
@@ -60,7 +60,7 @@ class RouterLearner(Learner):
     async def prepare(self, experience: Experience) -> None:
         """Hold its part of the budget back. The tests alone size it, so a resumed run finds the same."""
         budget, checkpoint = experience.budget, self.state.checkpoint
-        tests = len(budget.baseline.played) if budget.baseline else 0
+        tests = len(budget.baseline.episodes) if budget.baseline else 0
         tasks = len(experience.train) + len(experience.val)
         student, teacher = map(experience.runner.typical_cost, (checkpoint.start.student, checkpoint.teacher))
         held = []
@@ -123,7 +123,7 @@ class RouterLearner(Learner):
         runner, policies = experience.runner, (student, self.state.checkpoint.teacher)
 
         def unplayed(task: Task) -> list[Job]:
-            return [job for policy in policies if not runner.has_played(job := Job(task, policy))]
+            return [job for policy in policies if not runner.has_run(job := Job(task, policy))]
 
         jobs = [job for task in tasks for job in unplayed(task)]
         self.state.emit(PhaseStarted("Both models play train and val", len(jobs)))
@@ -131,7 +131,7 @@ class RouterLearner(Learner):
             while batch := self._affordable(experience, jobs):
                 await runner.rewards(batch)
                 jobs = jobs[len(batch) :]
-        return await play_pairs(runner, *policies, [*takewhile(lambda task: not unplayed(task), tasks)])
+        return await run_pairs(runner, *policies, [*takewhile(lambda task: not unplayed(task), tasks)])
 
     @staticmethod
     def _affordable(experience: Experience, jobs: list[Job]) -> list[Job]:

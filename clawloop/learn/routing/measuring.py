@@ -9,7 +9,7 @@ from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer, is_above, opening_of
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
-from clawloop.learn.measure import Measurement, Played, measure
+from clawloop.learn.measure import EpisodeSummary, Measurement, measure
 from clawloop.learn.routing.tradeoff import Case, curve, lead_over_random
 from clawloop.rollout.engine import Job
 from clawloop.rollout.runner import Runner
@@ -22,8 +22,8 @@ class ModelPair(NamedTuple):
     """One request, answered by each model."""
 
     opening: str
-    student: Played
-    teacher: Played
+    student: EpisodeSummary
+    teacher: EpisodeSummary
 
     @property
     def lead(self) -> float | None:
@@ -32,14 +32,14 @@ class ModelPair(NamedTuple):
         return None if ours is None or theirs is None else theirs - ours
 
 
-async def play_pairs(
+async def run_pairs(
     runner: Runner, student: Policy, teacher: Policy, tasks: Sequence[Task], trials: int = 1
 ) -> list[ModelPair]:
     def jobs(policy: Policy) -> list[Job]:
         return [Job(task, policy, trial) for trial in range(trials) for task in tasks]
 
-    ours = await runner.play(jobs(student), lambda each: (opening_of(each.messages), Played.of(each)))
-    theirs = await runner.play(jobs(teacher), Played.of)
+    ours = await runner.run(jobs(student), lambda each: (opening_of(each.messages), EpisodeSummary.of(each)))
+    theirs = await runner.run(jobs(teacher), EpisodeSummary.of)
     return [ModelPair(*own, other) for own, other in zip(ours, theirs, strict=True)]
 
 
@@ -58,10 +58,10 @@ async def measure_routed(
 ) -> tuple[Measurement, Routing | None]:
     """Each episode is that of the model which the router picks, so the routed agent is not paid for too."""
     alone = await measure(runner, policy.student, tasks, trials)
-    pairs = await play_pairs(runner, policy.student, policy.teacher, tasks, trials)
+    pairs = await run_pairs(runner, policy.student, policy.teacher, tasks, trials)
     picks = [is_above(router.scorer.score(pair.opening), router.threshold) for pair in pairs]
     played = [pair.teacher if pick else pair.student for pair, pick in zip(pairs, picks, strict=True)]
-    routed = replace(alone, played=played)
+    routed = replace(alone, episodes=played)
     if not (cases := cases_of(pairs, router.scorer, tasks)):
         return routed, None
 

@@ -85,7 +85,7 @@ class Ablation:
         for start in range(0, len(jobs), 2):
             pair = jobs[start : start + 2]
             is_affordable = experience.budget.episodes_left(policy) >= len(pair) + FEWEST_COMPARED
-            if balance <= NEEDED_AT or not (is_affordable or all(map(runner.has_played, pair))):
+            if balance <= NEEDED_AT or not (is_affordable or all(map(runner.has_run, pair))):
                 break
             rewards = await runner.rewards(pair, trusted=search.baseline)
             balance += sum(map(search.relative_reward, (job.task.id for job in pair), rewards))

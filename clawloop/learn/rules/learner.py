@@ -232,8 +232,8 @@ class PlaybookLearner(Learner):
         jobs = experience.budget.affordable([job for job, _ in planned])
         with suppress(BudgetExhausted):
             await (self.practise(experience, jobs) if is_practice else runner.rewards(jobs, trusted=baseline))
-        done = [(job, played) for job, played in planned if runner.has_played(job)]
-        episodes = await runner.play([job for job, _ in done], lambda episode: episode)
+        done = [(job, played) for job, played in planned if runner.has_run(job)]
+        episodes = await runner.run([job for job, _ in done], lambda episode: episode)
         errored = [
             job._replace(attempt=1)
             for (job, played), episode in zip(done, episodes, strict=True)

@@ -27,7 +27,7 @@ async def label(splits: Splits, runner: Runner, state: RunState) -> Splits:
     state.emit(PhaseStarted("Labelling", len(waiting)))
     jobs = [Job(task, state.checkpoint.teacher) for task in waiting]
     try:
-        found = await runner.play(jobs, _answer_and_reply)
+        found = await runner.run(jobs, _answer_and_reply)
     except BudgetExhausted as stop:
         raise BudgetExhausted(f"{stop} before the teacher had labelled every row") from None
     except RunFailed as failure:

@@ -33,7 +33,7 @@ async def successes(
     experience: Experience, jobs: Sequence[Job], *, may_call: bool = True
 ) -> dict[str, Episode]:
     """By task: the agent's own at these jobs, or else the teacher's."""
-    own = await experience.runner.play(jobs, lambda episode: episode if episode.is_success else None)
+    own = await experience.runner.run(jobs, lambda episode: episode if episode.is_success else None)
     failed = [job.task for job, episode in zip(jobs, own, strict=True) if episode is None]
     if may_call:
         await call_teacher(experience, failed)

@@ -53,7 +53,7 @@ class ClusterEngine:
             raise self._tasks
         yield from self._tasks
 
-    async def play(self, job: Job) -> Episode:
+    async def run(self, job: Job) -> Episode:
         """An episode's last try has a worker to itself, so one that kills workers takes no other along."""
         if job.policy.weights:
             raise ConfigError("rollout.engine: workers cannot read this run's weights; use engine local")
@@ -61,7 +61,7 @@ class ClusterEngine:
         while deaths <= SHARED_TRIES:
             async with self._pool.acquire(alone=deaths == SHARED_TRIES) as worker:
                 try:
-                    return Episode.model_validate(json.loads(await _play_on(worker, job)))
+                    return Episode.model_validate(json.loads(await _run_on(worker, job)))
                 except ChannelClosed:
                     deaths += not worker.is_excluded
                 except RunFailed as failure:  # its key or its network may be its own
@@ -95,14 +95,14 @@ class ClusterEngine:
         return ScoreContext()
 
 
-async def _play_on(worker: RemoteWorker, job: Job) -> bytes:
+async def _run_on(worker: RemoteWorker, job: Job) -> bytes:
     """Only a worker's first job carries the nearest examples. It starts its jobs in the order sent."""
     nearest = job.policy.nearest
     has_them = nearest is not None and nearest is worker.nearest
     if has_them:
         job = job._replace(policy=replace(job.policy, nearest=None))
     worker.nearest = nearest or worker.nearest
-    episode: bytes = await worker.channel.call("play", job, has_them)
+    episode: bytes = await worker.channel.call("run", job, has_them)
     return episode
 
 

@@ -68,7 +68,7 @@ async def _serve(connection: Connection) -> None:
     async with AsyncExitStack() as stack:
         host = _Host(channel := Channel(connection), stack)
         await channel.serve(
-            {name: getattr(host, name) for name in ("build", "play", "check", "score_context")}
+            {name: getattr(host, name) for name in ("build", "run", "check", "score_context")}
         )
 
 
@@ -115,12 +115,12 @@ class _Host:
                 "builder draws them at random, seed it"
             )
 
-    async def play(self, job: Job, with_last_nearest: bool) -> bytes:
+    async def run(self, job: Job, with_last_nearest: bool) -> bytes:
         """The episode as it is stored: its metrics may hold objects that cannot be pickled."""
         self._nearest = job.policy.nearest or self._nearest
         if with_last_nearest:
             job = job._replace(policy=replace(job.policy, nearest=self._nearest))
-        return encode((await self._engine.play(job)).model_dump())
+        return encode((await self._engine.run(job)).model_dump())
 
     async def check(self) -> None:
         await self._engine.check()

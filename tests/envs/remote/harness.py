@@ -74,7 +74,7 @@ def play_all(env_type, script, count=None, impatient=False, **env_config):
         async with opened(env_type, script, **env_config) as engine:
             if impatient:
                 script.on_call = lambda: setattr(engine.adapter.pool.servers[0].http.config, "timeout", 0.2)
-            return await asyncio.gather(*map(engine.play, engine.jobs[:count]))
+            return await asyncio.gather(*map(engine.run, engine.jobs[:count]))
 
     return asyncio.run(main())
 

@@ -155,7 +155,7 @@ def test_a_cancelled_episode_closes_its_session(server):
             await asyncio.Event().wait()
 
         async with opened("openenv", Script(stall), base_url=server.url) as engine:
-            episode = asyncio.create_task(engine.play(engine.jobs[0]))
+            episode = asyncio.create_task(engine.run(engine.jobs[0]))
             await thinking.wait()
             episode.cancel()
             await asyncio.wait([episode])

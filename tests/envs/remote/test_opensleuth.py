@@ -57,7 +57,7 @@ def test_one_shot_probes_the_samples_once_for_all_rollouts(server):
         async with opened(
             "opensleuth", Script(FENCED), base_url=server.url, form="one_shot", num_samples=2
         ) as engine:
-            return [await engine.play(engine.jobs[0]) for _ in range(2)]
+            return [await engine.run(engine.jobs[0]) for _ in range(2)]
 
     first, second = asyncio.run(main())
     assert (first.reward, second.reward, first.usage.calls) == (1, 1, 1)

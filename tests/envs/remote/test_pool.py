@@ -30,7 +30,7 @@ def on(servers, script=None, **settings):
 
 
 async def in_turn(engine):
-    return [await engine.play(job) for job in engine.jobs]
+    return [await engine.run(job) for job in engine.jobs]
 
 
 def test_a_server_holds_no_more_than_its_share(pair):
@@ -68,7 +68,7 @@ def test_a_dead_server_costs_no_episode_and_comes_back_after_its_rest(pair, monk
             episodes = await in_turn(engine)
             pair[0].start()
             while not pair[0].actions:
-                episodes.append(await engine.play(engine.jobs[0]))
+                episodes.append(await engine.run(engine.jobs[0]))
             return episodes
 
     assert not any(episode.error for episode in asyncio.run(main()))
@@ -79,7 +79,7 @@ def test_episodes_wait_out_a_short_outage(pair):
         async with on(pair[:1]) as engine:
             pair[0].stop()
             asyncio.get_running_loop().call_later(0.1, pair[0].start)
-            return await asyncio.gather(*map(engine.play, engine.jobs))
+            return await asyncio.gather(*map(engine.run, engine.jobs))
 
     assert not any(episode.error for episode in asyncio.run(main()))
 
@@ -89,7 +89,7 @@ def test_an_outage_that_lasts_fails_every_waiting_episode_and_names_each_server(
         async with on(pair, max_outage=0.05, episodes_per_server=1) as engine:
             for server in pair:
                 server.stop()
-            return await asyncio.gather(*map(engine.play, engine.jobs), return_exceptions=True)
+            return await asyncio.gather(*map(engine.run, engine.jobs), return_exceptions=True)
 
     for failure in asyncio.run(main()):
         assert isinstance(failure, RunFailed)
