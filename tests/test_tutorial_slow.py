@@ -40,7 +40,7 @@ def test_the_tutorial_ends_in_a_check_that_catches_a_worse_prompt(model_server, 
     done = shell("".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)))
     assert done.returncode == 0, done.stderr
     assert "about $" in done.stderr
-    assert "no export can carry" not in done.stderr
+    assert "To use it: clawloop export runs/tickets --format prompt" in done.stdout
     assert "B is better than A" in done.stdout
     assert re.search("Passed.*too few tasks to tell for sure: on 12,", done.stdout)
     assert RULE in Path("prompt.txt").read_text(encoding="utf-8")
