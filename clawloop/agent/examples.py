@@ -1,11 +1,113 @@
 """A task's known answer, or a success on it, as a worked example."""
 
+import re
+import string
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from clawloop.agent.stand_ins import with_stand_ins
+from clawloop.core.credentials import credential_spans, spliced
 from clawloop.core.episode import Episode
-from clawloop.core.messages import Message
+from clawloop.core.messages import SYSTEM_ROLES, Message
+from clawloop.core.personal import Detail, details_in, iban_sum, luhn_sum
 from clawloop.core.task import Task
+
+_LETTERS_AND_DIGITS = frozenset(string.ascii_letters + string.digits)
+_SEPARATOR = re.compile("[^0-9A-Za-z]+")
+_NOT_TEXT = ("role", "type", "id", "tool_call_id")
+
+
+def with_stand_ins(chat: Sequence[Message]) -> list[Message] | None:
+    """Return the turns after the system prompt, with each detail replaced alike wherever it stands.
+
+    None if they hold a key or password, or a detail that only the assistant gives: a stand-in for that
+    would teach the agent to give out a wrong one. The operator's own details stay.
+    """
+    turns = [dict(message) for message in chat if message.get("role") not in SYSTEM_ROLES]
+    text = "\n".join(texts_in(turns))
+    if any(credential_spans(text)):
+        return None
+    if not (details := _details_of(turns)):
+        return turns
+    given = _details_of([message for message in turns if message.get("role") != "assistant"]).keys()
+    operators = _details_of([message for message in chat if message.get("role") in SYSTEM_ROLES])
+    private = {
+        key: each
+        for key, each in details.items()
+        if key not in operators and (key in given or not each.is_role_address)
+    }
+    if not given >= private.keys():
+        return None
+    for number, detail in enumerate(private.values(), 1):
+        turns = _changed(turns, _replacer(detail, number, text))
+    return turns
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield every text of some messages, or of any JSON data."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in _NOT_TEXT:
+                yield from texts_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
+
+
+def _details_of(messages: list[Message]) -> dict[str, Detail]:
+    return {detail.key: detail for text in texts_in(messages) for detail in details_in(text)}
+
+
+def _changed(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: item if key in _NOT_TEXT else _changed(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_changed(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _replacer(detail: Detail, number: int, whole: str) -> Callable[[str], str]:
+    """Return a function that swaps the detail for its stand-in, however it is spaced or cased."""
+    if detail.kind != "email":
+        return lambda text: _swap_number(text, detail, _stand_in(detail, number))
+    domain = detail.key.rpartition("@")[2]
+    is_domain_used = whole.lower().count(domain) > whole.lower().count(f"@{domain}")
+    address = f"person{number}@{domain if is_domain_used else 'example.com'}"
+
+    def swap(found: Detail) -> str:
+        return address if found.key == detail.key else found.text
+
+    return lambda text: spliced(text, [(each.start, each.end, swap(each)) for each in details_in(text)])
+
+
+def _stand_in(detail: Detail, number: int) -> str:
+    """Return a key of the same length and kind that is nobody's."""
+    key, serial = detail.key, f"{number % 100:02}"
+    if detail.kind == "phone":
+        return f"55501{serial}"
+    if detail.kind == "card":
+        body = key[:2] + serial.rjust(len(key) - 3, "0")
+        return f"{body}{-luhn_sum(f'{body}0') % 10}"
+    if detail.kind == "iban":
+        body = re.sub(r"\d", "0", key[4:-2]) + serial
+        return f"{key[:2]}{98 - iban_sum(f'{key[:2]}00{body}'):02}{body}"
+    return f"1{serial.rjust(len(key) - 1, '0')}"
+
+
+def _swap_number(text: str, detail: Detail, new: str) -> str:
+    """Keeps the separators. A card's or account's last four digits also change where they stand alone."""
+    old, characters = detail.key, [*text]
+    kept = _SEPARATOR.sub("", text).upper()
+    if (start := kept.find(old)) >= 0:
+        places = [place for place, character in enumerate(text) if character in _LETTERS_AND_DIGITS]
+        while start >= 0:
+            for place, character in zip(places[start : start + len(old)], new, strict=True):
+                characters[place] = character
+            start = kept.find(old, start + len(old))
+    if detail.kind == "phone":
+        return "".join(characters)
+    return re.sub(r"\d+", lambda found: new[-4:] if found[0] == old[-4:] else found[0], "".join(characters))
 
 
 def answered_chat(task: Task) -> list[Message] | None:

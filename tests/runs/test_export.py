@@ -12,7 +12,7 @@ from clawloop.agent.playbook import Playbook, Rule
 from clawloop.agent.policy import Policy
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError, RunFailed
-from clawloop.runs.export.skill import skill_file, skill_name
+from clawloop.runs.export.formats import skill_file, skill_name
 from tests.report.runs import RULE, small_run
 
 

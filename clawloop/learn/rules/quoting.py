@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from clawloop.agent.stand_ins import texts_in
+from clawloop.agent.examples import texts_in
 from clawloop.core.credentials import credential_spans
 from clawloop.core.episode import Episode
 from clawloop.core.messages import UNSPACED
