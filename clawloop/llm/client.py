@@ -15,7 +15,7 @@ from clawloop.core.digest import seed_from
 from clawloop.core.episode import Usage
 from clawloop.core.errors import BudgetExhausted, ClawloopError, EpisodeError, RunFailed, RunStopped
 from clawloop.core.messages import Message, Tool, count_message_tokens, count_tokens
-from clawloop.llm import outage
+from clawloop.llm.outage import check_health, patience_of, wait_out
 from clawloop.llm.ledger import Cost, Demand, Grant, Meter
 from clawloop.llm.outage import Health
 from clawloop.llm.prices import dearest_rates, has_price, usd_for
@@ -217,7 +217,7 @@ class LLMClient:
 
     async def _health_after(self, error: TransientError) -> Health:
         """Test the server with its last successful request. Callers share a test."""
-        patience = outage.patience_of(self.config) if self._server in self._answered else 0.0
+        patience = patience_of(self.config) if self._server in self._answered else 0.0
         is_unreachable = isinstance(error, Unreachable)
         if is_unreachable and not patience:
             return Health.DOWN
@@ -230,9 +230,9 @@ class LLMClient:
 
         async def test() -> Health:
             if patience:
-                return await outage.wait_out(probe, self.role, patience)
+                return await wait_out(probe, self.role, patience)
             try:
-                return await outage.check(probe, self.config.timeout)
+                return await check_health(probe, self.config.timeout)
             except BudgetExhausted:
                 return Health.UP if self._last_answered else Health.DOWN
 

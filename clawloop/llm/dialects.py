@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from clawloop.config.llm import ENDPOINTS, Api, LLMClientConfig
 from clawloop.core.messages import Json
-from clawloop.llm import anthropic_format, responses_format
+from clawloop.llm import anthropic_format
+from clawloop.llm import responses_format
 
 
 class Dialect(NamedTuple):

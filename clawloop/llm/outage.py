@@ -35,7 +35,7 @@ def patience_of(config: LLMClientConfig) -> float:
     return 0.0 if is_hurried else OUTAGE_SECONDS
 
 
-async def check(probe: Callable[[], Awaitable[object]], seconds: float) -> Health:
+async def check_health(probe: Callable[[], Awaitable[object]], seconds: float) -> Health:
     """Whether a few tries of `probe`, a request that should succeed, get any answer."""
     try:
         async with asyncio.timeout(seconds + _CHECK_SECONDS):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from clawloop.llm import retry
+from clawloop.llm.retry import FIRST_DELAY, MAX_RETRY_AFTER
 from clawloop.llm.protocol import RateLimited
 
 MAX_PAUSES = 3
@@ -48,10 +48,10 @@ class Throttle:
                 if (
                     self.limit == 1
                     and self._pauses < MAX_PAUSES
-                    and (refusal.retry_after or 0) <= retry.MAX_RETRY_AFTER
+                    and (refusal.retry_after or 0) <= MAX_RETRY_AFTER
                 ):
                     self._pauses += 1
-                    self._paused_until = time.monotonic() + (refusal.retry_after or retry.FIRST_DELAY)
+                    self._paused_until = time.monotonic() + (refusal.retry_after or FIRST_DELAY)
                 self._cuts += 1
                 self.limit = max(1.0, min(self.limit, self._in_flight) / 2)
             raise

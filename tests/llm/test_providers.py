@@ -11,7 +11,7 @@ from clawloop import LLMClientConfig
 from clawloop.config.budget import BudgetConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted, EpisodeError, RunFailed
-from clawloop.llm import outage, retry
+from clawloop.llm import retry
 from clawloop.llm.api import find_key
 from clawloop.llm.completions import fault_in, reply_in
 from clawloop.llm.factory import open_clients
@@ -271,7 +271,7 @@ def test_a_server_that_never_answered_is_not_waited_for(model_server, using, cap
 
 
 def test_fewer_retries_mean_no_wait_unless_it_is_asked_for(monkeypatch):
-    monkeypatch.setattr(outage, "OUTAGE_SECONDS", 300)
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", 300)
     settings = [{}, {"max_retries": 1}, {"max_retries": 1, "outage_timeout": 9}]
     assert [outage.patience_of(LLMClientConfig(model="m", **each)) for each in settings] == [300, 0, 9]
 

@@ -5,7 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from clawloop.data.files import files_of, read_log_records
-from clawloop.traces.importers import chat, genai, langfuse, langsmith, openinference, otlp, served
+from clawloop.traces.importers import otlp
+from clawloop.traces.importers.chat import is_row, read_row
+from clawloop.traces.importers.served import is_turn, read_served, records_of
+from clawloop.traces.importers.langfuse import is_observation, is_trace, read_observation, read_trace
+from clawloop.traces.importers.langsmith import is_run, read_run
 from clawloop.traces.importers.entries import Entry, Fields, Unusable, fields_of
 from clawloop.traces.importers.scores import ratings_in
 from clawloop.traces.store import TRAFFIC
@@ -34,7 +38,7 @@ def records_in(
 ) -> Iterator[tuple[str, Any]]:
     """Each record of a file, a folder or a served directory, with its location."""
     if (database := source if source.name == TRAFFIC else source / TRAFFIC).is_file():
-        yield from served.records_of(database)
+        yield from records_of(database)
         return
     for file in files_of(source):
         yield from read_log_records(file, encoding, on_broken)
@@ -51,7 +55,7 @@ def scores_in(record: Any, reward_key: str | None) -> Iterator[Found]:
     """A file of scores may repeat the prompt and the reply, which are not turns of their own."""
     fields = fields_of(record)
     try:
-        ratings = ratings_in(fields, reward_key) if chat.is_row(fields) else []
+        ratings = ratings_in(fields, reward_key) if is_row(fields) else []
     except _ODD:
         ratings = []
     yield from [(SCORES, rating) for rating in ratings] or entries_in(record, reward_key)
@@ -64,16 +68,16 @@ def _entries(record: Any, reward_key: str | None) -> Iterator[Found]:
         yield from _signals(otlp.in_envelope(fields))
     elif otlp.is_span(fields):
         yield from _signals(otlp.signals_of(fields, record))
-    elif served.is_turn(fields):
-        yield from _guarded(SERVED, served.read_served(fields))
-    elif langsmith.is_run(fields):
-        yield from _guarded(LANGSMITH, langsmith.read_run(fields))
-    elif langfuse.is_observation(fields):
-        yield from _guarded(LANGFUSE, langfuse.read_observation(fields))
-    elif langfuse.is_trace(fields):
-        yield from _guarded(LANGFUSE, langfuse.read_trace(fields))
-    elif chat.is_row(fields):
-        yield from _guarded(CHAT, chat.read_row(fields, reward_key))
+    elif is_turn(fields):
+        yield from _guarded(SERVED, read_served(fields))
+    elif is_run(fields):
+        yield from _guarded(LANGSMITH, read_run(fields))
+    elif is_observation(fields):
+        yield from _guarded(LANGFUSE, read_observation(fields))
+    elif is_trace(fields):
+        yield from _guarded(LANGFUSE, read_trace(fields))
+    elif is_row(fields):
+        yield from _guarded(CHAT, read_row(fields, reward_key))
         return
     elif not inner:
         if not (ratings := ratings_in(fields, reward_key)):
@@ -96,10 +100,10 @@ def _signals(signals: Iterator[otlp.Signal]) -> Iterator[Found]:
     for signal in signals:
         if not signal.is_event:
             yield "", signal.span
-        if openinference.is_signal(signal):
-            yield from _guarded(OPENINFERENCE, openinference.read_signal(signal), signal.span.id)
-        elif genai.is_signal(signal):
-            yield from _guarded(GENAI, genai.read_signal(signal), signal.span.id)
+        if otlp.is_openinference(signal):
+            yield from _guarded(OPENINFERENCE, otlp.read_openinference(signal), signal.span.id)
+        elif otlp.is_genai(signal):
+            yield from _guarded(GENAI, otlp.read_genai(signal), signal.span.id)
 
 
 def _guarded(format: str, entries: Iterator[Entry], span_id: str = "") -> Iterator[Found]:

@@ -10,11 +10,11 @@ _CHATS = ("chat", "text_completion", "generate_content")
 _AGENTS = ("invoke_agent", "invoke_workflow")
 
 
-def is_signal(signal: Signal) -> bool:
+def is_genai(signal: Signal) -> bool:
     return any(name.startswith("gen_ai.") for name in signal.attributes)
 
 
-def read_signal(signal: Signal) -> Iterator[Entry]:
+def read_genai(signal: Signal) -> Iterator[Entry]:
     span, attributes = signal.span, signal.attributes
     response_id = id_in(attributes, "gen_ai.response.id")
     if name := id_in(attributes, "gen_ai.evaluation.name"):

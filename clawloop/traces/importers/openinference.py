@@ -9,11 +9,11 @@ from clawloop.traces.importers.otlp import Signal, nested
 from clawloop.traces.importers.scores import named_rating
 
 
-def is_signal(signal: Signal) -> bool:
+def is_openinference(signal: Signal) -> bool:
     return "openinference.span.kind" in signal.attributes
 
 
-def read_signal(signal: Signal) -> Iterator[Entry]:
+def read_openinference(signal: Signal) -> Iterator[Entry]:
     span, attributes = signal.span, signal.attributes
     for prefix, target in (("", span.id), ("trace.", span.trace), ("session.", span.session)):
         for item in nested(attributes, f"{prefix}annotations") or ():
