@@ -25,8 +25,7 @@ from clawloop import Agent, Outcome, Task, TrainConfig
 from clawloop.agent.policy import Policy
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
-from clawloop.rollout.cluster.engine import open_cluster_engine
-from clawloop.rollout.cluster.loopback import loopback_cluster
+from clawloop.rollout.cluster.engine import loopback_cluster, open_cluster_engine
 from clawloop.rollout.engine import Job
 from clawloop.rollout.local import open_local_engine
 from clawloop.rollout.runner import Runner

@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.weights_sides import OURS, PRECISIONS, TRL, UNSKIPPED, Job, Timing, measure, reward_of
 from clawloop import LLMClientConfig
-from clawloop.envs.math.generator import generate
+from clawloop.envs.math.tasks import generate
 from clawloop.llm.local.backend import LocalBackend
 from clawloop.llm.protocol import Request
 

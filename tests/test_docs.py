@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from clawloop import LLMClientConfig
-from clawloop.config.models import MODELS
+from clawloop.config.llm import MODELS
 from clawloop.core.errors import install_command
 from clawloop.llm.prices import has_price
 from docs.make_reference import PAGE, reference

@@ -8,7 +8,7 @@ import pytest
 
 from clawloop import TrainConfig, evaluate, train
 from clawloop.core.errors import ConfigError
-from clawloop.core.source_files import SourceFinder
+from clawloop.core.imports import SourceFinder
 from clawloop.launch.program import PROGRAM, watching_program
 from clawloop.launch.validation import set_up
 from tests.envs.programs import write_tasks

@@ -150,7 +150,7 @@ def build_tiny_vision_model(folder, architecture="idefics3", **text_settings):
     """Like `build_tiny_model`, for a model that reads images."""
     import transformers as hf
 
-    from clawloop.llm.local.pretrained import images_only
+    from clawloop.llm.local.model import images_only
 
     tokenizer, text = build_tokenizer(), _SHAPE | text_settings
     if architecture == "idefics3":

@@ -5,10 +5,9 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from clawloop.core.credentials import credential_spans, spliced
 from clawloop.core.episode import Episode
 from clawloop.core.messages import SYSTEM_ROLES, Message
-from clawloop.core.personal import Detail, details_in, iban_sum, luhn_sum
+from clawloop.core.sensitive import Detail, credential_spans, details_in, iban_sum, luhn_sum, spliced
 from clawloop.core.task import Task
 
 _LETTERS_AND_DIGITS = frozenset(string.ascii_letters + string.digits)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from clawloop import __version__
-from clawloop.cli import comparing, configs, exporting, probing, reporting, serving, sweeping, training
+from clawloop.cli import comparing, configs, results, serving, sweeping, training
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
 from clawloop.core.errors import ClawloopError, ConfigError
 from clawloop.core.messages import shorten
@@ -16,7 +16,7 @@ from clawloop.core.messages import shorten
 # Pretty tracebacks are off because they can show local variables, including API keys.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for group in (training, comparing, reporting, exporting, configs, probing, serving, sweeping):
+for group in (training, comparing, results, configs, serving, sweeping):
     app.add_typer(group.commands)
 
 

@@ -9,7 +9,7 @@ import typer
 
 from clawloop.cli.arguments import AsJson, Overrides
 from clawloop.cli.output import format_cost, format_gain, reporting, title_of
-from clawloop.cli.reporting import COMPARISON
+from clawloop.cli.results import COMPARISON
 from clawloop.core.concurrency import run_blocking
 from clawloop.core.files import expand_home
 from clawloop.core.messages import counted, one_line

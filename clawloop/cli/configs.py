@@ -3,17 +3,22 @@
 import inspect
 import json
 import shlex
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from clawloop.cli.arguments import ConfigPath, Overrides
+from clawloop.cli.arguments import AsJson, ConfigPath, Overrides
+from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED
+from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError
+from clawloop.core.events import printable
 from clawloop.envs.dataset.starter import DataToSurvey
 from clawloop.envs.registry import env_names, find_builder
 from clawloop.launch.presets import json_schema, write_starter
-from clawloop.launch.validation import check_draft, draft_of
+from clawloop.launch.validation import check_draft, draft_of, load_config
 from clawloop.serve.config import load_live_config
 
 commands = typer.Typer()
@@ -93,3 +98,28 @@ def schema() -> None:
     Example: clawloop schema > clawloop.schema.json
     """
     print(json.dumps(json_schema(), indent=2))
+
+
+@commands.command()
+def probe(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    timeout: Annotated[float, typer.Option(min=0.1, max=86_400, help="Seconds for all the checks.")] = 30.0,
+    as_json: AsJson = False,
+) -> None:
+    """Check that the environment and each model answer. Makes one short call to each model.
+
+    Example: clawloop probe dataset.yaml --timeout 10
+    """
+    from clawloop.launch.probe import probe
+
+    with redirect_stdout(sys.stderr):  # the user's modules may print
+        findings = run_blocking(probe(load_config(config, overrides or []), timeout))
+    failed = [finding for finding in findings if not finding.ok]
+    for finding in findings:
+        line = f"{'ok' if finding.ok else 'FAILED':<8}{finding.name}: {finding.detail}"
+        print(printable(line), file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(json.dumps({"ok": not failed, "findings": [each.model_dump() for each in findings]}, indent=2))
+    if failed:
+        raise typer.Exit(EXIT_BAD_INPUT if all(finding.is_bad_input for finding in failed) else EXIT_FAILED)

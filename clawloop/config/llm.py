@@ -1,6 +1,7 @@
 """How to reach one model."""
 
 import os
+import re
 from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import (
@@ -142,3 +143,13 @@ class LLMClientConfig(Section):
         return self.model_copy(
             update={"temperature": None, "max_tokens": None, "extra_body": {}, "keep_models": []}
         )
+
+
+DEFAULT_MODEL = "gpt-6-luna"
+STRONG_MODEL = "gpt-6.2-sol"
+MODELS = {"default": DEFAULT_MODEL, "strong": STRONG_MODEL}
+
+
+def with_model_names(config_text: str) -> str:
+    """Replace each quoted reference with its name, so that an upgrade never changes a user's model."""
+    return re.sub(r'"\$\{clawloop\.model:(\w+)\}"', lambda reference: MODELS[reference[1]], config_text)

@@ -19,8 +19,7 @@ from pydantic import (
 
 from clawloop.config.budget import BudgetConfig
 from clawloop.config.fields import MAY_CHANGE, PLANNED, InputPath, OutputPath, PositiveInt, Section, Text
-from clawloop.config.llm import LLMClientConfig, Role
-from clawloop.config.models import DEFAULT_MODEL
+from clawloop.config.llm import DEFAULT_MODEL, LLMClientConfig, Role
 from clawloop.config.serve import ServeConfig
 from clawloop.config.sweep import SweepConfig
 from clawloop.config.weights import WeightsConfig

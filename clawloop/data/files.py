@@ -1,22 +1,175 @@
 """Reading a data file of any supported format, and finding such files in a folder."""
 
+import bz2
+import gzip
+import io
+import json
 import logging
+import lzma
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from clawloop.core.errors import ConfigError
+from clawloop.core.files import decode, reading, too_large
+from clawloop.core.messages import json_or
 from clawloop.core.task import Split
-from clawloop.data.arrow import arrow_file_rows
-from clawloop.data.excel import workbook_rows
-from clawloop.data.json_text import json_records, json_rows
-from clawloop.data.rows import SPLIT_NAMES, Row, Wanted
-from clawloop.data.tables import csv_rows
-from clawloop.data.text import UNPACKERS, read_lines
+from clawloop.data.frames import arrow_file_rows
+from clawloop.data.layouts import Layouts
+from clawloop.data.rows import MAX_BYTES, SPLIT_NAMES, Row, Wanted
+from clawloop.data.tables import csv_rows, workbook_rows
+
+UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+_SAMPLE_BYTES = 8 * 2**20
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NAME_IT = "set env_config.encoding (for init, --encoding) to one like utf-8 or windows-1250"
+
+log = logging.getLogger(__name__)
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Each line, ending in \\n whatever it ended in."""
+    with reading(path), ExitStack() as stack:
+        try:
+            file = _open(path, stack)
+            codec = encoding or _codec_of(file, path)
+            file.seek(0)
+            text = stack.enter_context(io.TextIOWrapper(file, codec, errors="surrogateescape"))
+            for number, line in enumerate(text, 1):
+                if "\0" in line:
+                    raise ConfigError(
+                        f"{path}, line {number}: holds a NUL byte, so this is not a text file; delete that "
+                        f"byte, save the file as UTF-8 text, or {_NAME_IT}"
+                    )
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise ConfigError(f"{path}, line {number}: not {codec}; retype that line, or {_NAME_IT}")
+                yield (line.lstrip("\ufeff") if number == 1 else line).rstrip("\x1a")
+        except UnicodeError:
+            raise ConfigError(f"{path}: not {codec} text; {_NAME_IT}") from None
+        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+            raise ConfigError(f"{path}: cannot be unpacked ({error}); copy or compress it again") from None
+
+
+def _open(path: Path, stack: ExitStack) -> IO[bytes]:
+    """The file's unpacked bytes, once it is known that they are within the limit."""
+    file: IO[bytes] = stack.enter_context(path.open("rb"))
+    if not file.seekable():  # a pipe
+        file = io.BytesIO(file.read(MAX_BYTES + 1))
+    if unpack := UNPACKERS.get(path.suffix.lower()):
+        file = stack.enter_context(unpack(file))
+    file.seek(MAX_BYTES)
+    if file.read(1):
+        raise too_large(path, MAX_BYTES, unpacked=bool(unpack))
+    file.seek(0)
+    return file
+
+
+def _codec_of(file: IO[bytes], path: Path) -> str:
+    decoded = decode(_sample(file))
+    if decoded.codec is None or decoded.encoding is None:
+        raise ConfigError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; {_NAME_IT}")
+    if decoded.codec != "utf-8" and "\0" not in decoded.text:
+        word = re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}", decoded.text)
+        example = f", which gives {word[0]!r}" if word else ""
+        log.warning(
+            "%s is not UTF-8, and was read as %s%s. If that is wrong, %s.",
+            *(path, decoded.encoding, example, _NAME_IT),
+        )
+    return decoded.codec
+
+
+def _sample(file: IO[bytes]) -> bytes:
+    """Whole lines, from the first that is not plain ASCII. An even size splits no unit of UTF-16."""
+    sample, first = bytearray(), file.readline()
+    lines = chain([first], file)
+    for line in lines if b"\0" in first else dropwhile(bytes.isascii, lines):  # UTF-16 has NULs at once
+        sample += line
+        if len(sample) > _SAMPLE_BYTES and len(sample) % 2 == 0:
+            break
+    return bytes(sample)
+
+
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
+_BETWEEN_ITEMS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+_BLOCK_CHARS = 2**20
+_HEAD_LINES = 20
+
+
+def json_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
+    values = _values(path, lines)
+    first = list(islice(values, 2))
+    layouts = Layouts(wanted)
+    if len(first) == 1 and (rows := layouts.in_document(first[0][1], str(path))) is not None:
+        return rows
+    return layouts.in_items(chain(first, values))
+
+
+def json_records(
+    path: Path, lines: Iterator[str], on_broken: Callable[[str], object]
+) -> Iterator[tuple[str, Any]]:
+    """Each line of JSONL, item of an array, or document, and its location. Only JSONL may be broken."""
+    head = list(islice(lines, _HEAD_LINES))
+    start = next((line.strip() for line in head if line.strip()), "")
+    whole_lines = (line for line in head if line.startswith("{") and line.rstrip().endswith("}"))
+    if re.match(r"\[\s*(\{|$)|\{$", start) or not any(
+        json_or(line, None, strict=False) for line in whole_lines
+    ):
+        yield from _values(path, chain(head, lines), _BETWEEN_ITEMS)
+        return
+    for number, line in enumerate(chain(head, lines), 1):
+        if text := line.strip(" \t\n,\ufeff"):
+            where = f"{path}, line {number}"
+            if (value := json_or(text, None, strict=False)) is None:
+                on_broken(where)
+            else:
+                yield where, value
+
+
+def _values(
+    path: Path, lines: Iterator[str], between: re.Pattern[str] = _BETWEEN_VALUES
+) -> Iterator[tuple[str, Any]]:
+    """Each top-level JSON value and its location, whether it takes one line or several."""
+    decoder = json.JSONDecoder(strict=False)
+    text, start, end, line = "", 0, 0, 1
+    while gap := between.match(text, end):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # The value may go on below. Reading four times as much keeps the retries linear.
+            if more := _take(lines, max(_BLOCK_CHARS, 4 * (len(text) - start))):
+                text, start, end = text[start:] + more, 0, 0
+                continue
+            if start == len(text):
+                return
+            # A JSONL row that lacks its end is only noticed on the next line.
+            noticed = line + text.count("\n", start, error.pos)
+            place = line if text[start] == "{" and line > 1 else noticed
+            raise ConfigError(
+                f"{path}, line {place}: not valid JSON ({error.msg}: line {noticed} column {error.colno}); "
+                "fix or delete it"
+            ) from None
+        except (RecursionError, ValueError):
+            raise ConfigError(
+                f"{path}, line {line}: too deep, or a number is too long; simplify it"
+            ) from None
+        yield f"{path}, line {line}", value
+
+
+def _take(lines: Iterator[str], chars: int) -> str:
+    taken = []
+    while chars > 0 and (line := next(lines, None)) is not None:
+        taken.append(line)
+        chars -= len(line)
+    return "".join(taken)
+
 
 _JSON = (".jsonl", ".json", ".ndjson")
 _TEXT = (*_JSON, ".csv", ".tsv")
@@ -25,8 +178,6 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _UNSUPPORTED = (".numbers", ".zip", ".tar", ".tgz", ".zst", ".7z", ".pkl", ".pickle")
 _HUGGING_FACE_OWN = re.compile(r"(state|dataset_(dict|infos?))\.json|cache-\w+\.arrow")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
-
-log = logging.getLogger(__name__)
 
 
 def read_rows(

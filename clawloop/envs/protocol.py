@@ -1,12 +1,14 @@
 """The interface that an environment implements, and the needs that it declares."""
 
+import shlex
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, BeforeValidator
 
 from clawloop.agent.agent import Agent
+from clawloop.config.fields import Text
 from clawloop.config.llm import ROLES, Role
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
@@ -100,3 +102,29 @@ class EnvSpec:
     requires_config: bool = False
     dry_run_safe: bool = False
     """The real adapter opens no connection, starts no process and imports no optional package."""
+
+
+def _as_text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _distinct(ids: list[str]) -> list[str]:
+    if not ids:
+        raise ValueError("names no task; list some, or leave it out")
+    return list(dict.fromkeys(ids))
+
+
+def _as_words(command: object) -> object:
+    if isinstance(command, list):
+        return list(map(_as_text, command))
+    return shlex.split(command) if isinstance(command, str) else command
+
+
+TaskIds = Annotated[
+    list[Annotated[Text, BeforeValidator(_as_text, json_schema_input_type=str | int)]],
+    AfterValidator(_distinct),
+]
+"""A benchmark's ids, which are text even where they look like numbers."""
+
+SPLIT_INTO_WORDS = BeforeValidator(_as_words, json_schema_input_type=str | list[str])
+"""Marks a list of a command's words, which may also be written as one line."""

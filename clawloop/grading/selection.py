@@ -11,9 +11,15 @@ from enum import IntEnum, auto
 from itertools import pairwise
 
 from clawloop.core.messages import shorten
-from clawloop.grading import cues
-from clawloop.grading.answers import NoAnswer, SeveralAnswers
-from clawloop.grading.replies import CORRECTION, SENTENCE_END, Mention, supersedes, without_thinking
+from clawloop.grading.answers import (
+    CORRECTION,
+    SENTENCE_END,
+    Mention,
+    NoAnswer,
+    SeveralAnswers,
+    supersedes,
+    without_thinking,
+)
 
 MAX_CHARS = 40_000
 """The middle of a longer reply is not read."""
@@ -70,11 +76,11 @@ class Claim:
 
     @property
     def is_denied(self) -> bool:
-        return bool(cues.DENIAL_BEFORE.search(self.before) or cues.DENIAL_AFTER.match(self.after))
+        return bool(DENIAL_BEFORE.search(self.before) or DENIAL_AFTER.match(self.after))
 
     @property
     def is_beside_or(self) -> bool:
-        return bool(cues.OR_BEFORE.search(self.before) or cues.OR_AFTER.match(self.after))
+        return bool(OR_BEFORE.search(self.before) or OR_AFTER.match(self.after))
 
 
 def normalised(text: str) -> str:
@@ -103,11 +109,9 @@ def choose(text: str, mentions: Iterable[Mention], *, explicit: bool = False) ->
         return set()
     top = max(claim.rank for claim in claims)
     ending = _bare(text[claims[-1].end :])
-    if cues.RETRACTION.search(ending):
+    if RETRACTION.search(ending):
         return set()
-    if top < Rank.HEADING and (
-        explicit or cues.ABSTENTION.search(ending) or _marks_another(text, every_claim)
-    ):
+    if top < Rank.HEADING and (explicit or ABSTENTION.search(ending) or _marks_another(text, every_claim)):
         return set()
     chosen = [claim for claim in claims if claim.rank == top]
     if top >= Rank.PREDICATE and top not in (Rank.BOLD, Rank.HEADING):
@@ -147,28 +151,28 @@ def _are_joined(text: str, left: Claim, right: Claim) -> bool:
     between = _bare(text[left.end : right.start])
     if _NEXT_ITEM.fullmatch(between):
         return bool(_LINE_START.search(left.before) and _LINE_END.match(right.after))
-    if len(between) > _CONTEXT_CHARS or not (joiner := cues.JOINER.fullmatch(between)):
+    if len(between) > _CONTEXT_CHARS or not (joiner := JOINER.fullmatch(between)):
         return False
     if joiner["or"]:
         return True
     # A comma may start a new clause: "not A, B" and "A, and B is wrong".
-    ends_item = cues.CLAUSE_END_AFTER.match(right.after) or re.match(r" (?:or|and|are)\b|\?", right.after)
-    return bool(ends_item) and not ("," in between and cues.DENIAL_BEFORE.search(left.before))
+    ends_item = CLAUSE_END_AFTER.match(right.after) or re.match(r" (?:or|and|are)\b|\?", right.after)
+    return bool(ends_item) and not ("," in between and DENIAL_BEFORE.search(left.before))
 
 
 def _rank(text: str, claim: Claim) -> Rank:
     sentence = SENTENCE_END.split(claim.before.rstrip() + " ")[-1]
     if claim.after.startswith("?"):
         return Rank.LISTED
-    if cues.HEDGE_BEFORE.search(claim.before):
+    if HEDGE_BEFORE.search(claim.before):
         return Rank.NAMED
     rank = _rank_by_words(text, claim)
-    if rank == Rank.MARKED and cues.FINAL_BEFORE.search(sentence):
+    if rank == Rank.MARKED and FINAL_BEFORE.search(sentence):
         return Rank.FINAL
-    is_list = len(claim.names) > 2 or (len(claim.names) > 1 and cues.LIST_BEFORE.search(sentence))
-    if is_list and not cues.MARK_BEFORE.search(claim.before):
+    is_list = len(claim.names) > 2 or (len(claim.names) > 1 and LIST_BEFORE.search(sentence))
+    if is_list and not MARK_BEFORE.search(claim.before):
         return Rank.LISTED
-    if cues.SUPPOSITION.search(sentence.rpartition(", ")[2] if text[claim.start - 1] == '"' else sentence):
+    if SUPPOSITION.search(sentence.rpartition(", ")[2] if text[claim.start - 1] == '"' else sentence):
         return min(rank, Rank.PREDICATE if rank >= Rank.OPINION else Rank.NAMED)
     return rank
 
@@ -176,20 +180,20 @@ def _rank(text: str, claim: Claim) -> Rank:
 def _rank_by_words(text: str, claim: Claim) -> Rank:
     before, after = claim.before, claim.after
     opening = text[max(0, claim.start - 3) : claim.start]
-    ends_clause = bool(cues.CLAUSE_END_AFTER.match(after)) or text[claim.end : claim.end + 1] in (")", "]")
+    ends_clause = bool(CLAUSE_END_AFTER.match(after)) or text[claim.end : claim.end + 1] in (")", "]")
     is_first = claim.start < _CONTEXT_CHARS and not _WORD.search(before) and _LINE_END.match(after)
     is_last = len(text) - claim.end < _CONTEXT_CHARS and not _WORD.search(after)
-    if cues.MARK_BEFORE.search(before):
+    if MARK_BEFORE.search(before):
         return Rank.MARKED if ends_clause or "*" in opening or ":" in before[-3:] else Rank.OPINION
     if is_first or (is_last and _SENTENCE_START.search(before)):
         return Rank.MARKED
-    if cues.VERDICT_AFTER.match(after) or (ends_clause and cues.OPINION_BEFORE.search(before)):
+    if VERDICT_AFTER.match(after) or (ends_clause and OPINION_BEFORE.search(before)):
         return Rank.OPINION
     if ends_clause and _LINE_START.search(before):
-        return Rank.OPINION if cues.TICK_AFTER.match(after) else Rank.HEADING
+        return Rank.OPINION if TICK_AFTER.match(after) else Rank.HEADING
     if _is_bold(text, claim):
         return Rank.BOLD
-    if ends_clause and cues.PREDICATE_BEFORE.search(before):
+    if ends_clause and PREDICATE_BEFORE.search(before):
         return Rank.PREDICATE
     return Rank.QUOTED if opening.endswith(tuple("`\"'“«「(")) else Rank.NAMED
 
@@ -230,7 +234,7 @@ def _since_correction(text: str, claims: list[Claim]) -> list[Claim]:
         ends = [match.end() for match in CORRECTION.finditer(text, previous.end, claim.start)]
         corrected = n if ends else corrected
         follows_at_once = ends and len(_WORD.findall(text, ends[-1], claim.start)) <= 1
-        if claim.rank >= Rank.PREDICATE or (follows_at_once and cues.CLAUSE_END_AFTER.match(claim.after)):
+        if claim.rank >= Rank.PREDICATE or (follows_at_once and CLAUSE_END_AFTER.match(claim.after)):
             first = corrected
     return claims[first:]
 
@@ -242,10 +246,110 @@ def _alternatives(text: str, chosen: Claim, claims: Sequence[Claim]) -> Iterator
         if claim is chosen and len(previous.names) == 1 and previous.rank > Rank.LISTED:
             if not _WORD.search(between):
                 yield previous
-        elif claim.start > chosen.start and not cues.DISMISSAL_AFTER.match(claim.after):
+        elif claim.start > chosen.start and not DISMISSAL_AFTER.match(claim.after):
             same_sentence = previous is chosen and not SENTENCE_END.search(between.lstrip("."))
             after_or = (
-                same_sentence and cues.OR_BEFORE.search(claim.before) and not re.search(r"\bno|n't", between)
+                same_sentence and OR_BEFORE.search(claim.before) and not re.search(r"\bno|n't", between)
             )
-            if after_or or cues.HEDGE_BEFORE.search(claim.before) or cues.HEDGE_AFTER.match(claim.after):
+            if after_or or HEDGE_BEFORE.search(claim.before) or HEDGE_AFTER.match(claim.after):
                 yield claim
+
+
+def _cue(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.VERBOSE)
+
+
+_NOUN = r"""(?:answer|label|choice|option|category|class|classification|intent|verdict|decision|prediction
+    |sentiment|rating|result|conclusion|output|queue|topic
+    |antwort|réponse|respuesta|resposta|risposta|ответ)"""
+_FILLER = r"""(?:\ ?\b(?:an?|the|option|choice|letter|label|category|intent|clearly|definitely|probably|most
+    |likely|mostly|indeed|still|simply|therefore|thus|then|actually|really|overall|mainly)\b[:,]?)*\ ?\Z"""
+_IS = r"(?:is|'s|(?:would|will|should|must|has\ to|seems\ to|appears\ to)\ be|remains|ist|est|es|é|è)"
+
+MARK_BEFORE = _cue(
+    rf"""(?:\b{_NOUN}(?:(?:\ (?:here|for|to|of|that)\b[^.:\n]{{0,40}}?)?\ ?{_IS}\ ?:?
+        |\ ?(?:[:=>—–→\n-]|=>|->))
+    |\bboxed|^\#{{4}}|(?:答案|答え|回答|正解|类别|分类|标签|정답|답)[是为為は은:]{{0,2}}|选择?)
+    [\s>-]*{_FILLER}"""
+)
+"""Like "Answer:" and "the label is"."""
+FINAL_BEFORE = _cue(r"\b(?:final|corrected|revised)\b|最终|最終")
+OPINION_BEFORE = _cue(
+    rf"""\b(?:say|choose|chose|pick|select|go(?:ing)?\ (?:with|for)|opt\ for|lean(?:ing)?\ towards?
+    |leav(?:es|ing)
+    |i\ (?:think|believe|guess)(?:\ (?:it|this|that)\ ?{_IS})?|best\ (?:fit|match)\ ?(?:is|:)
+    |(?:classif|categori[sz]|label|tag|mark|rat|rout)\w*(?:\ \w+){{0,3}}\ (?:as|under|to)
+    |(?:so|therefore|thus|hence|overall),?(?:\ (?:it|this|that|the\ \w+)(?:\ \w+)?\ ?{_IS})?):?{_FILLER}"""
+)
+"""Like "I'd go with" and "so it is"."""
+PREDICATE_BEFORE = _cue(
+    rf"""(?:(?:\b|(?=')){_IS}|\b(?:but|about|under|concerns|belongs\ (?:to|in)|matches|fits|get|это)
+    |[是は:=→]|[-=]>)\s*{_FILLER}"""
+)
+"""Like "this is" and any "Key:"."""
+VERDICT_AFTER = _cue(
+    r"""\ ?(?:(?:is|seems|looks|would\ be|must\ be)\ (?:\w+ly\ )?(?:the\ |my\ )?(?:only\ |most\ |more\ )?
+    (?:correct|right|best|better|answer|closest|appropriate|accurate)\b
+    |(?:fits|matches|works)\ (?:best|better)|best\ \w+s\b|it\ is[.!])"""
+)
+TICK_AFTER = _cue(r"[^\n]*?(?:[✓✔✅]|(?:[-–—:(.,←]|\bis)\ ?(?:the\ )?(?:correct\b(?!\?)|right[.!]))")
+"""An item of a list that is marked as the right one."""
+
+DENIAL_BEFORE = _cue(
+    r"""(?:(?:\b(?:not|never|cannot|neither|nor|than|instead\ of|unlike|except|as\ opposed\ to
+        |nothing\ to\ do|rul(?:e[sd]?|ing)\ out|(?:eliminat|exclud)(?:e[sd]?|ing)
+        |nicht|keine?|pas|não|не|no\ es)|n't)
+    (?:\ (?:an?|the|be|to|as|of|it|it's|is|this|that|with|really|quite|very|exactly|about|under|like|think
+        |believe|say|call|seem|appear|look|sound|fall|classify|classified|consider|considered|choose|pick|go
+        |mention|related|case|option|choice|label|answer)\b){0,6}
+    |\bno|(?:不是|并非|而非|不属于|不选|不|非))\ ?\Z"""
+)
+DENIAL_AFTER = _cue(
+    r"""\ ?(?:(?:is|are|seems|was|would\ be|can\ be)\ (?:\w+ly\ |also\ |both\ |all\ )?
+        (?:wrong|incorrect|out\b(?!\ of)|ruled\ out|eliminated|excluded|tempting|unlikely|irrelevant)
+    |(?:is|are|does|do|would|can|ca)\ ?(?:not|n't)\ (?:be\ |quite\ |really\ )?(?:the\ |an?\ )?
+        (?:correct|right|answer|it\b|best|relevant|appropriate|applicable|fit|apply|match|work\b)
+    |[:—–-]\ (?:wrong|incorrect)[.\n]|fails?\b|では(?:ない|ありません)|じゃない|不对|不正确|错误)"""
+)
+HEDGE_BEFORE = _cue(
+    rf"""(?:\b(?:maybe|perhaps|possibly|alternatively|otherwise
+    |(?:could|might|may)\ (?:also\ |equally\ |well\ )?be)
+    |(?:^|[.!?,;\n]\ ?)or),?(?:\ (?:it|it's|is|even))*{_FILLER}"""
+)
+HEDGE_AFTER = _cue(
+    r"""\ ?(?:is\ (?:also|equally)\ (?:possible|correct|right|likely|valid)
+    |(?:could|might|may)\ also\ (?:fit|apply|be)|(?:works|fits|applies)\ (?:too|as\ well))"""
+)
+DISMISSAL_AFTER = _cue(r"[^.\n]*?\b(?:but|however|yet)\b")
+OR_BEFORE = _cue(rf"\bor(?:\ maybe|\ perhaps)?{_FILLER}")
+OR_AFTER = _cue(r",?\ ?\(?or\b(?!\ rather|\ not\b|\ at\ least|\ more\ \w+ly)")
+SUPPOSITION = _cue(
+    r"""\b(?:if|unless|whether|suppose|at\ first|initially|tempted|tempting
+    |(?:might|may|could|would)\ (?:think|argue)|some\ (?:\w+\ )?say
+    |alternative|runner-up|second\ (?:best|choice)|confidence|wrong|incorrect)\b
+    (?!.*\b(?:but|so|therefore)\b)"""
+)
+"""Within a sentence, makes what follows less than a choice."""
+LIST_BEFORE = _cue(
+    r"\b(?:options|choices|labels|categories|classes|intents|candidates|between|among|one\ of)\b"
+)
+
+CLAUSE_END_AFTER = _cue(
+    r"""\ ?(?:\Z|[\n.,;:!(<|。、—–]|-\ |[^\x00-ɏ]
+    |(?:because|since|as|given|due|based|which|here|over|overall|i
+        |category|label|intent|class|queue|issue)\b)"""
+)
+JOINER = _cue(
+    r"""[ ,;/|&、(]*(?:(?:and/or|and|nor|vs\.?|(?P<or>or|oder|ou|или|或者?|还是|または))[ ,]*)?
+    (?:(?:maybe|perhaps|possibly|option|choice|an?|the)\ ?)*"""
+)
+"""All that stands between two items of a list."""
+ABSTENTION = _cue(
+    r"""\bnone\ (?:of\ (?:the|these|them|those)\b(?!\ other|\ rest|\ remaining)
+        |fits?\b|appl|is\ (?:correct|right))
+    |\b(?:cannot|can't|unable\ to)\ (?:decide|tell|determine|say|choose)\b"""
+)
+RETRACTION = _cue(
+    r"""\b(?:scratch\ that|i\ was\ wrong
+    |(?:wait|no|actually|sorry),?\ that(?:'s|\ is)\ (?:wrong|incorrect|not\ right))"""
+)

@@ -27,7 +27,7 @@ def settle_dtypes(config: AgentConfig, run_dir: Path | None = None) -> None:
         else:
             require_extra("local", "provider: local", "torch", "transformers")
             limit_spinning()
-            from clawloop.llm.local.device import choose_device, fastest_dtype
+            from clawloop.llm.local.model import choose_device, fastest_dtype
 
             client.dtype = fastest_dtype(choose_device(client.device))
 

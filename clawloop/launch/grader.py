@@ -5,8 +5,7 @@ from pathlib import Path
 
 from clawloop.core.errors import ConfigError
 from clawloop.envs.stub import build_stub
-from clawloop.grading.auto import AUTO, Choice
-from clawloop.grading.config import GraderConfig
+from clawloop.grading.config import AUTO, Choice, GraderConfig
 from clawloop.launch.validation import Setup, set_up, stored_draft
 
 

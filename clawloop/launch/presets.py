@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from clawloop.config.models import DEFAULT_MODEL, with_model_names
+from clawloop.config.llm import DEFAULT_MODEL, with_model_names
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import check_replaceable, write_atomically

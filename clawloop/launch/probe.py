@@ -13,8 +13,7 @@ from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError, describe
-from clawloop.envs.remote.adapter import RemoteAdapter
-from clawloop.envs.remote.pool import REMEDY
+from clawloop.envs.remote.pool import REMEDY, RemoteAdapter
 from clawloop.launch.dry_run import as_dry_run
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, set_up

@@ -20,8 +20,7 @@ from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.files import write_atomically
-from clawloop.core.imports import loaded_function
-from clawloop.core.source_files import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, is_users
+from clawloop.core.imports import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, is_users, loaded_function
 from clawloop.envs.command.config import CommandConfig
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.launch.validation import Setup

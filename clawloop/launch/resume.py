@@ -11,7 +11,7 @@ from clawloop.config.tree import KeyPath, map_leaves
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.data.splits import Splits, by_split
-from clawloop.grading.auto import AUTO
+from clawloop.grading.config import AUTO
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, check_draft, stored_draft
 from clawloop.runs.directory import RunDir

@@ -1,17 +1,18 @@
 """A sweep as stored in its study: all that a worker needs to build a trial's config, except API keys."""
 
 import copy
+import hashlib
 import json
 import secrets
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import Field, JsonValue
 
 from clawloop.config.budget import BudgetConfig
-from clawloop.config.check import as_data, check, references_of
+from clawloop.config.check import as_data, check, nested_types, references_of
 from clawloop.config.draft import (
     Draft,
     apply_override,
@@ -20,20 +21,24 @@ from clawloop.config.draft import (
     read_unresolved,
     resolve_draft,
 )
-from clawloop.config.fields import Origin
+from clawloop.config.fields import Origin, anchor
 from clawloop.config.secrets import env_reference, is_secret, secrets_in, without_url_passwords
+from clawloop.config.stored import differences
 from clawloop.config.sweep import NAME, Range, SweepConfig, label_of, shareable, size_of
 from clawloop.config.tree import KeyPath, leaves, map_strings, with_values
+from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.core.hiding import without_passwords
 from clawloop.core.imports import make_importable
+from clawloop.data.files import data_files
+from clawloop.launch.resume import changed_keys
 from clawloop.launch.validation import Setup, check_draft, roles_of
+from clawloop.runs.layout import PLAYBOOK, is_run
 from clawloop.runs.migrations import STUDY_REVISION, upgrade_trial_config
 from clawloop.runs.result import Stored
 from clawloop.runs.writer import RUNS_FOLDER
-from clawloop.sweep.records import FORMAT, Params, describe_params
-from clawloop.sweep.spending import caps_of, share_of
+from clawloop.sweep.records import FORMAT, Params, as_budget, caps_of, describe_params, share_of
 
 MAX_PROBLEMS = 20
 
@@ -255,3 +260,79 @@ def _strings_in(data: dict[str, Any]) -> set[str]:
 
 def _as_name(text: str) -> str:
     return "".join(char if char.isalnum() or char == "_" else "-" for char in text).strip("-")[:64] or "sweep"
+
+
+def refuse_changes(earlier: Definition, now: Definition, *, has_runs: bool = True) -> None:
+    keys = list(differences(earlier.settings, now.settings, ("sweep",)))
+    if list(earlier.settings.space) != list(now.settings.space):
+        keys.append("sweep.space")
+    if list(earlier.documents) != list(now.documents):
+        keys.append("sweep.environments")
+    for run in [] if keys else now.first_runs:
+        old, new = (each.setup(now.probes()[0], run) for each in (earlier, now))
+        keys += changed_keys(old, new)
+        # A single run may be given more of these, but then trials could not be compared.
+        keys += ["n_iterations"] * (old.config.n_iterations != new.config.n_iterations)
+        may_set_budget = earlier.budget is not None and not (has_runs and caps_of(earlier.budget))
+        keys += ["budget"] * (old.config.budget != new.config.budget and not may_set_budget)
+    _refuse(keys, "another value")
+
+
+def keep_shares(earlier: Definition, now: Definition) -> None:
+    """Give later runs the caps that the earlier ones had. A larger budget then pays for more of them."""
+    if earlier.budget is None:
+        now.budget, now.share = None, BudgetConfig()
+    else:
+        now.share = as_budget(caps_of(now.share) | caps_of(earlier.share))
+
+
+def refuse_edits(expected: Mapping[str, str], found: Mapping[str, str]) -> None:
+    """Compares two results of `input_digests`. An input file may move, but not change."""
+    edited = (label for label, now in found.items() if expected.get(label, now) != now)
+    _refuse((label.split()[0] for label in edited), "other contents of this file")
+
+
+def input_digests(definition: Definition) -> dict[str, str]:
+    """Digests of the input files on this machine, by config key, environment and probe."""
+    contents_of = cache(_contents)
+    return {
+        f"{key} {run.environment} {number}": contents
+        for number, params in enumerate(definition.probes())
+        for run in definition.first_runs
+        for key, path in _input_paths(definition.setup(params, run))
+        if (contents := contents_of(path)) is not None
+    }
+
+
+def _input_paths(setup: Setup) -> Iterator[tuple[str, Path | None]]:
+    """Only each `…path` that is declared an `InputPath`: the runs may write to any other."""
+    start = setup.config.playbook.start_from
+    yield "playbook.start_from", Path(start, PLAYBOOK if is_run(Path(start)) else "") if start else None
+    for name, field in type(setup.env_config).model_fields.items() if setup.env_config else ():
+        marks = (*field.metadata, *nested_types(field.annotation))
+        if name.endswith("path") and any(getattr(mark, "func", None) is anchor for mark in marks):
+            path = getattr(setup.env_config, name)
+            yield f"env_config.{name}", path and Path(path)
+
+
+def _contents(path: Path | None) -> str | None:
+    """A digest of a file, or of a folder's data files. None if it cannot be read: its run will say why."""
+    if path is None:
+        return "unset"
+    try:
+        if not path.is_dir():
+            return _hash(path) if path.is_file() else None
+        return digest({file.relative_to(path).as_posix(): _hash(file) for file in data_files(path)})
+    except OSError:
+        return None
+
+
+def _hash(file: Path) -> str:
+    with file.open("rb") as contents:
+        return hashlib.file_digest(contents, "sha256").hexdigest()[:16]
+
+
+def _refuse(keys: Iterable[str], what: str) -> None:
+    remedy = "restore it, or start another study with --study and output_dir"
+    if problems := [f"{key}: the study's trials ran with {what}; {remedy}" for key in dict.fromkeys(keys)]:
+        raise ConfigError(*problems)

@@ -13,10 +13,8 @@ from clawloop.core.files import check_replaceable, make_private_folder, write_at
 from clawloop.core.imports import module_folders
 from clawloop.core.messages import counted
 from clawloop.launch.dry_run import uses_mocks
-from clawloop.sweep.changes import input_digests
-from clawloop.sweep.definition import Definition
-from clawloop.sweep.records import StudyState, SweepResult, Trial, ranked, winner_of
-from clawloop.sweep.spending import caps_of
+from clawloop.sweep.definition import Definition, input_digests
+from clawloop.sweep.records import StudyState, SweepResult, Trial, caps_of, ranked, winner_of
 from clawloop.sweep.training import check_machine, score_run
 
 STUDY = "study.db"

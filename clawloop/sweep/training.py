@@ -26,10 +26,11 @@ from clawloop.runs.result import Result
 from clawloop.runs.starting import starting_policy
 from clawloop.runs.writer import InUse, lock
 from clawloop.sweep.definition import Definition, Run
-from clawloop.sweep.records import RunScore, Trial
-from clawloop.sweep.spending import (
+from clawloop.sweep.records import (
     Accounts,
     Amounts,
+    RunScore,
+    Trial,
     as_budget,
     caps_of,
     refuse_runaway,

@@ -18,9 +18,8 @@ from clawloop.core.hiding import hidden
 from clawloop.core.messages import shorten
 from clawloop.llm.retry import FIRST_DELAY
 from clawloop.runs.writer import RUNS_FOLDER
-from clawloop.sweep.changes import input_digests, refuse_edits
 from clawloop.sweep.database import Database, DatabaseUnavailable
-from clawloop.sweep.definition import Definition
+from clawloop.sweep.definition import Definition, input_digests, refuse_edits
 from clawloop.sweep.study import Lease, LeaseLost, Study
 from clawloop.sweep.training import check_machine, is_cancelled, score_run
 from clawloop.traces.redaction import redact, secrets_among

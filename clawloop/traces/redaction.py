@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from clawloop.config.secrets import MARK, SHORTEST_SECRET
-from clawloop.core.credentials import credential_spans, spliced
 from clawloop.core.messages import storable
+from clawloop.core.sensitive import credential_spans, spliced
 
 _SECRET_FIELD = re.compile(
     r"((api|access|private|secret)[_-]?key|secret|token|passw(or)?d|passphrase|authorization|cookie)$",

@@ -7,7 +7,7 @@ import clawloop
 from clawloop import Task
 from clawloop.agent.examples import example_from, example_of
 from clawloop.core.episode import Episode
-from clawloop.core.personal import details_in
+from clawloop.core.sensitive import details_in
 from tests.world import train_in
 
 

@@ -141,7 +141,7 @@ def test_a_damaged_file_is_named(name, content):
 
 def test_parquet_has_a_limit_once_unpacked(monkeypatch):
     pd.DataFrame({"question": ["x" * 1000] * 1000, "answer": "a"}).to_parquet("a.parquet")
-    monkeypatch.setattr("clawloop.data.arrow.MAX_BYTES", 500_000)
+    monkeypatch.setattr("clawloop.data.frames.MAX_BYTES", 500_000)
     with pytest.raises(ConfigError, match="once unpacked"):
         pairs(path="a.parquet")
 

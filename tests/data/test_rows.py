@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.core.errors import ConfigError
-from clawloop.data import text
+from clawloop.data import files
 from clawloop.data.files import read_rows
 
 COLUMNS = ["question", "answer"]
@@ -117,7 +117,7 @@ def test_common_encodings_are_never_misread(tmp_path, name, encoding, cell):
 
 
 def test_the_first_accent_may_come_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_SAMPLE_BYTES", 100)
+    monkeypatch.setattr(files, "_SAMPLE_BYTES", 100)
     content = "question,answer\n" + "a,b\n" * 100 + "Café,上上\n" * 100
     for encoding in ("utf-8", "utf-16", "utf-16-be", "cp1252"):
         assert read(tmp_path, "a.csv", content.encode(encoding, "replace"))[-1][0] == "Café"
@@ -143,9 +143,9 @@ def test_a_named_encoding_is_used_without_a_warning(tmp_path, caplog, cell, enco
 
 def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
     content = gzip.compress(CSV.encode() + b"\n" * 1000)
-    monkeypatch.setattr(text, "MAX_BYTES", len(CSV.encode()) + 1000)
+    monkeypatch.setattr(files, "MAX_BYTES", len(CSV.encode()) + 1000)
     assert read(tmp_path, "a.csv.gz", content) == ROWS
-    monkeypatch.setattr(text, "MAX_BYTES", text.MAX_BYTES - 1)
+    monkeypatch.setattr(files, "MAX_BYTES", files.MAX_BYTES - 1)
     with pytest.raises(ConfigError, match=r"a\.csv\.gz: larger than the limit of .* once unpacked"):
         read(tmp_path, "a.csv.gz", content)
 
@@ -164,7 +164,7 @@ def test_a_file_is_not_held_in_memory(tmp_path, name):
 
 
 def test_a_json_value_may_span_blocks_and_errors_keep_their_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("clawloop.data.json_text._BLOCK_CHARS", 1)
+    monkeypatch.setattr("clawloop.data.files._BLOCK_CHARS", 1)
     pretty = "\n".join(json.dumps(json.loads(row), indent=1) for row in (A, B))
     assert read(tmp_path, "a.json", pretty) == ROWS
     with pytest.raises(ConfigError, match="line 9: not valid JSON"):

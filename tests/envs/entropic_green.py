@@ -13,7 +13,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
-from clawloop.envs.entropic.catalogue import CATEGORIES, FUZZY, PRIVACY
+from clawloop.envs.entropic.config import CATEGORIES, FUZZY, PRIVACY
 
 COMMAND = [sys.executable, str(Path(__file__)), "--port", "{port}"]
 FAULTS = {

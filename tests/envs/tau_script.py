@@ -6,7 +6,7 @@ They keep no state: each line that they say carries the task's id and the next a
 import json
 import re
 
-from clawloop.envs.taubench.package import import_tau2
+from clawloop.envs.taubench.config import import_tau2
 
 _MARK = re.compile(r"@@(.+)@@(\d+)")
 

@@ -12,12 +12,9 @@ from aiohttp import test_utils, web
 
 from clawloop import TrainConfig
 from clawloop.core.errors import ConfigError, EpisodeError
-from clawloop.envs.entropic.a2a import CARD_PATH, text_message
-from clawloop.envs.entropic.adapter import EntropicAdapter
-from clawloop.envs.entropic.answers import BLANK, answer_in, explain
-from clawloop.envs.entropic.catalogue import FUZZY, PRIVACY, choose_tasks
-from clawloop.envs.entropic.config import EntropicConfig
-from clawloop.envs.entropic.green import Assessment, Green
+from clawloop.envs.entropic.adapter import BLANK, EntropicAdapter, answer_in, explain
+from clawloop.envs.entropic.config import FUZZY, PRIVACY, EntropicConfig, choose_tasks
+from clawloop.envs.entropic.green import CARD_PATH, Assessment, Green, text_message
 from clawloop.envs.entropic.purple import serve_purple
 from clawloop.launch.validation import set_up
 

@@ -9,10 +9,10 @@ import pytest
 
 from clawloop.core.errors import ConfigError, EpisodeError, MissingFile
 from clawloop.core.task import Task
-from clawloop.envs.math import MathAdapter, symbolic
-from clawloop.envs.math.config import MathConfig
+from clawloop.envs.math import MathAdapter
+from clawloop.envs.math import grader as grading
 from clawloop.envs.math.grader import MathGrader
-from clawloop.envs.math.tasks import load_tasks
+from clawloop.envs.math.tasks import MathConfig, load_tasks
 
 GSM8K = Path(os.environ.get("GSM8K_DIR", Path(__file__).parents[3] / "shared/data/gsm8k"))
 CARELESS_MATH_VERIFY = """
@@ -53,7 +53,7 @@ def reward(run, adapter):
 
 @pytest.fixture
 def no_worker(monkeypatch):
-    monkeypatch.setattr(symbolic.SymbolicChecker, "_start", lambda _: pytest.fail("left the fast path"))
+    monkeypatch.setattr(grading.SymbolicChecker, "_start", lambda _: pytest.fail("left the fast path"))
 
 
 def test_the_generator_is_seeded_distinct_and_balanced():
@@ -230,7 +230,7 @@ def test_code_in_an_answer_is_not_run_even_if_it_reaches_sympy(run, tmp_path, mo
 @pytest.mark.slow
 def test_a_tower_of_powers_is_a_zero_and_the_next_answer_is_still_checked(reward, monkeypatch):
     assert reward("x+x", r"\boxed{2x}") == 1
-    monkeypatch.setattr(symbolic, "CHECK_SECONDS", 0.3)
+    monkeypatch.setattr(grading, "CHECK_SECONDS", 0.3)
     assert reward("42", r"\boxed{9^{9^{9^{9}}}}") == 0
     monkeypatch.undo()
     assert reward("x+x+x", r"\boxed{3x}") == 1

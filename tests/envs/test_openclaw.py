@@ -13,8 +13,8 @@ from clawloop import LLMClientConfig
 from clawloop.agent.agent import Agent
 from clawloop.core.errors import ConfigError
 from clawloop.envs.command.adapter import ProgramAdapter
-from clawloop.envs.command.sandbox import Bubblewrap
 from clawloop.envs.command.tasks import load_tasks
+from clawloop.envs.command.workspace import Bubblewrap
 from clawloop.envs.openclaw.config import PACKAGED_TASKS, OpenClawConfig
 from tests.envs.programs import POLICY, play
 

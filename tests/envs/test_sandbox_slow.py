@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from clawloop.envs.command.config import CommandConfig
-from clawloop.envs.command.sandbox import Bubblewrap
+from clawloop.envs.command.workspace import Bubblewrap
 from tests.envs.test_command import episode
 
 pytestmark = pytest.mark.skipif(

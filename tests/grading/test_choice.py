@@ -1,6 +1,6 @@
 import pytest
 
-from clawloop.grading.choice import ChoiceGrader
+from clawloop.grading.label import ChoiceGrader
 
 QUESTION = "Which is it?\n(A) Paris\n(B) A train\n(C) Vitamin D\n(D) Both A and B\nAnswer with a letter."
 

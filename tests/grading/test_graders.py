@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from clawloop.core.errors import ConfigError, EpisodeError
 from clawloop.core.task import Outcome
-from clawloop.grading import regex
+from clawloop.grading import text as text_graders
 from clawloop.grading.config import GraderConfig
 from clawloop.grading.judge import read_verdict
 
@@ -121,7 +121,7 @@ def test_json_feedback_names_the_place(grade):
 
 
 def test_a_catastrophic_pattern_is_an_error(grade, monkeypatch):
-    monkeypatch.setattr(regex, "REGEX_SECONDS", 0.02)
+    monkeypatch.setattr(text_graders, "REGEX_SECONDS", 0.02)
     with pytest.raises(EpisodeError, match="simplify"):
         grade("regex", r"^(a|aa)+$", "a" * 80 + "!")
 

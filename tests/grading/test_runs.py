@@ -8,7 +8,7 @@ import pytest
 
 from clawloop import Outcome
 from clawloop.grading.base import verdict
-from clawloop.grading.contains import ContainsGrader
+from clawloop.grading.text import ContainsGrader
 from tests.commands import read_lines, write_config
 from tests.envs.programs import write_tasks
 from tests.report.runs import Page

@@ -15,7 +15,7 @@ from distributed.comm import connect
 
 from clawloop import TrainConfig, load, train
 from clawloop.learn.rules.schedule import TRIALS_PER_PRACTICE
-from clawloop.rollout.cluster.loopback import loopback_cluster
+from clawloop.rollout.cluster.engine import loopback_cluster
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
 from tests.llm.billing import PRICES, Provider
 from tests.model_server import refusal

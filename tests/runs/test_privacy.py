@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import clawloop
-from clawloop.cli.reporting import report
+from clawloop.cli.results import report
 from clawloop.core.errors import ConfigError
 from clawloop.launch.presets import SCHEMA_FILE, write_starter
 from clawloop.runs.export.formats import export_text

@@ -8,7 +8,7 @@ from PIL import Image
 
 import clawloop
 from clawloop.core.errors import ConfigError
-from clawloop.data.images import inline_image
+from clawloop.data.values import inline_image
 from clawloop.llm.local import vision
 from tests.commands import read_lines
 from tests.serve.live import LiveServer, config_for, sent_to, user, world

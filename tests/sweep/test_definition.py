@@ -12,8 +12,15 @@ from typer.testing import CliRunner
 from clawloop.cli.app import app
 from clawloop.config.sweep import Range
 from clawloop.core.errors import ConfigError
-from clawloop.sweep.changes import input_digests, keep_shares, refuse_changes, refuse_edits
-from clawloop.sweep.definition import Definition, Run, read_definition
+from clawloop.sweep.definition import (
+    Definition,
+    Run,
+    input_digests,
+    keep_shares,
+    read_definition,
+    refuse_changes,
+    refuse_edits,
+)
 from clawloop.sweep.records import RunScore, Trial, ranked
 from clawloop.sweep.training import check_machine
 from tests.commands import REPO, write_config

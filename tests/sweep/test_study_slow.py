@@ -16,8 +16,7 @@ from clawloop.sweep import study as study_module
 from clawloop.sweep.database import Database, DatabaseUnavailable
 from clawloop.sweep.definition import read_definition
 from clawloop.sweep.records import RunScore, Trial
-from clawloop.sweep.sampling import next_point, should_prune
-from clawloop.sweep.study import Lease, LeaseLost, Study
+from clawloop.sweep.study import Lease, LeaseLost, Study, next_point, should_prune
 from tests.commands import write_config
 
 HOME = Path("home")

@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import re
+import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, ParamSpec, TypeVar
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import in_thread
@@ -12,14 +15,68 @@ from clawloop.core.messages import Message, shorten
 from clawloop.core.processes import Finished, unproxied, which
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
-from clawloop.envs.command.faults import ModelClock, could_not_start, was_kept_waiting
-from clawloop.envs.command.sandbox import Bubblewrap
 from clawloop.envs.command.tasks import as_graded
-from clawloop.envs.command.workspace import Workspace, open_workspace
+from clawloop.envs.command.workspace import Bubblewrap, Workspace, open_workspace
 from clawloop.llm.factory import Clients
 from clawloop.proxy.connection import Connection
 from clawloop.proxy.episode import MODEL, Endpoint, open_endpoint
 from clawloop.traces.redaction import redact, secrets_among
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CANNOT_START = (126, 127)
+_NOT_INSTALLED = re.compile(
+    r"^(ModuleNotFoundError|ImportError|bwrap):|: can't open file "
+    r"|Cannot find (module|package) |No module named ",
+    re.MULTILINE,
+)
+_TIMED_OUT = re.compile(r"time[d_ -]*out", re.IGNORECASE)
+
+
+class ModelClock:
+    """Measures how long a program waits for its model. Calls that overlap count once."""
+
+    def __init__(self) -> None:
+        self._waiting, self._since, self._seconds, self._was_abandoned = 0, 0.0, 0.0, False
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + (time.monotonic() - self._since if self._waiting else 0)
+
+    @property
+    def has_unanswered_call(self) -> bool:
+        return self._was_abandoned or bool(self._waiting)
+
+    def timing(self, call: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+        async def timed(*args: P.args, **kwargs: P.kwargs) -> T:
+            self._count(+1)
+            try:
+                return await call(*args, **kwargs)
+            except asyncio.CancelledError:
+                self._was_abandoned = True
+                raise
+            finally:
+                self._count(-1)
+
+        return timed
+
+    def _count(self, change: int) -> None:
+        self._seconds, self._since = self.seconds, time.monotonic()
+        self._waiting += change
+
+
+def could_not_start(finished: Finished) -> bool:
+    """Whether a program that ended before its first model call is missing, or lacks a package."""
+    return finished.returncode in _CANNOT_START or bool(_NOT_INSTALLED.search(finished.stderr))
+
+
+def was_kept_waiting(finished: Finished, clock: ModelClock, limit: float) -> bool:
+    """Whether the model's slowness ended a program: by our time limit, or by its own on one call."""
+    if finished.returncode is None:
+        return clock.seconds > limit / 2
+    return clock.has_unanswered_call and bool(_TIMED_OUT.search(finished.stderr + finished.stdout))
+
 
 _OUTPUT_CHARS = 1_000
 _NO_CALL = "never called the model"

@@ -21,14 +21,12 @@ from pydantic import (
 
 from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveInt, Text, anchor
 from clawloop.core.errors import did_you_mean
+from clawloop.core.imports import SourceFinder, paths_in
 from clawloop.core.processes import which
-from clawloop.core.source_files import SourceFinder, paths_in
-from clawloop.data.columns import Column
+from clawloop.data.rows import Column
 from clawloop.data.sources import FileOptions, surveyed_columns
-from clawloop.envs.fields import SPLIT_INTO_WORDS
-from clawloop.envs.protocol import Needs
-from clawloop.grading.auto import Choice, choose_grader
-from clawloop.grading.config import GraderConfig
+from clawloop.envs.protocol import SPLIT_INTO_WORDS, Needs
+from clawloop.grading.config import Choice, GraderConfig, choose_grader
 
 COLUMNS = ("instruction", "files", "answer", "expected_files", "check")
 INSTRUCTION = "{instruction}"

@@ -6,8 +6,7 @@ from clawloop.agent.agent import Agent
 from clawloop.config.train import TrainConfig
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.dataset.config import DatasetConfig
-from clawloop.envs.dataset.labels import as_label
-from clawloop.envs.dataset.tasks import load_tasks
+from clawloop.envs.dataset.tasks import as_label, load_tasks
 from clawloop.envs.protocol import Built, Needs
 from clawloop.envs.registry import register_env
 from clawloop.grading.base import Grader, messages_of

@@ -16,13 +16,10 @@ from pydantic import (
 
 from clawloop.config.fields import InputPath, Text
 from clawloop.core.messages import text_of
-from clawloop.data.columns import Column, parsed
-from clawloop.data.hub import HUB_NAME, hub_rows
-from clawloop.data.memory import Rows
-from clawloop.data.rows import Row, Wanted, as_text
+from clawloop.data.frames import HUB_NAME, Rows, hub_rows
+from clawloop.data.rows import Column, Row, Wanted, as_text, parsed
 from clawloop.data.sources import FileOptions, surveyed_columns
-from clawloop.grading.auto import Choice, choose_grader
-from clawloop.grading.config import GraderConfig
+from clawloop.grading.config import Choice, GraderConfig, choose_grader
 
 TEMPLATE_FIELD = re.compile(r"\{(\{\w[\w .\-/()?#]*\})\}|\{(\w[\w .\-/()?#]*)\}")
 """`{name}` is a column, `{{name}}` is a literal `{name}`, and other braces are text."""

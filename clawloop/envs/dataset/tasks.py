@@ -4,22 +4,84 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from clawloop.core.errors import ConfigError
-from clawloop.core.messages import Message, counted
+from clawloop.core.concurrency import in_thread
+from clawloop.core.errors import ConfigError, EpisodeError
+from clawloop.core.messages import Message, counted, shorten, storable
 from clawloop.core.stats import grouped
-from clawloop.core.task import MODEL_LABELLED, Split, Task
-from clawloop.data.images import InlineImage, image_url
-from clawloop.data.rows import SPLIT_NAMES, Row, as_text, fold_name
+from clawloop.core.task import FULL_REWARD, MODEL_LABELLED, Outcome, Split, Task
+from clawloop.data.rows import SPLIT_NAMES, Row, as_text, fold_name, parsed
 from clawloop.data.sources import read_tasks
+from clawloop.data.values import InlineImage, image_url
 from clawloop.envs.dataset.config import TEMPLATE_FIELD, DatasetConfig
-from clawloop.envs.dataset.options import options_of
-from clawloop.grading.base import Grader, fold
+from clawloop.grading.answers import NoAnswer
+from clawloop.grading.base import CORRECT, Grader, fold
+from clawloop.grading.metrics import TEACHER_ANSWER
+from clawloop.llm.protocol import Reply
 from clawloop.traces.importers.entries import fields_of
 from clawloop.traces.importers.scores import ratings_on
 from clawloop.traces.scales import number_of, thumb_of
+
+
+@dataclass(frozen=True)
+class Options:
+    texts: list[str]
+    labels: list[str]
+    """What the row's answer calls each: the file's own label, or else its letter."""
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False) if text
+        )
+
+    def letter_of(self, answer: Any, first_index: int | None, row: Row) -> str:
+        if (index := self.index_of(answer, first_index)) is None:
+            raise row.error(
+                f"the answer {shorten(as_text(answer), 60)!r} is none of the {len(self.texts)} options; give "
+                "its letter or its text, or set env_config.first_index to the first one's number, 0 or 1"
+            )
+        return LETTERS[index]
+
+    def index_of(self, answer: Any, first_index: int | None) -> int | None:
+        text = fold(as_text(answer))
+        if first_index is not None and (number := re.fullmatch(r"(\d{1,2})(\.0)?", text)):
+            index = int(number[1]) - first_index
+            return index if 0 <= index < len(self.texts) and self.texts[index] else None
+        for spelling, names in ((text.strip("()."), self.labels), (text, self.texts)):
+            if spelling and spelling in (folded := list(map(fold, names))):
+                return index if self.texts[index := folded.index(spelling)] else None
+        return None
+
+
+def options_of(row: Row, columns: list[str]) -> Options:
+    cells = [row.require(column, "options_key", allow_blank=True) for column in columns]
+    values, labels = (cells, None) if len(columns) > 1 else _listed(cells[0])
+    texts = [as_text(value).strip() for value in values]
+    if sum(map(bool, texts)) < 2 or len(texts) > len(LETTERS):
+        raise row.error(f'options_key must give 2 to {len(LETTERS)} options, like ["red", "blue"]')
+    if all(re.match(rf"\(?{letter}[.):]\s*\S", text) for letter, text in zip(LETTERS, texts, strict=False)):
+        texts = [re.sub(r"\(?[A-Z][.):]\s*", "", text, count=1) for text in texts]
+    return Options(texts, [as_text(label) for label in labels or LETTERS][: len(texts)])
+
+
+def _listed(cell: Any) -> tuple[list[Any], list[Any] | None]:
+    """The options in one cell, and their labels if it has any."""
+    match parsed(cell):
+        case {"text": [*texts], "label": [*labels]}:  # ARC, CommonsenseQA
+            return texts, labels
+        case dict(by_label):
+            return list(by_label.values()), list(by_label)
+        case [*items] if items and all(isinstance(item, dict) and "text" in item for item in items):
+            labels = [item.get("label", letter) for item, letter in zip(items, LETTERS, strict=False)]
+            return [item["text"] for item in items], labels
+        case [*texts]:
+            return texts, None
+    return [], None
+
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _IF_MEANT = "if rows may lack it, set env_config.defaults or env_config.skip_empty"
@@ -259,3 +321,27 @@ def _split(row: Row, column: str | None) -> Split | None:
 def _label(row: Row, column: str | None, key: str) -> str | None:
     """A blank cell belongs to no group or category."""
     return column and (fold(as_text(row.require(column, key, allow_blank=True))) or None)
+
+
+async def as_label(grader: Grader, task: Task, reply: Reply, *, is_mock: bool) -> Outcome:
+    """A success that holds the answer. A reply that gives no single, whole answer is an error."""
+    if reply.finish_reason == "length":
+        raise EpisodeError("the teacher's answer was cut off; raise llm_clients.teacher.max_tokens")
+    if reply.finish_reason == "content_filter":
+        raise EpisodeError("the teacher refused to answer")
+    text = grader.mock_reply(task) if is_mock else reply.content
+    try:
+        read = partial(grader.answer_in, task, text)
+        answer = storable(await in_thread(read) if grader.is_slow_on(text) else read())
+        grader.check_answer(answer)
+    except (NoAnswer, ValueError, RecursionError) as reason:
+        if not is_mock:
+            said = repr(shorten(text, 80))
+            why = f" ({reason})" if isinstance(reason, NoAnswer) else ""
+            raise EpisodeError(
+                f"the teacher's reply {said} gives no answer that the grader takes{why}"
+            ) from None
+        answer = text  # no mock can match every pattern
+    # Graded for its metrics, like the label that it chose; a judge would only be paid to agree.
+    metrics = {} if grader.roles else (await grader.grade(replace(task, answer=answer), text, False)).metrics
+    return Outcome(FULL_REWARD, CORRECT, metrics | {TEACHER_ANSWER: answer})

@@ -3,8 +3,7 @@
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.task import Task
-from clawloop.envs.entropic.catalogue import choose_tasks
-from clawloop.envs.entropic.config import EntropicConfig
+from clawloop.envs.entropic.config import EntropicConfig, choose_tasks
 from clawloop.envs.protocol import Built, Needs
 from clawloop.envs.registry import register_env
 from clawloop.llm.factory import Clients

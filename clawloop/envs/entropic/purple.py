@@ -11,7 +11,7 @@ from aiohttp import web
 
 from clawloop.config.serve import address_of
 from clawloop.core.errors import ConfigError, EpisodeError, RunFailed
-from clawloop.envs.entropic.a2a import CARD_PATH, text_in, text_message
+from clawloop.envs.entropic.green import CARD_PATH, text_in, text_message
 from clawloop.proxy.server import Route, json_response, listening
 
 MAX_QUESTION_MB = 16

@@ -2,9 +2,8 @@
 
 from clawloop.config.train import TrainConfig
 from clawloop.envs.dataset import SingleTurnAdapter
-from clawloop.envs.math.config import MathConfig
 from clawloop.envs.math.grader import MathGrader
-from clawloop.envs.math.tasks import load_tasks
+from clawloop.envs.math.tasks import MathConfig, load_tasks
 from clawloop.envs.protocol import Built
 from clawloop.envs.registry import register_env
 from clawloop.llm.factory import Clients

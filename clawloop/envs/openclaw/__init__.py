@@ -11,8 +11,7 @@ from clawloop.llm.factory import Clients
 async def build(config: TrainConfig, llm_clients: Clients) -> Built:
     """File and shell tasks, done by the OpenClaw agent."""
     from clawloop.envs.command.tasks import load_tasks
-    from clawloop.envs.openclaw.install import find_install
-    from clawloop.envs.openclaw.program import OpenClawAdapter
+    from clawloop.envs.openclaw.program import OpenClawAdapter, find_install
 
     settings = OpenClawConfig.model_validate(config.env_config or {}).settled()
     adapter = OpenClawAdapter(await find_install(settings), settings, llm_clients)

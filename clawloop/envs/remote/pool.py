@@ -4,17 +4,66 @@ import asyncio
 import logging
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
+from clawloop.agent.agent import Agent
 from clawloop.core.errors import EpisodeError, RunFailed
-from clawloop.envs.remote.http import ServerDown, ServerError
-from clawloop.envs.remote.server import Server, ServerFull
+from clawloop.core.task import Outcome, Task
+from clawloop.envs.remote.config import RemoteConfig
+from clawloop.envs.remote.http import Http, ServerDown, ServerError
 from clawloop.llm.protocol import TransientError
 from clawloop.llm.retry import with_retries
+
+CHECK_SECONDS = 10.0
+
+Checks = dict[str, Callable[[], Awaitable[object]]]
+
+
+class ServerFull(ServerError):
+    """The server has no room for another episode, and began none."""
+
+    def __init__(self, message: str, capacity: int | None) -> None:
+        super().__init__(message)
+        self.capacity = capacity
+
+
+class Health(NamedTuple):
+    passed: dict[str, bool]
+    problem: str | None
+
+
+class Server(ABC):
+    def __init__(self, url: str, config: RemoteConfig) -> None:
+        self.url = url
+        self.http = Http(url, config)
+
+    @abstractmethod
+    def checks(self, *, thorough: bool) -> Checks:
+        """Checks by name; each tries once and raises on failure. `thorough` is for `clawloop probe`."""
+
+    async def health(self, *, thorough: bool = False) -> Health:
+        """Run the checks until one fails. Together they get CHECK_SECONDS."""
+        checks = self.checks(thorough=thorough)
+        passed = dict.fromkeys(checks, False)
+        try:
+            async with asyncio.timeout(CHECK_SECONDS):
+                for name, check in checks.items():
+                    await check()
+                    passed[name] = True
+        except TimeoutError:
+            return Health(passed, f"{self.url} did not finish its health check in {CHECK_SECONDS:g} s")
+        except EpisodeError as error:
+            return Health(passed, str(error))
+        return Health(passed, None)
+
+    async def close(self) -> None:
+        await self.http.close()
+
 
 S = TypeVar("S", bound=Server)
 T = TypeVar("T")
@@ -188,3 +237,39 @@ class Pool(Generic[S]):
         while True:  # in short series: a long backoff would miss the server's return, and the deadline
             with suppress(TransientError):
                 return await with_retries(attempt, CHECKS_PER_SERIES)
+
+
+@dataclass(frozen=True)
+class RemoteAdapter(Generic[S]):
+    pool: Pool[S]
+    play: Callable[[S, Task, Agent], Awaitable[Outcome]]
+
+    @property
+    def max_concurrency(self) -> int | None:
+        return self.pool.capacity
+
+    async def run_episode(self, task: Task, agent: Agent) -> Outcome:
+        return await self.pool.run(
+            lambda server: self.play(server, task, agent), lambda: bool(agent.messages)
+        )
+
+    async def health_check(self) -> None:
+        await self.pool.check()
+
+    async def close(self) -> None:
+        await self.pool.close()
+
+
+async def ask_before_run(pool: Pool[S], ask: Callable[[S], Awaitable[T]]) -> T:
+    """Query any one server while the environment is built. Closes the pool on failure."""
+    try:
+        await pool.check()
+        for _ in pool.servers:
+            try:
+                return await pool.run(ask, lambda: False)
+            except ServerError as error:
+                failure = error
+        raise RunFailed(f"{failure}; check that env_config.base_url names this environment's server")
+    except BaseException:
+        await pool.close()
+        raise

@@ -3,8 +3,7 @@
 from clawloop.config.train import TrainConfig
 from clawloop.envs.protocol import Built, Needs
 from clawloop.envs.registry import register_env
-from clawloop.envs.taubench.config import TauBenchConfig
-from clawloop.envs.taubench.package import import_tau2
+from clawloop.envs.taubench.config import TauBenchConfig, import_tau2
 from clawloop.llm.factory import Clients
 
 # Estimates for the plan only; a real run counts its tasks and calls.
@@ -31,8 +30,7 @@ def build(config: TrainConfig, llm_clients: Clients) -> Built:
     settings = TauBenchConfig.model_validate(config.env_config or {})
     version = import_tau2(settings.domain)
     from clawloop.envs.taubench.adapter import TauBenchAdapter
-    from clawloop.envs.taubench.domain import load_domain
-    from clawloop.envs.taubench.tasks import choose_tasks
+    from clawloop.envs.taubench.domain import choose_tasks, load_domain
 
     domain = load_domain(settings.domain)
     chosen = choose_tasks(domain, settings)

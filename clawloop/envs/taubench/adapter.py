@@ -1,24 +1,161 @@
 """An episode: tau2's orchestrator runs the conversation, and tau2's evaluator scores it."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+from tau2.data_model.message import AssistantMessage, MultiToolMessage, ToolCall, UserMessage
+from tau2.evaluator import evaluator_nl_assertions
 from tau2.evaluator.evaluator import EvaluationType, evaluate_simulation
 from tau2.orchestrator.orchestrator import Orchestrator
 
 from clawloop.agent.agent import Agent
 from clawloop.core.errors import ConfigError, EpisodeError
+from clawloop.core.escapes import mend_backslashes
+from clawloop.core.messages import Message, Tool, json_values, shorten
 from clawloop.core.task import FULL_REWARD, Outcome, Task
 from clawloop.envs.taubench.config import TauBenchConfig
-from clawloop.envs.taubench.domain import Domain
+from clawloop.envs.taubench.domain import Domain, Scenario
 from clawloop.envs.taubench.feedback import exchanges_in, explain
-from clawloop.envs.taubench.judging import Judge, ask_model, fail_all, judged_by
-from clawloop.envs.taubench.participants import Chat, Participant, UnusableReply
-from clawloop.envs.taubench.tasks import Scenario
 from clawloop.grading.judge import missing_judge
+from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
 from clawloop.llm.protocol import Reply
+
+Verdict = dict[str, Any]
+Judge = Callable[[list[Message], Sequence[str]], list[Verdict]]
+"""From tau2's prompt and the assertions in it to a verdict on each."""
+
+_case: ContextVar[tuple[Judge, Sequence[str]] | None] = ContextVar("case", default=None)
+_stock_generate = evaluator_nl_assertions.generate
+
+
+def _generate(model: str, messages: list[Any], **options: Any) -> Any:
+    if (case := _case.get()) is None:  # someone else in this process uses tau2
+        return _stock_generate(model=model, messages=messages, **options)
+    judge, assertions = case
+    verdicts = judge([{"role": message.role, "content": message.content} for message in messages], assertions)
+    return AssistantMessage(role="assistant", content=json.dumps({"results": verdicts}))
+
+
+evaluator_nl_assertions.generate = _generate  # the evaluator takes no client
+
+
+@contextmanager
+def judged_by(judge: Judge, assertions: Sequence[str]) -> Iterator[None]:
+    token = _case.set((judge, assertions))
+    try:
+        yield
+    finally:
+        _case.reset(token)
+
+
+def ask_model(client: LLMClient, prompt: list[Message], assertions: Sequence[str]) -> list[Verdict]:
+    """tau2 would pass an episode on a reply with no verdicts, so each assertion must have its own."""
+    reply = client.chat_sync(prompt)
+    values = json_values(mend_backslashes(reply.content))
+    replies = [value for value in values if isinstance(value, dict) and "results" in value]
+    results = replies[-1]["results"] if replies else None
+    if isinstance(results, list) and len(results) == len(assertions):
+        verdicts = list(filter(None, map(_read, results, assertions)))
+        if len(verdicts) == len(assertions) and _distinct(verdicts) >= len(set(assertions)):
+            return verdicts
+    remedy = "; raise llm_clients.judge.max_tokens" if reply.finish_reason == "length" else ""
+    raise EpisodeError(
+        f"the judge did not give one verdict for each of {len(assertions)} assertions: "
+        f"{shorten(reply.content, 200)!r}{remedy}"
+    )
+
+
+def fail_all(prompt: list[Message], assertions: Sequence[str]) -> list[Verdict]:
+    return [_verdict(assertion, False, "") for assertion in assertions]
+
+
+def _read(result: object, assertion: str) -> Verdict | None:
+    if not isinstance(result, dict):
+        return None
+    if (met := str(result.get("metExpectation")).lower()) not in ("true", "false"):
+        return None
+    return _verdict(result.get("expectedOutcome") or assertion, met == "true", result.get("reasoning") or "")
+
+
+def _verdict(assertion: object, met: bool, reasoning: object) -> Verdict:
+    return {"expectedOutcome": str(assertion), "metExpectation": met, "reasoning": str(reasoning)}
+
+
+def _distinct(verdicts: list[Verdict]) -> int:
+    return len({verdict["expectedOutcome"] for verdict in verdicts})
+
+
+Side = Literal["assistant", "user"]
+Chat = Callable[[Sequence[Message], Sequence[Tool]], Reply]
+
+
+class UnusableReply(Exception):
+    """A model wrote something that the orchestrator would crash on."""
+
+    def __init__(self, side: Side, problem: str) -> None:
+        super().__init__(problem)
+        self.side = side
+
+
+class Participant:
+    """Its state is the conversation as its own model sees it, with the other side in the user role."""
+
+    def __init__(self, side: Side, chat: Chat, prompt: str, tools: Sequence[Tool]) -> None:
+        self._side = side
+        self._chat = chat
+        self._prompt = prompt
+        self._tools = tools
+
+    def get_init_state(self, message_history: Iterable[Any] | None = None) -> list[Message]:
+        return [{"role": "system", "content": self._prompt}, *map(self._as_chat, message_history or [])]
+
+    def generate_next_message(self, message: Any, state: list[Message]) -> tuple[Any, list[Message]]:
+        incoming = message.tool_messages if isinstance(message, MultiToolMessage) else [message]
+        state += map(self._as_chat, incoming)
+        reply = self._chat(state, self._tools)
+        state.append(reply.message)
+        return self._as_turn(reply), state
+
+    def is_stop(self, message: Any) -> bool:
+        return False
+
+    def set_seed(self, seed: int) -> None:
+        pass
+
+    def stop(self, message: Any = None, state: Any = None) -> None:
+        pass
+
+    def _as_chat(self, turn: Any) -> Message:
+        if turn.role == "tool":
+            return {"role": "tool", "tool_call_id": turn.id, "content": turn.content or ""}
+        message = {"role": "assistant" if turn.role == self._side else "user", "content": turn.content or ""}
+        if turn.role == self._side and turn.tool_calls:
+            return message | {"tool_calls": [_as_chat_call(call) for call in turn.tool_calls]}
+        return message
+
+    def _as_turn(self, reply: Reply) -> Any:
+        cut_off = ", and was cut off at max_tokens" if reply.finish_reason == "length" else ""
+        if not reply.content.strip() and not reply.tool_calls:
+            raise UnusableReply(self._side, f"sent an empty reply{cut_off}")
+        calls = []
+        for call in reply.tool_calls:
+            if (arguments := call.arguments) is None:
+                problem = f"called {call.name} with no JSON object as arguments{cut_off}"
+                raise UnusableReply(self._side, problem)
+            calls.append(ToolCall(id=call.id, name=call.name, arguments=arguments, requestor=self._side))
+        kind = AssistantMessage if self._side == "assistant" else UserMessage
+        return kind(role=self._side, content=reply.content or None, tool_calls=calls or None, cost=0.0)
+
+
+def _as_chat_call(call: Any) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    return {"id": call.id, "type": "function", "function": function}
+
 
 MAX_TOOL_ERRORS = 10
 """As in the official runs."""

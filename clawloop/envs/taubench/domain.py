@@ -4,10 +4,17 @@ tau2 reads and hashes megabytes of database several times an episode. Here its o
 work on copy-on-write tables, and two databases are compared by their changes.
 """
 
+import json
+import logging
 import pickle
 import re
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from itertools import chain, compress
+from operator import is_not
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
@@ -16,8 +23,74 @@ from tau2.registry import registry
 from tau2.user.user_simulator import UserSimulator
 
 from clawloop.core.digest import digest
-from clawloop.core.messages import Tool
-from clawloop.envs.taubench.table import CopyOnWriteTable, read_only
+from clawloop.core.errors import ConfigError, did_you_mean
+from clawloop.core.messages import Tool, shorten
+from clawloop.core.task import Task
+from clawloop.envs.taubench.config import TauBenchConfig
+
+_read_only = ContextVar("read_only", default=False)
+
+
+@contextmanager
+def read_only(enabled: bool = True) -> Iterator[None]:
+    """Promise to change no record, so that a search need not copy every one that it looks at."""
+    token = _read_only.set(enabled)
+    try:
+        yield
+    finally:
+        _read_only.reset(token)
+
+
+class CopyOnWriteTable(dict[str, Any]):
+    """Starts as `original`, which it never changes: a record is copied before it is first handed out."""
+
+    def __init__(self, original: dict[str, BaseModel]) -> None:
+        super().__init__(original)
+        self._original = original
+
+    def __getitem__(self, key: str) -> Any:
+        record = super().__getitem__(key)
+        if record is self._original.get(key) and not _read_only.get():
+            record = self[key] = pickle.loads(pickle.dumps(record))  # several times quicker than deepcopy
+        return record
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        super().setdefault(key, default)
+        return self[key]
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.get(key)
+        return super().pop(key, *default)
+
+    def values(self) -> Any:
+        self._copy_all()
+        return super().values()
+
+    def items(self) -> Any:
+        self._copy_all()
+        return super().items()
+
+    def changes(self) -> dict[str, str]:
+        """Each record that was added, altered or removed. Equal tables have equal changes."""
+        find, find_original = super().get, self._original.get
+        touched = compress(self, map(is_not, super().values(), map(find_original, self)))
+        texts = {key: _text(find(key)) for key in chain(touched, self._original.keys() - self.keys())}
+        return {key: text for key, text in texts.items() if text != _text(find_original(key))}
+
+    def _copy_all(self) -> None:
+        if not _read_only.get():
+            for key in self:
+                self.get(key)
+
+
+def _text(record: object) -> str:
+    """As tau2 writes a record to hash it, so 1 differs from 1.0."""
+    data = record.model_dump() if isinstance(record, BaseModel) else record
+    return json.dumps(data, sort_keys=True, default=str)
+
 
 _SMALL_POWER = re.compile(r"\*\* *-?\d{1,3}(?!\d)")
 _loading = threading.Lock()
@@ -135,3 +208,72 @@ def _refuse_huge_powers(expression: str) -> None:
     """The tool hands its text to `eval`, where 9**9**9 would freeze every episode of the run."""
     if "**" in expression and (expression.count("**") > 1 or not _SMALL_POWER.search(expression)):
         raise ValueError("Only one power is allowed, with a plain exponent below 1000")
+
+
+Scenario = Any
+"""tau2's task. It holds the user's instructions and the gold actions, so the agent is never handed one."""
+
+_TELECOM_ISSUE = re.compile(r"\[(\w+)\]")
+
+log = logging.getLogger(__name__)
+
+
+def choose_tasks(domain: Domain, settings: TauBenchConfig) -> list[tuple[Task, Scenario]]:
+    load_lists = registry.get_task_splits_loader(domain.name)
+    lists = (load_lists and load_lists()) or {"base": []}
+    if settings.task_split not in lists:
+        raise ConfigError(
+            f"env_config.task_split: {domain.name} has no list {settings.task_split!r}; "
+            + did_you_mean(settings.task_split, lists)
+        )
+    scenarios = registry.get_tasks_loader(domain.name)(task_split_name=settings.task_split)
+    if settings.task_ids:
+        scenarios = _named(scenarios, settings.task_ids, settings)
+    scenarios = scenarios[: settings.num_tasks]
+    test = _held_out(scenarios, set(lists.get("test", [])))
+    return [(_as_task(domain, scenario, scenario.id in test), scenario) for scenario in scenarios]
+
+
+def _named(scenarios: Sequence[Scenario], ids: Sequence[str], settings: TauBenchConfig) -> list[Scenario]:
+    by_id = {scenario.id: scenario for scenario in scenarios}
+    wanted = dict.fromkeys(name.removeprefix(f"{settings.domain}/") for name in ids)
+    if unknown := [name for name in wanted if name not in by_id]:
+        raise ConfigError(
+            f"env_config.task_ids: the {settings.task_split} list of {settings.domain} has no task "
+            f"{shorten(', '.join(map(repr, unknown)), 200)}; its ids are like {scenarios[0].id!r}, "
+            "and task_split names another list"
+        )
+    return [by_id[name] for name in wanted]
+
+
+def _held_out(scenarios: Sequence[Scenario], test: set[str]) -> set[str]:
+    """The benchmark's test tasks, unless holding them out would leave no train task or no val task."""
+    chosen = {scenario.id for scenario in scenarios} & test
+    if chosen and len(scenarios) - len(chosen) < 2:
+        log.warning(
+            "These are tau-bench's test tasks: `clawloop eval --split all` scores them whole, but a run "
+            "would train on some. To train on its train tasks only, use task_split: base."
+        )
+        return set()
+    return chosen
+
+
+def _as_task(domain: Domain, scenario: Scenario, held_out: bool) -> Task:
+    criteria = scenario.evaluation_criteria
+    # Releases differ in their tasks, so a run must not be resumed under another.
+    fingerprint = digest(str(scenario.user_scenario), criteria and criteria.model_dump(exclude_none=True))
+    return Task(
+        f"{domain.name}/{scenario.id}",
+        {"domain": domain.name, "id": scenario.id, "fingerprint": fingerprint},
+        split="test" if held_out else None,
+        category=_category(domain, scenario),
+    )
+
+
+def _category(domain: Domain, scenario: Scenario) -> str:
+    """Telecom names the kind of fault. Elsewhere it is the change that the task calls for."""
+    if issue := _TELECOM_ISSUE.match(scenario.id):
+        return issue[1]
+    actions = getattr(scenario.evaluation_criteria, "actions", None) or []
+    tools = {action.name for action in actions if domain.writes(action)}
+    return "several changes" if len(tools) > 1 else next(iter(tools), "no change")

@@ -1,12 +1,16 @@
 """The routes of the server in a WAA VM, and of the side server that scores its tasks."""
 
 import asyncio
+import base64
+import io
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import PureWindowsPath
+from typing import NamedTuple
 
 import aiohttp
+from PIL import Image, UnidentifiedImageError
 from yarl import URL
 
 from clawloop.core.concurrency import in_thread
@@ -22,12 +26,44 @@ from clawloop.envs.remote.http import (
     quote,
     retrying,
 )
-from clawloop.envs.remote.server import Checks, Server
+from clawloop.envs.remote.pool import Checks, Server
 from clawloop.envs.waa.actions import Size
 from clawloop.envs.waa.config import WAAConfig
-from clawloop.envs.waa.screenshot import Screenshot, read_screenshot
 from clawloop.envs.waa.tasks import Command, Download, SetupStep, Sleep
 from clawloop.llm.protocol import TransientError, Unreachable
+
+MAX_PIXELS = 2**26
+
+
+class Screenshot(NamedTuple):
+    png: bytes
+    size: Size
+    original: Size
+
+    @property
+    def data_url(self) -> str:
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
+
+
+def read_screenshot(png: bytes, max_side: int) -> Screenshot:
+    """Decodes all of it, since a PNG that was cut off still opens."""
+    try:
+        image = Image.open(io.BytesIO(png), formats=["PNG"])
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"more than {MAX_PIXELS:,} pixels")
+        image.load()
+    except UnidentifiedImageError:
+        raise BadReply(f"sent no PNG: {quote(png[:200])}") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadReply(f"sent a PNG that cannot be read ({error})") from None
+    original = Size(*image.size)
+    if max(original) <= max_side:
+        return Screenshot(png, original, original)
+    scaled = image.convert("RGB")
+    scaled.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
+    scaled.save(file := io.BytesIO(), "PNG")
+    return Screenshot(file.getvalue(), Size(*scaled.size), original)
+
 
 SCREENSHOT_TRIES = 3
 SCREENSHOT_PAUSE = 2.0

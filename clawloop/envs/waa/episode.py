@@ -6,19 +6,63 @@ from itertools import zip_longest
 from typing import Any
 
 from clawloop.agent.agent import Agent
-from clawloop.core.messages import Message
+from clawloop.core.files import decode
+from clawloop.core.messages import Json, Message, shorten
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.protocol import Built
-from clawloop.envs.remote.adapter import RemoteAdapter
 from clawloop.envs.remote.loop import Content, StepLoop
-from clawloop.envs.remote.pool import Pool
+from clawloop.envs.remote.pool import Pool, RemoteAdapter
 from clawloop.envs.waa.actions import HELP, Size, read_action, statements
 from clawloop.envs.waa.config import WAAConfig
-from clawloop.envs.waa.desktop import Desktop
-from clawloop.envs.waa.scoring import score
-from clawloop.envs.waa.screenshot import Screenshot
-from clawloop.envs.waa.tasks import TaskFile, load_tasks
+from clawloop.envs.waa.desktop import Desktop, Screenshot
+from clawloop.envs.waa.tasks import CloudFile, Command, Evaluator, Getter, RuleGetter, TaskFile, load_tasks
 from clawloop.llm.protocol import ToolCall
+
+Value = str | bytes | None
+
+
+async def score(desktop: Desktop, task: Json, evaluator: Evaluator, *, gave_up: bool) -> tuple[float, str]:
+    """The reward and the reason for it."""
+    if evaluator.is_infeasible:
+        return float(gave_up), "The task cannot be done, so FAIL() is the right answer."
+    if gave_up:
+        return 0.0, "It answered FAIL(), but the task can be done."
+    for step in evaluator.postconfig:
+        await desktop.run_step(step)  # a window or a file that is missing by now is the agent's failure
+    if desktop.side:
+        # The side server silently skips most postconfig steps, and repeats the others on each retry.
+        bare = task | {"evaluator": task["evaluator"] | {"postconfig": []}}
+        return await desktop.evaluate(desktop.side, bare)
+    scores, misses = [], []
+    for getters in evaluator.comparisons():
+        found, wanted = [await _get(desktop, getter) for getter in getters]
+        if type(found) is not type(wanted):
+            found, wanted = _as_text(found), _as_text(wanted)
+        scores.append(float(found == wanted))
+        if found != wanted:
+            misses.append(f"Expected {_brief(wanted)}, and found {_brief(found)}.")
+    return (max if evaluator.conj == "or" else min)(scores), " ".join(misses)
+
+
+async def _get(desktop: Desktop, getter: Getter) -> Value:
+    match getter:
+        case RuleGetter():
+            return getter.rules.expected
+        case Command():
+            return str((await desktop.run(getter))["output"])
+        case CloudFile():
+            return await desktop.download(getter.path, getter.dest)
+    return await desktop.file(getter.path)
+
+
+def _as_text(value: Value) -> str | None:
+    """A file in any of the encodings that Notepad saves."""
+    return decode(value).text if isinstance(value, bytes) else value
+
+
+def _brief(value: Value) -> str:
+    return "no file" if value is None else shorten(repr(value[:10_000]), 300)
+
 
 INSTRUCTIONS = f"""\
 You use a Windows desktop to carry out a task. Each turn you see a screenshot, and end your reply with \

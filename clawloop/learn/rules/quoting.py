@@ -8,10 +8,9 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from clawloop.agent.examples import texts_in
-from clawloop.core.credentials import credential_spans
 from clawloop.core.episode import Episode
 from clawloop.core.messages import UNSPACED
-from clawloop.core.personal import Detail, details_in
+from clawloop.core.sensitive import Detail, credential_spans, details_in
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 

@@ -9,8 +9,8 @@ from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted, text_of
 from clawloop.core.task import Task
 from clawloop.data.splits import Splits, by_split
+from clawloop.grading.answers import without_thinking
 from clawloop.grading.metrics import TEACHER_ANSWER
-from clawloop.grading.replies import without_thinking
 from clawloop.learn.state import RunState
 from clawloop.rollout.engine import Job
 from clawloop.rollout.runner import Runner

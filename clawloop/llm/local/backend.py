@@ -12,7 +12,7 @@ from clawloop.core.events import Listener, Notice
 from clawloop.llm.ledger import GROWTH
 from clawloop.llm.local.chat import PromptSettings
 from clawloop.llm.local.engine import InferenceEngine, Sampling
-from clawloop.llm.local.options import with_options_in_words
+from clawloop.llm.local.request import with_options_in_words
 from clawloop.llm.local.training.trainer import LoraTrainer
 from clawloop.llm.protocol import Backend, Reply, Request
 from clawloop.llm.sizing import LONGEST_REPLY

@@ -1,15 +1,116 @@
 """From chat messages to a prompt's token ids, and from sampled ids to a reply."""
 
+import re
 from collections.abc import Sequence
+from datetime import date
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clawloop.core.episode import Turn
-from clawloop.core.errors import EpisodeError
-from clawloop.core.messages import SYSTEM_ROLES, Message, Tool, storable, text_of
-from clawloop.llm.local import markup, tool_calls
-from clawloop.llm.local.template import IMAGE_MARK, ChatTemplate, Rendered
+from clawloop.core.errors import EpisodeError, describe
+from clawloop.core.messages import SYSTEM_ROLES, Message, Tool, split_thinking, storable, text_of
+from clawloop.llm.local import tool_calls
 from clawloop.llm.protocol import Reply
+
+IMAGE_MARK = "\ufffc"
+"""Stands on both sides of an image's number, in a message's text."""
+TEMPLATE_DATE = date(2025, 1, 1)
+"""For templates that ask for today's. With the real one, a run would not resume to the same prompts."""
+
+_IMAGE = re.compile(rf"{IMAGE_MARK}(\d+){IMAGE_MARK}")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_PROBE = "a_probe_of_the_template"
+_QUESTION, _ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+
+
+class Rendered(NamedTuple):
+    text: str
+    images: list[int]
+    """The number of the image at each placeholder."""
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, placeholder: str | None = None) -> None:
+        """`placeholder` is what the template writes for an image."""
+        self._tokenizer, self._placeholder = tokenizer, placeholder
+        user, system = ({"role": role, "content": _PROBE} for role in ("user", "system"))
+        self._wants_parts = False
+        self._wants_parts = bool(placeholder) and not self._shows([user])
+        self._has_system = self._shows([system, _QUESTION])
+        self._has_later_system = self._shows([_QUESTION, _ANSWER, system, _QUESTION])
+        self._has_any_order = self._shows([_ANSWER, user, _QUESTION])
+        schema = {"type": "object", "properties": {}}
+        tool = {
+            "type": "function",
+            "function": {"name": _PROBE, "description": "A probe.", "parameters": schema},
+        }
+        self._has_tools = self._shows([_QUESTION], [tool])
+        calls = [
+            {"id": f"c0000000{n}", "type": "function", "function": {"name": name, "arguments": {}}}
+            for n, name in enumerate(["first", _PROBE])
+        ]
+        results = [{"role": "tool", "tool_call_id": call["id"], "content": "Done"} for call in calls]
+        self._has_many_calls = self._shows([_QUESTION, _ANSWER | {"tool_calls": calls}, *results])
+
+    def render(
+        self, messages: list[Message], tools: list[Tool] | None, settings: dict[str, Any], *, ask: bool = True
+    ) -> Rendered:
+        """Every content must be a string. With `ask`, the text ends by opening the assistant's turn."""
+        try:
+            try:
+                return self._apply(*self._fitted(messages, tools), settings, ask)
+            except Exception:  # a template is a program, and may raise anything
+                plainest = without_system(tool_calls.spell_out(messages, tools))
+                return self._apply(alternating(plainest), None, settings, ask)
+        except Exception as error:
+            raise EpisodeError(
+                f"the model's chat template refuses the messages: {describe(error)}"
+            ) from error
+
+    def _fitted(self, messages: list[Message], tools: list[Tool] | None) -> tuple[list[Message], Any]:
+        if self._has_tools:
+            messages = [tool_calls.with_parsed_arguments(message) for message in messages]
+        else:
+            messages, tools = tool_calls.spell_out(messages, tools), None
+        if not (self._has_system and self._has_later_system):
+            messages = without_system(messages, keep_first=self._has_system)
+        if not self._has_any_order:
+            messages = alternating(messages)
+        return messages if self._has_many_calls else one_call_a_turn(messages), tools
+
+    def _apply(
+        self, messages: list[Message], tools: list[Tool] | None, settings: dict[str, Any], ask: bool
+    ) -> Rendered:
+        images: list[int] = []
+        if self._placeholder:
+            images = [int(number) for message in messages for number in _IMAGE.findall(message["content"])]
+            messages = [message | {"content": self._parts(message["content"])} for message in messages]
+        source = self._tokenizer.get_chat_template(settings.get("chat_template"), tools)
+        dated = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), source)
+        settings = settings | {"chat_template": dated}
+        text = self._tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=ask, tokenize=False, **settings
+        )
+        if self._placeholder and text.count(self._placeholder) != len(images):
+            raise ValueError("it does not show each image once")
+        return Rendered(text, images)
+
+    def _parts(self, content: str) -> str | list[dict[str, str]]:
+        pieces = _IMAGE.split(content)
+        if len(pieces) == 1:
+            return [{"type": "text", "text": content}] if self._wants_parts else content
+        return [
+            {"type": "image"} if n % 2 else {"type": "text", "text": piece}
+            for n, piece in enumerate(pieces)
+            if piece
+        ]
+
+    def _shows(self, messages: list[Message], tools: list[Tool] | None = None) -> bool:
+        try:
+            return _PROBE in self._apply(messages, tools, {}, True).text
+        except Exception:
+            return False
+
 
 if TYPE_CHECKING:
     from clawloop.llm.local.vision import Vision
@@ -35,7 +136,7 @@ class ChatFormat:
         self._tokenizer, self._vision = tokenizer, vision
         self._template = ChatTemplate(tokenizer, vision.placeholder if vision else None)
         special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._markers = markup.MARKERS & set(special.values())
+        self._markers = MARKERS & set(special.values())
         self._hidden = {n for n, text in special.items() if text not in self._markers}
 
     def encode(self, messages: list[Message], tools: list[Tool] | None, settings: PromptSettings) -> Prompt:
@@ -62,7 +163,7 @@ class ChatFormat:
         if found := [text.index(stop) for stop in stop_texts if stop in text]:
             text, stopped = text[: min(found)], True
         prompt_end = self._tokenizer.decode([n for n in turn.prompt_ids[-_PROMPT_END_TOKENS:] if n >= 0])
-        reasoning, content, calls = markup.read(text, prompt_end, tools, cut_off=not stopped)
+        reasoning, content, calls = read_reply(text, prompt_end, tools, cut_off=not stopped)
         for marker in self._markers:
             content = content.replace(marker, "")
         message: Message = {"content": content} | ({"reasoning_content": reasoning} if reasoning else {})
@@ -119,3 +220,115 @@ def _parts(message: Message) -> list[dict[str, Any]]:
     content = message.get("content")
     parts = content if isinstance(content, list) else []
     return [part if isinstance(part, dict) else {"type": "text", "text": part} for part in parts]
+
+
+_OPENING = "(The conversation begins.)"
+
+
+def without_system(messages: list[Message], *, keep_first: bool = False) -> list[Message]:
+    """System messages become the user's. With `keep_first`, those at the start become one instead."""
+    merged: list[Message] = []
+    was_system = False
+    for message in messages:
+        is_system = message["role"] == "system"
+        leads = keep_first and all(earlier["role"] == "system" for earlier in merged)
+        role = "user" if is_system and not leads else message["role"]
+        if merged and merged[-1]["role"] == role and (is_system or was_system):
+            merged[-1] = _joined(merged[-1], message)
+        else:
+            merged.append(message | {"role": role})
+        was_system = is_system
+    return merged
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """The user speaks first, and nobody twice in a row."""
+    merged: list[Message] = []
+    for message in messages:
+        if merged and merged[-1]["role"] == message["role"] != "tool":
+            merged[-1] = _joined(merged[-1], message)
+        else:
+            merged.append(message)
+    first = int(merged[0]["role"] == "system")
+    if first == len(merged) or merged[first]["role"] != "user":
+        merged.insert(first, {"role": "user", "content": _OPENING})
+    return merged
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each further call of a turn gets a turn of its own, just before its result."""
+    split: list[Message] = []
+    unanswered: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool" and unanswered:
+            ids = [turn["tool_calls"][0].get("id") for turn in unanswered]
+            answers = message.get("tool_call_id")
+            split += [unanswered.pop(ids.index(answers) if answers in ids else 0), message]
+            continue
+        split += unanswered
+        calls, unanswered = message.get("tool_calls") or [], []
+        if len(calls) < 2:
+            split.append(message)
+        else:
+            unanswered = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            unanswered[0] = message | {"tool_calls": calls[:1]}
+    return split + unanswered
+
+
+def _joined(first: Message, second: Message) -> Message:
+    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
+    content = "\n\n".join(filter(None, [first["content"], second["content"]]))
+    return first | {"content": content} | ({"tool_calls": calls} if calls else {})
+
+
+_THINKING_TAGS = {
+    "[THINK]": "<think>",
+    "[/THINK]": "</think>",
+    "<|channel>thought": "<think>",
+    "<channel|>": "</think>",
+}
+_THINKING_TAG = re.compile("|".join(map(re.escape, _THINKING_TAGS)))
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
+
+MARKERS = frozenset(
+    {"<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"}
+    | {"<|tool_call>", "<tool_call|>", '<|"|>'}
+    | {"<|channel|>", "<|message|>", "<|end|>"}
+)
+"""The special tokens that must be left in the text for it to be read."""
+
+
+class Said(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[tuple[str, Any]]
+
+
+def read_reply(text: str, prompt_end: str, tools: list[Tool] | None, *, cut_off: bool) -> Said:
+    """`prompt_end` tells where the reply begins: some templates open the reasoning themselves."""
+    if prompt_end.endswith("<|start|>assistant"):
+        return _read_channels(text, has_tools=bool(tools), cut_off=cut_off)
+    opened = _with_think_tags(prompt_end).rstrip().endswith("<think>")
+    reasoning, answer = split_thinking("<think>" * opened + _with_think_tags(text))
+    content, calls = tool_calls.parse(answer, tools) if tools else (answer, [])
+    return Said(reasoning, content, calls)
+
+
+def _with_think_tags(text: str) -> str:
+    return _THINKING_TAG.sub(lambda tag: _THINKING_TAGS[tag[0]], text)
+
+
+def _read_channels(text: str, *, has_tools: bool, cut_off: bool) -> Said:
+    """gpt-oss writes several messages, each with a header that names its channel and any recipient."""
+    reasoning, content, calls = [], [], []
+    messages = text.split("<|end|>")
+    for n, message in enumerate(messages, 1):
+        header, _, body = message.partition("<|message|>")
+        if recipient := _RECIPIENT.search(header):
+            if has_tools and not (cut_off and n == len(messages)):
+                calls.append((recipient[1], body))
+        elif "<|channel|>analysis" in header:
+            reasoning.append(body)
+        elif body:
+            content.append(body)
+    return Said("\n".join(reasoning), "\n".join(content), calls)

@@ -4,16 +4,23 @@ It works on a flat list of tokens with no padding, and on the loaded model's own
 added beside them and never merged, so they cannot drift, and bfloat16 cannot round an update away.
 """
 
+import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, rms_norm, silu
 from torch.utils.checkpoint import checkpoint
 
-from clawloop.core.errors import RunStopped
+from clawloop.core.errors import RunStopped, describe
+from clawloop.llm.local.attention import Indices, RowAttention
 from clawloop.llm.local.lora import Factors, Lora, text_prefix
+
+logger = logging.getLogger(__name__)
+
 
 ARCHITECTURES = frozenset(
     {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
@@ -182,3 +189,137 @@ class Decoder:
     def _stop_if_halted(self, *_: Tensor) -> None:
         if self.halted:
             raise RunStopped("the run has ended")
+
+
+MAX_TOKENS = 2**17
+MAX_BYTES = 2**31
+CUDA_SHARE = 0.3
+
+
+def affordable_tokens(decoder: Decoder) -> int:
+    numbers = len(decoder.layers) * math.prod(decoder.memory_shape) + decoder.head.shape[1]
+    budget = MAX_BYTES
+    if decoder.device.type == "cuda":
+        budget = int(torch.cuda.mem_get_info(decoder.device)[0] * CUDA_SHARE)
+    return min(MAX_TOKENS, budget // (numbers * decoder.dtype.itemsize))
+
+
+class Storage:
+    def __init__(self, decoder: Decoder, capacity: int) -> None:
+        empty = decoder.head.new_empty  # on a CPU, a slot takes no memory until it is written
+        self.spare_slot = capacity
+        """Takes the writes of rows that only pad a batch."""
+        self.hidden = empty(capacity + 1, decoder.head.shape[1])
+        self._memory = [empty(capacity + 1, *decoder.memory_shape) for _ in decoder.layers]
+        self._decoder = decoder
+
+    def compute(
+        self,
+        tokens: Tokens,
+        slots_T: Tensor,
+        attention: Callable[[Tensor, Tensor, int | None], Tensor],
+        lora: FusedLora,
+    ) -> None:
+        """Fill the slots of new tokens."""
+
+        def attend(layer: int, query: Tensor, new: Tensor) -> Tensor:
+            memory = self._memory[layer].index_copy_(0, slots_T, new)
+            return attention(query, memory, self._decoder.layers[layer].window)
+
+        self.hidden.index_copy_(0, slots_T, self._decoder(tokens, attend, lora))
+
+
+MIN_ROWS = 8
+MIN_WIDTH = 256
+MAX_KEYS = 2**18
+"""Each row gathers its own keys. Past this many, reading a shared prefix once is the better trade."""
+
+Work = Callable[[], None]
+
+
+class _Graph(NamedTuple):
+    inputs: Tensor
+    """For each row: its token, position, place in the row and slot, then the slots of its keys."""
+    replay: Work
+
+
+def _bucket(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _tensors(lora: FusedLora) -> list[Tensor]:
+    return [tensor for layer in lora for factors in layer for tensor in factors or ()]
+
+
+class CudaCapture:
+    """Turns work into its replay. Graphs never run at once, so they share their memory."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._works = True
+
+    def __call__(self, work: Work) -> Work:
+        if not self._works:
+            return work
+        work()  # libraries set themselves up on first use, which a capture does not allow
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                work()
+        except RuntimeError as error:
+            logger.warning("Sampling without CUDA graphs, which is slower: %s", describe(error))
+            self._works = False
+            return work
+        return graph.replay
+
+
+class GraphedDecoder:
+    """A graph reads fixed addresses, so inputs and adapters are copied in rather than passed."""
+
+    def __init__(self, decoder: Decoder, storage: Storage, capture: Callable[[Work], Work]) -> None:
+        self._decoder, self._storage, self._capture = decoder, storage, capture
+        self._graphs: dict[tuple[int, int, int], _Graph] = {}
+        self._stages: dict[object, FusedLora] = {}
+        self._staged: tuple[FusedLora, FusedLora] | None = None
+        """The last adapter, and its copy."""
+
+    def run(
+        self, tokens: Sequence[int], positions: Indices, paths: Sequence[Indices], lora: FusedLora
+    ) -> bool:
+        """Compute the last token of each path. False, with nothing done, if they are too long."""
+        rows, width = _bucket(len(paths), MIN_ROWS), _bucket(max(map(len, paths)), MIN_WIDTH)
+        if rows * width > MAX_KEYS:
+            return False
+        # Padding must point at written slots: a mask does not hide a NaN.
+        inputs = np.full((rows, 4 + width), self._storage.spare_slot)
+        inputs[:, :3] = 0
+        for row, token, position, path in zip(inputs, tokens, positions, paths, strict=False):
+            row[:3] = token, position, len(path) - 1
+            row[3:] = path[-1]
+            row[4 : 4 + len(path)] = path
+        stage = self._stage(lora)
+        if graph := self._graphs.get(key := (rows, width, id(stage))):
+            graph.inputs.copy_(torch.from_numpy(inputs))
+        else:
+            fixed = torch.tensor(inputs, device=self._decoder.device)
+            graph = self._graphs[key] = _Graph(fixed, self._capture(lambda: self._compute(fixed, stage)))
+        graph.replay()
+        return True
+
+    def _stage(self, lora: FusedLora) -> FusedLora:
+        if not self._staged or self._staged[0] is not lora:
+            shapes = tuple(factors and factors.down.shape for layer in lora for factors in layer)
+            if shapes not in self._stages:
+                self._stages[shapes] = [
+                    [factors and Factors(*map(torch.empty_like, factors)) for factors in layer]
+                    for layer in lora
+                ]
+            for fixed, tensor in zip(_tensors(self._stages[shapes]), _tensors(lora), strict=True):
+                fixed.copy_(tensor)
+            self._staged = lora, self._stages[shapes]
+        return self._staged[1]
+
+    def _compute(self, inputs: Tensor, lora: FusedLora) -> None:
+        ids_B, positions_B, places_B, slots_B = inputs[:, :4].T.contiguous()
+        attention = RowAttention(inputs[:, 4:], places_B, self._decoder.windows, self._decoder.dtype)
+        self._storage.compute(Tokens(ids_B, positions_B), slots_B, attention, lora)

@@ -12,8 +12,7 @@ from clawloop.config.llm import ModelSpec
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ClawloopError, RunFailed, RunStopped, describe
 from clawloop.llm.local.chat import PromptSettings
-from clawloop.llm.local.options import stop_texts
-from clawloop.llm.local.row import BatchRow, settle
+from clawloop.llm.local.request import BatchRow, settle, stop_texts
 from clawloop.llm.local.torchrun import has_joined
 from clawloop.llm.protocol import Reply, Request
 

@@ -4,25 +4,136 @@ import ctypes
 import gc
 import json
 import logging
+import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PROCESSOR_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging as transformers_logging
 
 from clawloop.config.llm import ModelSpec
-from clawloop.core.errors import EpisodeError
+from clawloop.core.errors import ConfigError, EpisodeError, RunFailed, describe
+from clawloop.core.messages import one_line
 from clawloop.llm.local.chat import ChatFormat
 from clawloop.llm.local.decoder import Decoder, why_not_covered
-from clawloop.llm.local.device import choose_device, fastest_dtype
 from clawloop.llm.local.lora import Lora
-from clawloop.llm.local.plain import PlainSampler
-from clawloop.llm.local.pretrained import Pretrained, read_pretrained
-from clawloop.llm.local.process_group import ProcessGroup
-from clawloop.llm.local.row import BatchRow
-from clawloop.llm.local.sampler import FastSampler
-from clawloop.llm.local.shards import ShardedSampler
+from clawloop.llm.local.request import BatchRow
+from clawloop.llm.local.sampler import FastSampler, PlainSampler
+from clawloop.llm.local.shards import ProcessGroup, ShardedSampler
 from clawloop.llm.local.vision import Vision
 
 logger = logging.getLogger(__name__)
+
+
+class Pretrained(NamedTuple):
+    network: Any
+    """On the CPU."""
+    tokenizer: Any
+    processor: Any
+    """None unless the model reads images."""
+
+
+def read_pretrained(name: str, dtype: str) -> Pretrained:
+    source = os.path.expanduser(name)  # noqa: PTH111 (a hub id is no Path)
+    with _loading(name):
+        processor = _processor(source, AutoConfig.from_pretrained(source, trust_remote_code=False))
+        if processor:
+            tokenizer = processor.tokenizer
+            tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            raise RunFailed(f"{name} has no chat template; name its instruct or chat version")
+        kind: Any = AutoModelForImageTextToText if processor else AutoModelForCausalLM
+        return Pretrained(
+            kind.from_pretrained(source, dtype=dtype, trust_remote_code=False), tokenizer, processor
+        )
+
+
+def images_only(processor_class: Any) -> Any:
+    """The same processor without its part for video, which would need torchvision."""
+    parts = [part for part in processor_class.get_attributes() if part != "video_processor"]
+    return type(
+        processor_class.__name__, (processor_class,), {"get_attributes": classmethod(lambda _: parts)}
+    )
+
+
+def _processor(source: str, config: Any) -> Any:
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    try:
+        if config.is_encoder_decoder or getattr(config, "image_token_id", None) is None:
+            raise ValueError(f"{config.model_type} does not put images among its tokens")
+        # Always Pillow's, so that a run sees the same pixels on every machine.
+        kind = images_only(PROCESSOR_MAPPING[type(config)])
+        return kind.from_pretrained(source, backend="pil", trust_remote_code=False)
+    except (OSError, ValueError, ImportError, KeyError) as error:
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise
+        logger.warning("%s will read text only (%s)", source, _cause(error))
+        return None
+
+
+def _cause(error: Exception) -> str:
+    return one_line(describe(error).split("\n\n")[0], 300)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Hide transformers' progress bars, though not a download's, and name the remedy for a failure."""
+    hidden = {"disable": True}
+    previous = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | hidden))
+    try:
+        yield
+    except (OSError, ValueError, ImportError, KeyError, SafetensorError) as error:
+        raise RunFailed(
+            f"cannot load the local model {name} ({_cause(error)}); name a "
+            "Hugging Face chat model that you can download, or a folder that holds one"
+        ) from error
+    finally:
+        transformers_logging.set_tqdm_hook(previous)
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise RunFailed(f"torch cannot use the device {name!r}; set device: cpu, or leave it out") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def fastest_dtype(device: torch.device) -> Literal["float32", "bfloat16"]:
+    """Where bfloat16 is only emulated, it is slower than float32."""
+    if device.type == "cpu":
+        is_native = _cpu_has_bfloat16()
+    else:
+        is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if is_native else "float32"
+
+
+def _cpu_has_bfloat16() -> bool:
+    # Every CPU with AMX has this too. Only oneDNN uses the instructions.
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 class LocalModel:
@@ -86,3 +197,20 @@ def _return_freed_memory() -> None:
     """glibc keeps what the loader's threads allocated, half the model's size, where nothing reuses it."""
     with suppress(AttributeError, OSError, TypeError):  # other systems have no such call
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def save_merged(base: str, adapter: Path, folder: Path) -> None:
+    """In float32 whatever the run used: bfloat16 would round much of a small update away."""
+    network, tokenizer, processor = read_pretrained(base, "float32")
+    if getattr(network.config, "quantization_config", None):
+        raise ConfigError(f"{base} is quantised, so merging would change its outputs; use --format peft")
+    lora = Lora.read(adapter, network)
+    for name, (down, up) in lora.factors.items():
+        layer = network.get_submodule(name)
+        change = up @ down * lora.scale
+        layer.weight.data += change.T if isinstance(layer, Conv1D) else change
+    try:
+        network.save_pretrained(folder)
+    except SafetensorError as error:
+        raise RunFailed(f"cannot write the merged model ({error}); make room for it") from error
+    (processor or tokenizer).save_pretrained(folder)

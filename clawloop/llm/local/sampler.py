@@ -4,25 +4,158 @@ Each step computes the next token of every row and some of the prompts that have
 forward pass. Rows with the same tokens so far share that work, within a reply too.
 """
 
-from collections import deque
-from collections.abc import Callable
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers import GenerationConfig
 
 from clawloop.core.errors import RunFailed
 from clawloop.llm.local.attention import Indices, Span, TiledAttention
-from clawloop.llm.local.decoder import Decoder, FusedLora, Tokens, project, spare_rows
-from clawloop.llm.local.draw import draw
-from clawloop.llm.local.graphs import CudaCapture, GraphedDecoder
-from clawloop.llm.local.lora import Lora
-from clawloop.llm.local.prefixes import CachePath, PrefixTree
-from clawloop.llm.local.row import BatchRow, settle
-from clawloop.llm.local.storage import Storage, affordable_tokens
+from clawloop.llm.local.decoder import (
+    CudaCapture,
+    Decoder,
+    FusedLora,
+    GraphedDecoder,
+    Storage,
+    Tokens,
+    affordable_tokens,
+    project,
+    spare_rows,
+)
+from clawloop.llm.local.lora import Lora, applied
+from clawloop.llm.local.request import BatchRow, settle
 from clawloop.llm.local.vision import PromptImages, Vision, decoder_inputs
+
+BLOCK = 128
+_NOT_FINITE = (
+    "the local model's output is not finite; use a dtype other than float16, or if it is being trained, "
+    "a lower weights.learning_rate"
+)
+
+
+def draw(logits_NV: Tensor, rows: Sequence[BatchRow], places: list[int]) -> list[int]:
+    """Append a token to each row. `places` gives each row's index in the logits.
+
+    Uses the Gumbel-max trick with the row's own noise, so that rounding, or a small change of policy,
+    seldom changes the token. A block is drawn first and then a token in it, which takes far
+    fewer random numbers. There is no top-k or top-p, so the trainer can reproduce the distribution.
+    A greedy row records log-probabilities at temperature 1.
+    """
+    logits_BV, device = logits_NV[places], logits_NV.device
+    settings = [(row.temperature or 1.0, row.temperature == 0) for row in rows]
+    temperature_B1, greedy_B1 = torch.tensor(settings, device=device).split(1, dim=1)
+    probs_BV = (logits_BV / temperature_B1).softmax(-1)
+    if spare := -probs_BV.shape[1] % BLOCK:
+        probs_BV = pad(probs_BV, (0, spare))
+    blocks_BKT = probs_BV.unflatten(1, (-1, BLOCK))
+    noise = np.array([row.rng.standard_exponential(blocks_BKT.shape[1] + BLOCK) for row in rows], np.float32)
+    noise_BK, noise_BT = torch.from_numpy(noise).to(device).tensor_split([-BLOCK], dim=1)
+    block_B1 = (blocks_BKT.sum(-1) / noise_BK).argmax(-1, keepdim=True)
+    winners_BT = blocks_BKT.take_along_dim(block_B1[..., None], dim=1).squeeze(1)
+    token_B1 = block_B1 * BLOCK + (winners_BT / noise_BT).argmax(-1, keepdim=True)
+    if any(row.temperature == 0 for row in rows):
+        token_B1 = torch.where(greedy_B1.bool(), logits_BV.argmax(-1, keepdim=True), token_B1)
+    tokens: list[int] = token_B1.flatten().tolist()
+    logprobs = probs_BV.gather(1, token_B1).clamp(min=1e-30).log().flatten().tolist()
+    for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+        if math.isfinite(logprob):
+            row.append(token, logprob)
+        else:
+            settle(row.future, RunFailed(_NOT_FINITE))
+    return tokens
+
+
+class Node:
+    __slots__ = ("children", "parent", "slot", "token", "users")
+
+    def __init__(self, parent: "Node | None" = None, token: int = -1, slot: int = -1) -> None:
+        self.parent = parent
+        self.token = token
+        self.slot = slot
+        self.children: dict[int, Node] = {}
+        self.users = 0
+
+
+class CachePath:
+    """The nodes that one row holds, from the root to `tip`."""
+
+    def __init__(self, root: Node, longest: int) -> None:
+        self.tip = root
+        self.length = 0
+        self.slots = np.empty(longest, dtype=np.int64)
+
+    @property
+    def room(self) -> int:
+        """Slots that it may still ask for."""
+        return len(self.slots) - self.length
+
+
+class PrefixTree:
+    """Tokens that no row uses stay cached until their slots are needed; least recently used go first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._roots: dict[Hashable, Node] = {}
+        self._free = list(reversed(range(capacity)))
+        # A child always comes before its parent, so the first node is a leaf.
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def open(self, weights: Hashable, longest: int) -> CachePath:
+        """Start a path among the tokens that were computed with these weights."""
+        return CachePath(self._roots.setdefault(weights, Node()), longest)
+
+    def follow(self, path: CachePath, ids: list[int]) -> None:
+        """Advance over the tokens that are stored already."""
+        while path.length < len(ids) and (node := path.tip.children.get(ids[path.length])):
+            self._idle.pop(node, None)
+            self._hold(path, node)
+
+    def grow(self, path: CachePath, tokens: list[int]) -> None:
+        """Advance over new tokens. The caller must fill their slots."""
+        for token in tokens:
+            if not self._free:
+                self._drop(next(iter(self._idle)))
+            node = path.tip.children[token] = Node(path.tip, token, self._free.pop())
+            self._hold(path, node)
+
+    def close(self, path: CachePath) -> None:
+        node = path.tip
+        while node.parent:
+            node.users -= 1
+            if not node.users:
+                self._idle[node] = None
+            node = node.parent
+
+    def forget(self, weights: Hashable) -> None:
+        """Free the tokens of weights that no path is open on."""
+        nodes = list(self._roots.pop(weights, Node()).children.values())
+        while nodes:
+            nodes.extend((node := nodes.pop()).children.values())
+            self._drop(node)
+
+    def _hold(self, path: CachePath, node: Node) -> None:
+        node.users += 1
+        path.slots[path.length] = node.slot
+        path.tip = node
+        path.length += 1
+
+    def _drop(self, node: Node) -> None:
+        assert node.parent
+        del self._idle[node], node.parent.children[node.token]
+        self._free.append(node.slot)
+
 
 MAX_ROWS = 256
 CPU_STEP_TOKENS = 384
@@ -158,3 +291,79 @@ class FastSampler:
 
     def _on_device(self, array: Indices) -> Tensor:
         return torch.from_numpy(array).to(self._decoder.device)
+
+
+MAX_BATCH_TOKENS = 16_384
+
+
+def forward_inputs(
+    ids_BT: Tensor, images: Sequence[Mapping[int, str]], vision: Vision | None
+) -> dict[str, Any]:
+    urls = {number: url for row in images for number, url in row.items()}
+    return vision.forward_inputs(ids_BT, urls) if vision and urls else {"input_ids": ids_BT}
+
+
+class PlainSampler:
+    def __init__(
+        self, network: Any, read_adapter: Callable[[Path], Lora], context: int, vision: Vision | None
+    ) -> None:
+        network.generation_config = GenerationConfig()  # its penalties and stop tokens are not ours
+        self._network, self._vision = network, vision
+        self._read_adapter = lru_cache(maxsize=2)(read_adapter)
+        self._context = context
+        self._waiting: list[BatchRow] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, row: BatchRow) -> None:
+        self._waiting.append(row)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Finish one batch. Each row is answered as soon as it ends."""
+        if rows := self._next_batch():
+            adapter = rows[0].adapter
+            try:
+                with applied(self._read_adapter(adapter) if adapter else None, self._network):
+                    self._generate(rows)
+            except RunFailed as error:
+                for row in rows:
+                    settle(row.future, error)
+        self._waiting = [row for row in self._waiting if not row.done]
+
+    def _next_batch(self) -> list[BatchRow]:
+        rows: list[BatchRow] = []
+        prompt = reply = 0
+        for row in self._waiting:
+            if row.done or (rows and row.adapter != rows[0].adapter):
+                continue
+            prompt, reply = max(prompt, len(row.ids)), max(reply, row.max_tokens)
+            if rows and prompt + reply > min(self._context, MAX_BATCH_TOKENS // (len(rows) + 1)):
+                break
+            rows.append(row)
+        return rows
+
+    def _generate(self, rows: list[BatchRow]) -> None:
+        device, width = self._network.device, max(len(row.ids) for row in rows)
+        ids = [[0] * (width - len(row.ids)) + row.ids for row in rows]
+        mask = [[0] * (width - len(row.ids)) + [1] * len(row.ids) for row in rows]
+
+        def choose(_: Tensor, logits_BV: Tensor) -> Tensor:
+            """Leaves the greedy search one choice: the token that was drawn."""
+            forced_BV = torch.zeros_like(logits_BV)
+            if live := [n for n, row in enumerate(rows) if not row.done]:
+                forced_BV[live, draw(logits_BV, [rows[n] for n in live], live)] = 1
+            return forced_BV
+
+        def finished(*_: object, **__: object) -> Tensor:
+            return torch.tensor([row.done for row in rows], device=device)
+
+        self._network.generate(
+            **forward_inputs(torch.tensor(ids, device=device), [row.images for row in rows], self._vision),
+            attention_mask=torch.tensor(mask, device=device),
+            max_new_tokens=max(row.max_tokens for row in rows),
+            logits_processor=[choose],
+            stopping_criteria=[finished],
+        )

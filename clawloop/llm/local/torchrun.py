@@ -49,6 +49,6 @@ def join_process_group() -> None:
         dist.init_process_group(backend, timeout=_TIMEOUT)
     if dist.get_rank():
         from clawloop.llm.local.model import LocalModel
-        from clawloop.llm.local.process_group import follow
+        from clawloop.llm.local.shards import follow
 
         follow(lambda spec: LocalModel.load(spec, distributed=True).group)

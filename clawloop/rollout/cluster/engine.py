@@ -25,8 +25,7 @@ from clawloop.data.splits import collect_tasks
 from clawloop.envs.protocol import Builder
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Meter
-from clawloop.rollout.cluster.channel import ChannelClosed
-from clawloop.rollout.cluster.host import WorkerSpec, fingerprint_of
+from clawloop.rollout.cluster.host import ChannelClosed, WorkerSpec, fingerprint_of
 from clawloop.rollout.cluster.loopback import loopback_cluster
 from clawloop.rollout.cluster.pool import RemoteWorker, WorkerPool
 from clawloop.rollout.engine import Job, ScoreContext

@@ -18,8 +18,7 @@ from clawloop.agent.nearest import NearestExamples
 from clawloop.core.episode import Usage
 from clawloop.core.errors import ClawloopError, ConfigError, RunFailed, RunStopped, describe
 from clawloop.llm.ledger import Demand, Grant, Meter
-from clawloop.rollout.cluster.channel import Channel, ChannelClosed, Methods
-from clawloop.rollout.cluster.host import OPERATION, WorkerSpec, install
+from clawloop.rollout.cluster.host import OPERATION, Channel, ChannelClosed, Methods, WorkerSpec, install
 
 T = TypeVar("T")
 

@@ -165,7 +165,7 @@ def export_merged(run: RunDir, policy: Policy, folder: Path) -> None:
     adapter = _adapter_of(run, policy)
     require_extra("local", "--format merged", "torch", "transformers")
     with _new(folder) as draft:
-        from clawloop.llm.local.merge import save_merged
+        from clawloop.llm.local.model import save_merged
 
         save_merged(run.settings().model, adapter, draft)
         _write_requests(run, policy, draft)

@@ -97,7 +97,7 @@ def test_an_outage_that_lasts_fails_every_waiting_episode_and_names_each_server(
 
 
 def test_a_health_check_that_hangs_is_given_up(pair, monkeypatch):
-    monkeypatch.setattr("clawloop.envs.remote.server.CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("clawloop.envs.remote.pool.CHECK_SECONDS", 0.05)
     pair[0].fail("/health", "slow")
     with pytest.raises(RunFailed, match="did not finish its health check"):
         play("opensleuth", Script(FENCED), base_url=pair[0].url)

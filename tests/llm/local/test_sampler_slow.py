@@ -9,12 +9,11 @@ from clawloop.config.llm import ModelSpec
 from clawloop.core.episode import Turn
 from clawloop.core.errors import RunStopped
 from clawloop.llm.local import attention
-from clawloop.llm.local.draw import draw
-from clawloop.llm.local.graphs import GraphedDecoder
+from clawloop.llm.local.decoder import GraphedDecoder
 from clawloop.llm.local.model import LocalModel
-from clawloop.llm.local.row import BatchRow
-from clawloop.llm.local.sampler import FastSampler
-from clawloop.llm.local.training.logprobs import logprobs
+from clawloop.llm.local.request import BatchRow
+from clawloop.llm.local.sampler import FastSampler, draw
+from clawloop.llm.local.training.replica import logprobs
 from tests.tiny_models import (
     ARCHITECTURES,
     build_tiny_model,
@@ -222,8 +221,7 @@ def test_the_steps_that_cuda_captures_are_right_and_few(windowed, monkeypatch):
 
 def test_a_captured_step_never_reads_a_value_on_the_host(tmp_path):
     """Meta tensors have no values, so anything that a CUDA capture would refuse to wait for raises."""
-    from clawloop.llm.local.decoder import Decoder
-    from clawloop.llm.local.storage import Storage
+    from clawloop.llm.local.decoder import Decoder, Storage
 
     decoder = Decoder(
         load_reference(build_tiny_model(tmp_path, "qwen2")).to("meta", torch.bfloat16).requires_grad_(False)

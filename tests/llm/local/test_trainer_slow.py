@@ -13,7 +13,7 @@ from clawloop.core.episode import Turn
 from clawloop.core.errors import RunFailed
 from clawloop.llm import checkpoints
 from clawloop.llm.local.backend import LocalBackend
-from clawloop.llm.local.training import logprobs, replica
+from clawloop.llm.local.training import replica
 from clawloop.llm.local.training.packing import PackedTurns, plan_shared
 from clawloop.llm.local.training.weighting import WeightedTurn
 from clawloop.llm.protocol import Request
@@ -117,7 +117,7 @@ def case(tmp_path_factory):
     ],
 )
 def test_loss_and_gradient_equal_a_plain_implementation(tmp_path, monkeypatch, architecture, settings):
-    monkeypatch.setattr(logprobs, "CPU_LOGITS", 2000)  # several chunks
+    monkeypatch.setattr(replica, "CPU_LOGITS", 2000)  # several chunks
     model = build_tiny_model(tmp_path / "model", architecture)
     adapter = write_random_adapter(model, tmp_path / "adapter")
     fresh = with_backend(model, lambda backend: play(backend, adapter))
@@ -283,7 +283,7 @@ def test_a_real_model_learns_the_reply_that_was_rewarded(tmp_path):
         trainer = backend.trainer(WeightsConfig(), 0)
         assert (await trainer.step(samples, None, tmp_path / "1")).metrics["sampler_gap"] < 1e-4
         tuned = await backend.engine.run(
-            lambda model: logprobs.logprobs(model, turns[:1], model.read_adapter(tmp_path / "1"), TEMPERATURE)
+            lambda model: replica.logprobs(model, turns[:1], model.read_adapter(tmp_path / "1"), TEMPERATURE)
         )
         assert tuned.sum() > sum(turns[0].logprobs) + 0.1
 

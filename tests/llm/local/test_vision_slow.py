@@ -14,13 +14,12 @@ from transformers import AutoModelForImageTextToText
 from clawloop import LLMClientConfig, Outcome, TrainConfig, register_env, train
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.errors import EpisodeError
-from clawloop.data.images import inline_image
+from clawloop.data.values import inline_image
 from clawloop.llm.local import sampler, vision
 from clawloop.llm.local.backend import LocalBackend
-from clawloop.llm.local.graphs import GraphedDecoder
+from clawloop.llm.local.decoder import GraphedDecoder
 from clawloop.llm.local.lora import Lora
-from clawloop.llm.local.merge import save_merged
-from clawloop.llm.local.pretrained import read_pretrained
+from clawloop.llm.local.model import read_pretrained, save_merged
 from clawloop.llm.protocol import Request
 from clawloop.llm.trainer import Sample
 from clawloop.runs.directory import RunDir

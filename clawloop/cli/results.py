@@ -11,11 +11,12 @@ from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import printable
 from clawloop.core.files import expand_home
+from clawloop.report import check_page_path
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export import formats as exports
 from clawloop.runs.export.diff import as_diff, misfits
 from clawloop.runs.export.formats import MESSAGES_FILE, PACKAGE, Format, refuse_partial
-from clawloop.runs.layout import VERSIONS
+from clawloop.runs.layout import REPORT, VERSIONS
 from clawloop.runs.versions import RunAtVersion
 from clawloop.serve.wording import describe_gain, describe_trial
 
@@ -103,3 +104,30 @@ def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> It
         yield f"the weights were measured on the messages that its package `{PACKAGE}` gives; call its apply."
     elif form in ("peft", "merged") and policy.apply([]):
         yield f"the weights were measured with {MESSAGES_FILE} ahead of each conversation; send it too."
+
+
+COMPARISON = Path("comparison.html")
+
+
+@commands.command()
+def report(
+    run_dirs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN_DIR", help="One run, or several to compare with the first."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help=f"The page. Unset, RUN_DIR/{REPORT}, or {COMPARISON}."),
+    ] = None,
+) -> None:
+    """Write an HTML report on a run, or compare runs. A run may still be going.
+
+    Example: clawloop report runs/tickets -o tickets.html
+    """
+    from clawloop.report.page import write_report
+
+    file = expand_home(output or (run_dirs[0] / REPORT if len(run_dirs) == 1 else COMPARISON))
+    if output or file.exists():
+        check_page_path(file)
+    write_report(run_dirs, file)
+    print(file)
