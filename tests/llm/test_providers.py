@@ -273,7 +273,7 @@ def test_a_server_that_never_answered_is_not_waited_for(model_server, using, cap
 def test_fewer_retries_mean_no_wait_unless_it_is_asked_for(monkeypatch):
     monkeypatch.setattr(retry, "OUTAGE_SECONDS", 300)
     settings = [{}, {"max_retries": 1}, {"max_retries": 1, "outage_timeout": 9}]
-    assert [outage.patience_of(LLMClientConfig(model="m", **each)) for each in settings] == [300, 0, 9]
+    assert [retry.patience_of(LLMClientConfig(model="m", **each)) for each in settings] == [300, 0, 9]
 
 
 def two_turns(client):
