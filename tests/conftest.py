@@ -53,7 +53,7 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name.startswith("OPENAI_"):
             monkeypatch.delenv(name)
-    monkeypatch.setattr("clawloop.llm.outage.OUTAGE_SECONDS", 0.0)  # a stand-in that is down stays down
+    monkeypatch.setattr("clawloop.llm.retry.OUTAGE_SECONDS", 0.0)  # a stand-in that is down stays down
     registered = dict(ENV_BUILDERS)
     yield
     ENV_BUILDERS.clear()

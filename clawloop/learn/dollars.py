@@ -5,8 +5,8 @@ from typing import NamedTuple
 from clawloop.config.llm import LLMClientConfig
 from clawloop.learn.plan import Plan
 from clawloop.learn.rules.reflector import REFLECTION_TOKENS
-from clawloop.llm.bounds import TEMPLATE_TOKENS
 from clawloop.llm.prices import usd_for
+from clawloop.llm.sizing import TEMPLATE_TOKENS
 
 REPLY_TOKENS = 100
 REASONING_TOKENS = 8000

@@ -17,8 +17,8 @@ from clawloop.core.errors import ClawloopError, ConfigError
 from clawloop.core.messages import Json
 from clawloop.llm.anthropic_format import with_cache_markers
 from clawloop.llm.completions import fault_in, reply_in, with_usage
+from clawloop.llm.connection import CONNECTION_ERRORS, connection_error, error_message, no_completion
 from clawloop.llm.dialects import DIALECTS, key_headers
-from clawloop.llm.failures import CONNECTION_ERRORS, connection_error, error_message, no_completion
 from clawloop.llm.protocol import (
     LENGTH_FIELDS,
     LENGTH_OPTIONS,

@@ -15,9 +15,7 @@ from clawloop.core.digest import seed_from
 from clawloop.core.episode import Usage
 from clawloop.core.errors import BudgetExhausted, ClawloopError, EpisodeError, RunFailed, RunStopped
 from clawloop.core.messages import Message, Tool, count_message_tokens, count_tokens
-from clawloop.llm.outage import check_health, patience_of, wait_out
 from clawloop.llm.ledger import Cost, Demand, Grant, Meter
-from clawloop.llm.outage import Health
 from clawloop.llm.prices import dearest_rates, has_price, usd_for
 from clawloop.llm.protocol import (
     Backend,
@@ -30,10 +28,16 @@ from clawloop.llm.protocol import (
     TransientError,
     Unreachable,
 )
-from clawloop.llm.retry import MAX_RETRY_AFTER, with_retries
-from clawloop.llm.sizing import Sizer, Sizing
-from clawloop.llm.throttle import Throttle
-from clawloop.llm.truncation import was_prompt_cut
+from clawloop.llm.retry import (
+    MAX_RETRY_AFTER,
+    Health,
+    Throttle,
+    check_health,
+    patience_of,
+    wait_out,
+    with_retries,
+)
+from clawloop.llm.sizing import Sizer, Sizing, was_prompt_cut
 
 T = TypeVar("T")
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from clawloop.config.llm import ENDPOINTS, Api, LLMClientConfig
 from clawloop.core.messages import Json
-from clawloop.llm import anthropic_format
-from clawloop.llm import responses_format
+from clawloop.llm import anthropic_format, responses_format
 
 
 class Dialect(NamedTuple):

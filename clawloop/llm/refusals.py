@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from clawloop.core.errors import ClawloopError, EpisodeError, RunFailed
-from clawloop.llm.failures import error_message
+from clawloop.llm.connection import error_message
 from clawloop.llm.protocol import CapRefused, ContextTooLong, RateLimited, TransientError
 from clawloop.llm.retry import parse_retry_after
 

@@ -13,10 +13,10 @@ from clawloop.config.llm import LLMClientConfig
 from clawloop.config.secrets import MARK, SHORTEST_SECRET
 from clawloop.config.serve import is_loopback
 from clawloop.core.messages import json_or
+from clawloop.llm.connection import CONNECTION_ERRORS, connection_error, error_message
 from clawloop.llm.dialects import key_headers
-from clawloop.llm.failures import CONNECTION_ERRORS, connection_error, error_message
 from clawloop.llm.protocol import Unreachable
-from clawloop.proxy.wire import ApiError, Headers, KeyHeader
+from clawloop.wire.format import ApiError, Headers, KeyHeader
 
 CONNECT_SECONDS = 10.0
 SECRET_HEADERS = frozenset({"authorization", "cookie", "set-cookie", *get_args(KeyHeader)})

@@ -10,15 +10,21 @@ from aiohttp import web
 from clawloop.agent.agent import Agent, with_policy
 from clawloop.core.errors import ClawloopError, RunStopped
 from clawloop.core.messages import Json, json_or
-from clawloop.llm.bounds import tokens_at_most
 from clawloop.llm.protocol import LENGTH_OPTIONS, NativeRequest, TransientError
 from clawloop.llm.quirks import without_developer_role
-from clawloop.proxy.chat import ChatExchange
+from clawloop.llm.sizing import tokens_at_most
+from clawloop.proxy.chat import ChatExchange, model_routes
 from clawloop.proxy.connection import Connection
-from clawloop.proxy.histories import Histories
-from clawloop.proxy.routes import model_routes
 from clawloop.proxy.server import listening
-from clawloop.proxy.wire import ApiError, as_api_error, body_of, completion_of, options_of, request_of
+from clawloop.wire.format import (
+    ApiError,
+    Histories,
+    as_api_error,
+    body_of,
+    completion_of,
+    options_of,
+    request_of,
+)
 
 MODEL = "policy"
 _FEATURE_HEADERS = ("anthropic-beta", "openai-beta")

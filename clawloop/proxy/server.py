@@ -12,9 +12,9 @@ from aiohttp import web
 
 from clawloop.config.serve import MAX_BODY_MB, is_loopback
 from clawloop.core.errors import RunFailed
-from clawloop.proxy.formats import FORMATS
-from clawloop.proxy.formats.chat_completions import ChatCompletions
-from clawloop.proxy.wire import ApiError, Headers, WireFormat, encode, malformed, too_deep
+from clawloop.wire.chat_completions import ChatCompletions
+from clawloop.wire.format import ApiError, Headers, WireFormat, encode, malformed, too_deep
+from clawloop.wire.registry import FORMATS
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

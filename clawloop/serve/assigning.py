@@ -5,9 +5,8 @@ from typing import Literal
 
 from clawloop.config.serve import ServeConfig
 from clawloop.runs.versions import BARE, Version, Versions
-from clawloop.traces.arms import Assignment
 from clawloop.traces.gains import LiveGain
-from clawloop.traces.turns import Earlier, LiveTurn
+from clawloop.traces.turns import Assignment, Earlier, LiveTurn
 
 
 class Assigner:

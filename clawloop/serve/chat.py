@@ -12,12 +12,9 @@ from clawloop.core.messages import Json, json_or
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
 from clawloop.llm.protocol import Request
-from clawloop.proxy.chat import ChatExchange
+from clawloop.proxy.chat import ChatExchange, model_routes
 from clawloop.proxy.connection import Connection
-from clawloop.proxy.histories import Histories
-from clawloop.proxy.routes import model_routes
 from clawloop.proxy.server import Route
-from clawloop.proxy.wire import ApiError, as_api_error, body_of, completion_of, request_of
 from clawloop.runs.versions import label_of
 from clawloop.serve.directory import ServeDirectory
 from clawloop.serve.metrics import ServerMetrics
@@ -25,6 +22,7 @@ from clawloop.serve.recording import Recorder, Recording
 from clawloop.serve.schedule import Activity
 from clawloop.serve.upstream import Upstream
 from clawloop.traces.turns import LiveTurn
+from clawloop.wire.format import ApiError, Histories, as_api_error, body_of, completion_of, request_of
 
 VERSION_HEADER = "X-Clawloop-Version"
 

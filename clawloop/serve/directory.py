@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, SecretStr
@@ -13,27 +14,88 @@ from clawloop.agent.policy import Policy
 from clawloop.config.draft import read_draft
 from clawloop.config.secrets import env_reference
 from clawloop.config.serve import TOKEN_VARIABLE
+from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Notice
 from clawloop.core.files import expand_home, write_atomically
 from clawloop.launch.invocation import Invocation
 from clawloop.learn.state import RunState
+from clawloop.learn.weights.learner import WeightsLearner
 from clawloop.runs.directory import RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
 from clawloop.runs.layout import CONFIG, EPISODES, LIVE_ADAPTERS, METRICS, RESULT, VERSIONS, is_run
 from clawloop.runs.result import EditCount, Result
-from clawloop.runs.starting import check_router
+from clawloop.runs.starting import check_router, starting_policy
 from clawloop.runs.versions import Versions
 from clawloop.runs.writer import new_run_path
 from clawloop.serve.assigning import trial_share
 from clawloop.serve.config import LiveConfig
+from clawloop.serve.judging import UNCHECKED
 from clawloop.serve.releases import Releases, needs_of
-from clawloop.serve.starting import adopt_start, local_model, model_of
 from clawloop.serve.status import versions_status
-from clawloop.serve.vetting import UNCHECKED
 from clawloop.traces import gains, samples
 from clawloop.traces.store import Store, stored_bytes
+
+
+class StartMemory(BaseModel):
+    """Digests of the parts of the agent that was last started from. The checkpoint has its playbook."""
+
+    system_prompt: str | None = None
+    weights: str | None = None
+    """These two are None in a directory that did not note them, and then count as unchanged."""
+    nearest: str | None = None
+    router: str | None = None
+
+
+def adopt_start(state: RunState, config: LiveConfig, *, is_first: bool) -> bool:
+    """Adopt the agent of `start_from`, unless it was adopted before. Return whether it was new."""
+    if config.playbook.start_from is None:
+        return False
+    path, before = Path(config.playbook.start_from), state.memory("start", StartMemory)
+    if not path.exists() and not is_first:
+        state.emit(Notice(f"Note: playbook.start_from: there is no {path}, so the active version stays."))
+        return False
+    if path.exists() and path.samefile(state.run.path):
+        return False
+    start = state.run.inherit(starting_policy(config))
+    if start.nearest and (k := config.playbook.nearest_examples):
+        start = replace(start, nearest=replace(start.nearest, k=k))
+    now = state.checkpoint.learners["start"] = StartMemory(
+        system_prompt=digest("" if config.system_prompt else start.system_prompt),
+        weights=(start.weights or "").removeprefix(LIVE_ADAPTERS),
+        nearest=start.nearest.version if start.nearest else None,
+        router=start.router.version if start.router else None,
+    )
+    is_new = is_first or start.playbook != state.checkpoint.start.playbook
+    is_new |= (before.nearest, before.router) != (now.nearest, now.router)
+    is_new |= before.weights not in (None, now.weights)
+    is_new |= not config.system_prompt and before.system_prompt not in (None, now.system_prompt)
+    if not is_new:
+        return False
+
+    state.checkpoint.start = start
+    if not path.is_dir():  # a file holds only a playbook, so the other parts stay as they are
+        state.adopt(replace(state.policy, playbook=start.playbook))
+        return True
+    state.adopt(start)
+    WeightsLearner.on_rollback(state, start)  # the adapter in training began from other weights
+    earlier = RunDir(path)
+    if start.system_prompt != earlier.policy().system_prompt:
+        state.emit(Notice(f"Note: system_prompt replaces the one that {path} was measured with."))
+    if (model := earlier.settings().model) != config.llm_clients["task"].model:
+        state.emit(Notice(f"Note: llm_clients.task replaces {model}, which {path} was measured with."))
+    return True
+
+
+def model_of(run: Path) -> str:
+    return RunDir(run).settings().model
+
+
+def local_model(config: LiveConfig) -> str | None:
+    task = config.llm_clients["task"]
+    return task.model if task.provider == "local" else None
+
 
 EPISODES_SHARE = 0.25
 """Of serve.max_stored_mb, for episodes.jsonl."""

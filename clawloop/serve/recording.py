@@ -17,11 +17,11 @@ from clawloop.llm.completions import finish_of
 from clawloop.proxy.chat import ChatExchange
 from clawloop.proxy.connection import SECRET_HEADERS
 from clawloop.proxy.server import key_of
-from clawloop.proxy.wire import ApiError, new_id
 from clawloop.serve.assigning import Assigner
 from clawloop.traces import turns
 from clawloop.traces.store import Store
 from clawloop.traces.turns import Earlier, LiveTurn
+from clawloop.wire.format import ApiError, new_id
 
 SESSION_HEADERS = ("X-Session-Id", "session_id", "X-Session-Affinity")
 STORE_TIMEOUT = 2.0

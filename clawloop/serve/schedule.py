@@ -1,11 +1,14 @@
 """When steps run: one at a time, and by themselves once they are due."""
 
 import asyncio
+import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeVar
 
 from clawloop.config.serve import ServeConfig
+from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import RunFailed
 from clawloop.core.messages import Json
 from clawloop.traces import samples
@@ -92,3 +95,34 @@ async def step_when_due(
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
                 pause = FIRST_PAUSE
+
+
+T = TypeVar("T")
+
+
+class Background:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._work, name="clawloop-learning", daemon=True)
+        self._thread.start()
+
+    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """It goes on if the caller is cancelled: a client that stops waiting must not cut a step short."""
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return await asyncio.shield(asyncio.wrap_future(future))
+
+    @asynccontextmanager
+    async def entered(self, context: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+        value = await self.run(context.__aenter__())
+        try:
+            yield value
+        finally:
+            await self.run(context.__aexit__(None, None, None))
+
+    async def aclose(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        await in_thread(self._thread.join)
+
+    def _work(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # on exit, it cancels what is left
+            runner.get_loop().run_forever()

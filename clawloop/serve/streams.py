@@ -5,9 +5,8 @@ from abc import ABC, abstractmethod
 
 from clawloop.config.llm import Api
 from clawloop.core.messages import Json
-from clawloop.llm import anthropic_format
-from clawloop.llm import responses_format
-from clawloop.proxy.wire import encode
+from clawloop.llm import anthropic_format, responses_format
+from clawloop.wire.format import encode
 
 
 class StreamReader(ABC):

@@ -22,9 +22,8 @@ from clawloop.serve.assigning import canary_verdict, trial_share
 from clawloop.serve.config import LiveConfig
 from clawloop.serve.directory import ServeDirectory
 from clawloop.serve.experience import NotTestable, check_replays, live_experience
-from clawloop.serve.judging import LiveJudge, as_episode
+from clawloop.serve.judging import UNCHECKED, LiveJudge, as_episode, doubt_about
 from clawloop.serve.schedule import Activity, StepQueue, step_when_due
-from clawloop.serve.vetting import UNCHECKED, doubt_about
 from clawloop.serve.wording import (
     describe_approval,
     describe_candidate,

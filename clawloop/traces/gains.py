@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from clawloop.core.sequential import Tally, pooled, running_interval
 from clawloop.core.stats import grouped
-from clawloop.traces.arms import Arm
 from clawloop.traces.store import Database, reading
+from clawloop.traces.turns import Arm
 
 T = TypeVar("T")
 Periods = Sequence[tuple[Tally, Tally]]

@@ -18,9 +18,8 @@ from clawloop.core.stats import grouped
 from clawloop.data.rows import fold_name
 from clawloop.data.values import plain
 from clawloop.traces import importers
-from clawloop.traces.account import Account
 from clawloop.traces.importers.entries import NO_CONTENT, Call, Exchange, Rating
-from clawloop.traces.index import Index, IndexedTurn, fingerprints_of
+from clawloop.traces.index import Account, Index, IndexedTurn, fingerprints_of
 from clawloop.traces.redaction import redact
 from clawloop.traces.scales import Scale, opinion_of, reward_of, scale_of
 

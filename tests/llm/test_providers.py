@@ -14,8 +14,8 @@ from clawloop.core.errors import BudgetExhausted, EpisodeError, RunFailed
 from clawloop.llm import retry
 from clawloop.llm.api import find_key
 from clawloop.llm.completions import fault_in, reply_in
+from clawloop.llm.connection import error_message
 from clawloop.llm.factory import open_clients
-from clawloop.llm.failures import error_message
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.protocol import ContextTooLong, RateLimited
 from clawloop.llm.refusals import Refusal

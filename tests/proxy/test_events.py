@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clawloop.proxy.events import EventReader
-from clawloop.proxy.formats.chat_completions import StreamAssembler
+from clawloop.wire.chat_completions import StreamAssembler
+from clawloop.wire.events import EventReader
 
 
 @given(st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(1, 80), max_size=20))

@@ -9,9 +9,9 @@ from clawloop.config.llm import LLMClientConfig
 from clawloop.core.errors import EpisodeError
 from clawloop.llm.protocol import Reply
 from clawloop.proxy.episode import open_endpoint
-from clawloop.proxy.events import event
-from clawloop.proxy.formats import FORMATS
-from clawloop.proxy.wire import WireFormat, malformed
+from clawloop.wire.events import event
+from clawloop.wire.format import WireFormat, malformed
+from clawloop.wire.registry import FORMATS
 from tests.model_server import refusal
 from tests.serve.live import DONE, Client, LiveServer, chunk, config_for, sse, turns, user
 

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from clawloop.proxy import histories
-from clawloop.proxy.formats.messages import Messages
-from clawloop.proxy.formats.responses import Responses
-from clawloop.proxy.wire import ApiError
+from clawloop.wire import format as histories
+from clawloop.wire.format import ApiError
+from clawloop.wire.messages.format import Messages
+from clawloop.wire.responses.format import Responses
 from tests.model_server import completion
 from tests.proxy.stand_ins import PIXEL, SCHEMA
 from tests.serve.live import user

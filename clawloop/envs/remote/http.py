@@ -16,7 +16,7 @@ from clawloop.core.errors import EpisodeError
 from clawloop.core.events import printable
 from clawloop.core.messages import Json, json_or, one_line
 from clawloop.envs.remote.config import RemoteConfig
-from clawloop.llm.failures import CONNECTION_ERRORS, connection_error
+from clawloop.llm.connection import CONNECTION_ERRORS, connection_error
 from clawloop.llm.protocol import TransientError, Unreachable
 from clawloop.llm.retry import parse_retry_after, with_retries
 

@@ -4,22 +4,91 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, field_validator
 
 from clawloop.agent.agent import Agent
+from clawloop.config.fields import MAY_CHANGE, InputPath, PositiveInt, Section, Text
 from clawloop.config.secrets import reveal
 from clawloop.config.train import TrainConfig
+from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
+from clawloop.core.messages import Message, render, text_of
+from clawloop.core.stats import grouped
 from clawloop.core.task import LOGGED_REPLY, Outcome, Task
+from clawloop.data.sources import Encoding, numbered
 from clawloop.envs.protocol import Built, Logged, Needs
 from clawloop.envs.registry import register_env
-from clawloop.envs.traces.config import TracesConfig
-from clawloop.envs.traces.tasks import tasks_of
 from clawloop.grading.judge import judge
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
 from clawloop.traces.judging import REPLAY, excerpt, reception, with_rubric
-from clawloop.traces.logs import read_logs
+from clawloop.traces.logs import Logs, RatedTurn, read_logs
 from clawloop.traces.scales import opinion_of
+
+
+class TracesConfig(Section):
+    """Where the logs are, which rating to learn from, and what the judge is told."""
+
+    path: InputPath
+    """A file or folder of chat rows, spans, or Langfuse or LangSmith exports; or a served directory."""
+    scores_path: InputPath | None = None
+    """A file or folder of ratings, each with the id of a reply, a span, a trace or a session."""
+    reward_key: Text | None = None
+    """The field or the name of the rating; `a.b` is a nested field. Unset, the only one in the logs."""
+    scale: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """The worst rating and the best, like [1, 5]. Thumbs, booleans and numbers from 0 to 1 need none."""
+    rubric: Text | None = None
+    """What a good reply is, for the judge."""
+    max_tasks: PositiveInt | None = 2000
+    """Of more rated turns than this, a sample of conversations is used. With null, all are."""
+    judge_checks: Annotated[NonNegativeInt, MAY_CHANGE] = 200
+    """The most held-out turns on which the judge is compared with the users, at one call each."""
+    encoding: Encoding = None
+    """Of text files, like windows-1250. Unset, UTF-8, UTF-16 or else Windows-1252."""
+
+    @field_validator("scale")
+    @classmethod
+    def _has_two_ends(cls, scale: list[float] | None) -> list[float] | None:
+        if scale and scale[0] == scale[1]:
+            raise ValueError("its ends are the same; give the worst rating and the best, like [1, 5]")
+        return scale
+
+    @property
+    def logs(self) -> Logs:
+        scores = Path(self.scores_path) if self.scores_path else None
+        scale = (self.scale[0], self.scale[1]) if self.scale else None
+        return Logs(Path(self.path), scores, self.reward_key, scale, self.encoding)
+
+
+def tasks_of(turns: list[RatedTurn]) -> list[Task]:
+    """Ids depend on content alone."""
+    repeats = grouped((digest(turn.exchange, turn.feedback), _task(turn)) for turn in turns)
+    return [task for name, tasks in repeats.items() for task in numbered(name, tasks)]
+
+
+def as_text(reply: Message | None) -> str:
+    return render(reply).partition(": ")[2] if reply else ""
+
+
+def _task(turn: RatedTurn) -> Task:
+    exchange, feedback = turn.exchange, turn.feedback
+    opinion = opinion_of(feedback.reward)
+    right = feedback.correction or (exchange.reply if opinion == "liked" else None)
+    metadata = {
+        "tools": exchange.tools,
+        "response_format": exchange.response_format,
+        LOGGED_REPLY: exchange.reply,
+        "rating": feedback.reward,
+        "comment": feedback.comment,
+        "correction": as_text(feedback.correction),
+    }
+    # A call stays a message: as text, it would be shown as a worked example and imitated as text.
+    answer = text_of(right) if right and not right.get("tool_calls") else right
+    return Task("", exchange.messages, answer, metadata, group=turn.conversation, category=opinion)
+
 
 BLIND = """Grade only the assistant's last reply, by how well it would serve this user. If it calls tools, \
 grade the choice of call. Score above 0.5 if the user would rate it up, and below 0.5 if down."""

@@ -6,12 +6,19 @@ from typing import Any, NamedTuple
 
 from clawloop.data.files import files_of, read_log_records
 from clawloop.traces.importers import otlp
-from clawloop.traces.importers.chat import is_row, read_row
-from clawloop.traces.importers.served import is_turn, read_served, records_of
-from clawloop.traces.importers.langfuse import is_observation, is_trace, read_observation, read_trace
-from clawloop.traces.importers.langsmith import is_run, read_run
 from clawloop.traces.importers.entries import Entry, Fields, Unusable, fields_of
-from clawloop.traces.importers.scores import ratings_in
+from clawloop.traces.importers.platforms import (
+    is_observation,
+    is_run,
+    is_trace,
+    is_turn,
+    read_observation,
+    read_run,
+    read_served,
+    read_trace,
+    records_of,
+)
+from clawloop.traces.importers.scores import is_row, ratings_in, read_row
 from clawloop.traces.store import TRAFFIC
 
 GENAI, OPENINFERENCE, LANGFUSE, LANGSMITH = "OpenTelemetry GenAI", "OpenInference", "Langfuse", "LangSmith"

@@ -4,7 +4,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from clawloop.data.rows import flattened
-from clawloop.traces.importers.entries import Fields, Span, fields_of, first, id_in, parsed, time_of
+from clawloop.traces.importers.entries import (
+    Call,
+    Entry,
+    Fields,
+    Rating,
+    Span,
+    fields_of,
+    first,
+    id_in,
+    parsed,
+    time_of,
+)
+from clawloop.traces.importers.messages import exchange_of
+from clawloop.traces.importers.scores import named_rating
 
 _SESSIONS = ("gen_ai.conversation.id", "session.id")
 
@@ -99,3 +112,68 @@ def _value(wrapped: Any) -> Any:
             return _attributes(value.get("values", []))
         return int(value) if kind.startswith("int") else value
     return None
+
+
+_CHATS = ("chat", "text_completion", "generate_content")
+_AGENTS = ("invoke_agent", "invoke_workflow")
+
+
+def is_genai(signal: Signal) -> bool:
+    return any(name.startswith("gen_ai.") for name in signal.attributes)
+
+
+def read_genai(signal: Signal) -> Iterator[Entry]:
+    span, attributes = signal.span, signal.attributes
+    response_id = id_in(attributes, "gen_ai.response.id")
+    if name := id_in(attributes, "gen_ai.evaluation.name"):
+        value = first(attributes, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
+        comment = str(attributes.get("gen_ai.evaluation.explanation") or "")
+        yield Rating(name, value, comment, target=response_id or span.id, time=span.time)
+        return
+    # Older emitters number the messages, and name no operation.
+    request = attributes.get("gen_ai.input.messages") or nested(attributes, "gen_ai.prompt")
+    operation = attributes.get("gen_ai.operation.name") or attributes.get("llm.request.type")
+    if operation in _CHATS or (request and operation in (None, *_AGENTS)):
+        exchange = exchange_of(
+            request,
+            attributes.get("gen_ai.output.messages") or nested(attributes, "gen_ai.completion"),
+            attributes.get("gen_ai.tool.definitions") or nested(attributes, "llm.request.functions"),
+            attributes.get("gen_ai.system_instructions"),
+        )
+        yield Call(span, exchange, response_id, is_whole_trace=operation in _AGENTS)
+
+
+def is_openinference(signal: Signal) -> bool:
+    return "openinference.span.kind" in signal.attributes
+
+
+def read_openinference(signal: Signal) -> Iterator[Entry]:
+    span, attributes = signal.span, signal.attributes
+    for prefix, target in (("", span.id), ("trace.", span.trace), ("session.", span.session)):
+        for item in nested(attributes, f"{prefix}annotations") or ():
+            yield from (each._replace(target=target) for each in named_rating(fields_of(item["annotation"])))
+    if attributes["openinference.span.kind"] != "LLM":
+        return
+    request, response = attributes.get("input.value"), attributes.get("output.value")
+    if messages := _messages(nested(attributes, "llm.input_messages")):
+        request = {"messages": messages} | _format(attributes.get("llm.invocation_parameters"))
+    tools = [each["tool"]["json_schema"] for each in nested(attributes, "llm.tools") or ()]
+    exchange = exchange_of(request, _messages(nested(attributes, "llm.output_messages")) or response, tools)
+    yield Call(span, exchange, id_in(fields_of(response), "id"))
+
+
+def _messages(items: Any) -> list[dict[str, Any]]:
+    messages = [item["message"] for item in items or ()]
+    return [
+        message
+        | {
+            "content": message.get("content") or [p["message_content"] for p in message.get("contents", ())],
+            "tool_calls": [call["tool_call"] for call in message.get("tool_calls", ())],
+        }
+        | ({"role": "tool"} if message.get("tool_call_id") else {})
+        for message in messages
+    ]
+
+
+def _format(parameters: Any) -> dict[str, Any]:
+    return {"response_format": fields_of(parameters).get("responseformat")}

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from clawloop.core.messages import Json, Message
 from clawloop.llm.protocol import Reply, ToolCall
-from clawloop.proxy.events import typed_event
-from clawloop.proxy.formats.blocks import BlockFormat, Kind, calls_in, texts_in
-from clawloop.proxy.formats.responses_request import ResponsesRequest, encoded_thinking
-from clawloop.proxy.wire import NATIVE, ApiError, new_id
+from clawloop.wire.blocks import BlockFormat, Kind, calls_in, texts_in
+from clawloop.wire.events import typed_event
+from clawloop.wire.format import NATIVE, ApiError, new_id
+from clawloop.wire.responses.request import ResponsesRequest, encoded_thinking
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 

@@ -4,16 +4,43 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import ClassVar, Literal, NoReturn
+from typing import ClassVar, Literal, NamedTuple, NoReturn
 
 from clawloop.config.llm import Api
 from clawloop.core.errors import ClawloopError, EpisodeError
 from clawloop.core.messages import Json, Message
 from clawloop.llm.anthropic_format import to_error
 from clawloop.llm.protocol import ContextTooLong, Reply, Request, TransientError
-from clawloop.proxy.histories import Histories
+
+MAX_BYTES = 32 * 2**20
+
+
+class History(NamedTuple):
+    messages: list[Message]
+    size: int
+
+
+class Histories:
+    """Keeps the newest in memory. `recall` is asked for any other."""
+
+    def __init__(self, recall: Callable[[str], list[Message] | None] = lambda id: None) -> None:
+        self._recall = recall
+        self._kept: dict[str, History] = {}
+        self._size = 0
+
+    def find(self, id: str) -> list[Message] | None:
+        return kept.messages if (kept := self._kept.get(id)) else self._recall(id)
+
+    def keep(self, id: str, messages: list[Message]) -> None:
+        size = len(str(messages))
+        self._size -= self._kept.pop(id, History([], 0)).size
+        while self._kept and self._size + size > MAX_BYTES:
+            self._size -= self._kept.pop(next(iter(self._kept))).size
+        self._kept[id] = History(messages, size)
+        self._size += size
+
 
 Headers = Sequence[tuple[str, str]]
 KeyHeader = Literal["api-key", "x-api-key", "x-goog-api-key"]

@@ -3,7 +3,7 @@
 import codecs
 
 from clawloop.core.messages import Json
-from clawloop.proxy.wire import encode
+from clawloop.wire.format import encode
 
 KEEPALIVE = b": keepalive\n\n"
 

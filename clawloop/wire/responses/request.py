@@ -7,7 +7,8 @@ from typing import Any
 
 from clawloop.config.llm import Api
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message, text_of
-from clawloop.proxy.formats.requests import (
+from clawloop.wire.format import ApiError, Histories, encode, malformed
+from clawloop.wire.translation import (
     Changes,
     checked,
     flattened,
@@ -17,8 +18,6 @@ from clawloop.proxy.formats.requests import (
     unknown_fields,
     with_text_only_results,
 )
-from clawloop.proxy.histories import Histories
-from clawloop.proxy.wire import ApiError, encode, malformed
 
 _SAME = ("model", "temperature", "top_p", "stream", "user")
 _TRANSLATED = (

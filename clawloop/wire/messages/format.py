@@ -2,10 +2,10 @@
 
 from clawloop.core.messages import Json, Message
 from clawloop.llm.protocol import ToolCall
-from clawloop.proxy.events import typed_event
-from clawloop.proxy.formats.blocks import BlockFormat, Kind, calls_in, texts_in
-from clawloop.proxy.formats.messages_request import MessagesRequest
-from clawloop.proxy.wire import NATIVE, ApiError, encode
+from clawloop.wire.blocks import BlockFormat, Kind, calls_in, texts_in
+from clawloop.wire.events import typed_event
+from clawloop.wire.format import NATIVE, ApiError, encode
+from clawloop.wire.messages.request import MessagesRequest
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 _ERROR_TYPES = {

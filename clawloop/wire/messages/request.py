@@ -4,7 +4,8 @@ from typing import Any
 
 from clawloop.core.messages import Json, Message
 from clawloop.llm import anthropic_format
-from clawloop.proxy.formats.requests import (
+from clawloop.wire.format import malformed
+from clawloop.wire.translation import (
     Changes,
     checked,
     flattened,
@@ -14,7 +15,6 @@ from clawloop.proxy.formats.requests import (
     unknown_fields,
     with_text_only_results,
 )
-from clawloop.proxy.wire import malformed
 
 _MARKER = "cache_control"
 _SAME = ("model", "max_tokens", "temperature", "top_p", "top_k", "stream")

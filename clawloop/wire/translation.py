@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message
-from clawloop.proxy.formats.chat_completions import ChatCompletions
-from clawloop.proxy.wire import malformed
+from clawloop.wire.chat_completions import ChatCompletions
+from clawloop.wire.format import malformed
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from clawloop.core.messages import Json, Message, text_of
 from clawloop.llm.protocol import Reply
-from clawloop.proxy.events import event
-from clawloop.proxy.wire import ApiError, WireFormat, encode, malformed
+from clawloop.wire.events import event
+from clawloop.wire.format import ApiError, WireFormat, encode, malformed
 
 DONE = b"[DONE]"
 

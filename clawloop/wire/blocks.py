@@ -6,8 +6,8 @@ from typing import Literal
 
 from clawloop.core.messages import Json, Message, text_of
 from clawloop.llm.protocol import Reply, ToolCall
-from clawloop.proxy.formats.chat_completions import StreamAssembler
-from clawloop.proxy.wire import ApiError, WireFormat
+from clawloop.wire.chat_completions import StreamAssembler
+from clawloop.wire.format import ApiError, WireFormat
 
 Kind = Literal["reasoning", "text", "refusal"]
 

@@ -1,0 +1,8 @@
+"""The chat protocols that clients may speak. `serve` and each episode's endpoint offer all of them."""
+
+from clawloop.wire.chat_completions import ChatCompletions
+from clawloop.wire.format import WireFormat
+from clawloop.wire.messages.format import Messages
+from clawloop.wire.responses.format import Responses
+
+FORMATS: list[type[WireFormat]] = [ChatCompletions, Messages, Responses]
