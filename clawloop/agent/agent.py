@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class Agent:
-    """Plays one episode: applies the policy to every call, and records the conversation."""
+    """The model as an environment sees it in one episode. It applies the policy to every call, and records the conversation."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Agent:
         if policy.needs_teacher and teacher is None:
             raise ConfigError("llm_clients.teacher: this agent needs a teacher; add one to the config")
         self.policy = policy
-        """One with a router gives way, at the first call, to the one that it picks for the whole episode."""
+        """The active policy. At the first call, a router replaces it with the one that it picks."""
         self.spent = EpisodeUsage(seed)
         self.messages: list[Message] = []
         self.earlier_prompts: list[Message] = []
@@ -57,7 +57,7 @@ class Agent:
 
     @property
     def role(self) -> str:
-        """Of the client that answers."""
+        """The role of the client that answers this episode."""
         return self._client.role
 
     async def chat(
@@ -115,7 +115,7 @@ class Agent:
         options: Mapping[str, Any] | None = None,
         model: str | None = None,
     ) -> Reply:
-        """`chat`, for a plain `def run_episode`."""
+        """Call `chat` from a `run_episode` that is not async."""
         return self._client.wait_for(self.chat(messages, tools, options=options, model=model))
 
     async def embed(self, model: str, most: int, send: Callable[[], Awaitable[tuple[T, int | None]]]) -> T:
@@ -131,7 +131,7 @@ class Agent:
         self.messages[self._conversation_start :] = history
 
     def _keep_prompt(self, before: str, now: str) -> None:
-        """A stage that takes a conversation over puts its own prompt in place of the last one's."""
+        """Keep the prompt of a stage that handed the conversation on, since the next one replaces it."""
         message, kept = {"role": "system", "content": before}, self.earlier_prompts
         is_new = before != now and before.strip() and message not in kept and len(kept) < MAX_STAGES
         if is_new and not (now.strip() and len(find_stages([[before, now]])) < 2):

@@ -110,7 +110,7 @@ def _swap_number(text: str, detail: Detail, new: str) -> str:
 
 
 def answered_chat(task: Task) -> list[Message] | None:
-    """The messages that ask the task, and then its right reply; None unless that is known.
+    """Return the messages that ask the task and then its right reply, or None if that is unknown.
 
     An environment that wraps a text input, or solves it with tools, declares `Needs(examples=False)`.
     """

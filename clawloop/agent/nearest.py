@@ -14,7 +14,7 @@ from clawloop.core.messages import Message, count_message_tokens, text_of
 class KnownAnswer:
     task_id: str
     cluster: int
-    """Shared by the tasks that have the same input or group."""
+    """A number that is shared by the tasks that have the same input or group."""
     messages: list[Message]
 
 
@@ -35,7 +35,7 @@ class NearestExamples:
 
     @cached_property
     def tokens(self) -> int:
-        """What they add to a typical prompt."""
+        """The tokens that the examples add to a typical prompt."""
         each = fmean(count_message_tokens(example.messages) for example in self.examples)
         return round(each * min(self.k, len(self.examples)))
 
@@ -44,7 +44,7 @@ class NearestExamples:
         return TextIndex([question_of(example.messages) for example in self.examples])
 
     def choose(self, messages: Sequence[Message], task_id: str | None = None) -> list[KnownAnswer]:
-        """Nearest last. A train task is shown nothing of its own cluster, as a held-out task never is."""
+        """Return the examples to show, nearest last. A train task gets none from its own cluster."""
         if not (question := question_of(messages)):
             return []
         own = self._cluster_members.get(task_id or "", set())

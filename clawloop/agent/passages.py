@@ -16,7 +16,7 @@ _MAX_DEPTH = 16
 
 
 def spans_of(passage: str, text: str) -> list[Span]:
-    """Where it stands as whole words."""
+    """Return each place where `text` has the passage as whole words."""
     if not (words := passage.split()):
         return []
     is_letter = re.compile(_LETTER).fullmatch
@@ -34,13 +34,13 @@ def overlap(first: str, second: str, text: str) -> bool:
 
 
 def lines_around(passage: str, text: str) -> str:
-    """The whole lines of its first occurrence."""
+    """Return the whole lines that hold the passage's first occurrence."""
     start, end = spans_of(passage, text)[0]
     return text[text.rfind("\n", 0, start) + 1 : end] + text[end:].partition("\n")[0].rstrip("\r")
 
 
 def replaced(text: str, changes: Iterable[tuple[str, str]]) -> str:
-    """Each old passage is looked for in `text` as it was given, so no change feeds another."""
+    """Replace each old passage with its new one. All are found first, so no change feeds another."""
     found: list[tuple[int, int, str]] = []
     for old, new in changes:
         # Where the new text holds the old and is there already, the user has pasted it in.
@@ -57,7 +57,7 @@ def replaced(text: str, changes: Iterable[tuple[str, str]]) -> str:
 
 
 def _closed_gap(before: str, after: str) -> tuple[str, int]:
-    """What stays of `before`, and how much of `after` goes: a deletion leaves no empty line or bullet."""
+    """Return what stays of `before` and how much of `after` goes, so that no empty line or bullet is left."""
     line, (rest, newline, _) = before[before.rfind("\n") + 1 :], after.partition("\n")
     if rest.strip():
         return before, len(rest) - len(rest.lstrip()) if not line or line[-1].isspace() else 0
@@ -75,7 +75,7 @@ def name_of(tool: Tool) -> str | None:
 
 
 def with_descriptions(tool: Tool, change: Callable[[str, str], str]) -> Tool:
-    """`change(parameter, text)` gives each description, the tool's own under "". Nothing else changes."""
+    """Return the tool with each description passed through `change(parameter, text)`. Its own is ""."""
 
     def described(schema: Any, path: str, depth: int) -> Any:
         if depth > _MAX_DEPTH or not isinstance(schema, dict | list):
@@ -99,7 +99,7 @@ def with_descriptions(tool: Tool, change: Callable[[str, str], str]) -> Tool:
 
 
 def descriptions_of(tool: Tool) -> dict[str, str]:
-    """By parameter, the tool's own under ""."""
+    """Return the descriptions by parameter, with the tool's own under ""."""
     found: dict[str, list[str]] = {}
 
     def note(parameter: str, text: str) -> str:

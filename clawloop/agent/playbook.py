@@ -17,11 +17,11 @@ class Place:
     """One of the user's texts: a stage's prompt, a description in a tool, or else `system_prompt`."""
 
     name: str
-    """For people."""
+    """The name that users are shown."""
     marks: tuple[str, ...] = ()
-    """What a stage's prompt is known by."""
+    """The word pairs by which a stage's prompt is recognised."""
     is_only_prompt: bool = False
-    """The agent had no other stage."""
+    """Whether the agent had no other stage."""
     tool: str | None = None
     parameter: str = ""
 
@@ -50,7 +50,7 @@ class Rule(Watched):
     id: str
     text: str
     place: Place | None = None
-    """The one stage that it is for."""
+    """The stage that the rule is for. None means every stage."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class Replacement(Watched):
     lines: str = ""
     """The whole lines that held the passage, for a diff."""
     is_unique: bool = False
-    """No other text held the passage, so it is replaced in whichever prompt does."""
+    """Whether no other text held the passage. If so, it is replaced in whichever prompt has it."""
 
     def __post_init__(self) -> None:
         if not self.old.strip():
@@ -80,7 +80,7 @@ class Replacement(Watched):
         return f'{self.place.name} no longer holds "{one_line(self.old, 80)}"'
 
     def fits(self, text: str) -> bool:
-        """Also if the user has made the change already."""
+        """Whether `text` has the old passage, or has the new one already."""
         return bool(spans_of(self.old, text) or spans_of(self.new, text))
 
     def touches(self, passage: str) -> bool:
@@ -105,7 +105,7 @@ Entry = Rule | Replacement | Example
 
 @dataclass(frozen=True, kw_only=True)
 class Playbook:
-    """Entries keep their order, so an addition leaves a provider's prompt cache valid up to it."""
+    """The learned entries. They keep their order, so an addition leaves a prompt cache valid up to it."""
 
     entries: tuple[Entry, ...] = ()
 
@@ -128,11 +128,11 @@ class Playbook:
 
     @property
     def text(self) -> str:
-        """What is added to every system prompt."""
+        """The rules that are added to every system prompt."""
         return self.text_for("")
 
     def text_for(self, prompt: str) -> str:
-        """What is added to this one."""
+        """Return the rules that are added to this system prompt."""
         return listed([rule for rule in self.rules if not rule.place or has_marks(prompt, rule.place.marks)])
 
     def for_prompt(self, prompt: str) -> list[Replacement]:
@@ -147,7 +147,7 @@ class Playbook:
 
     @property
     def turns(self) -> list[Message]:
-        """What is sent ahead of the conversation. Small models copy turns, but not quoted examples."""
+        """The examples as chat turns, since small models copy turns but not quoted text."""
         return [dict(message) for example in self.examples for message in example.messages]
 
     @property

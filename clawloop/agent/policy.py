@@ -25,9 +25,9 @@ class Policy:
     """A PEFT folder, relative to the run directory. Other weights always have another name."""
     nearest: NearestExamples | None = None
     by_teacher: bool = False
-    """The teacher's model answers in place of the task's."""
+    """Whether the teacher's model answers in place of the task's."""
     router: Router | None = None
-    """Gives some conversations to the teacher."""
+    """The router that gives some conversations to the teacher."""
 
     @cached_property
     def playbook_version(self) -> str:
@@ -46,29 +46,29 @@ class Policy:
 
     @cached_property
     def student(self) -> "Policy":
-        """What answers the conversations that stay with the task's model."""
+        """The policy for the conversations that stay with the task's model."""
         return replace(self, router=None) if self.router else self
 
     @cached_property
     def teacher(self) -> "Policy":
-        """What answers the others. It has nothing that was learned for the task's model."""
+        """The policy for the teacher. It has nothing that was learned for the task's model."""
         playbook = self.router.teacher_playbook if self.router else self.playbook
         return Policy(self.system_prompt, playbook, by_teacher=True)
 
     def route(self, messages: Sequence[Message]) -> "Policy":
-        """The policy, with no router, that answers this conversation."""
+        """Return the policy, with no router, that answers this conversation."""
         is_teachers = self.router and messages and self.router.picks_teacher(messages)
         return self.teacher if is_teachers else self.student
 
     def model_for(self, messages: Sequence[Message]) -> str | None:
-        """The name of the model that the router picks for this conversation. None without a router."""
+        """Return the name of the model that the router picks, or None without a router."""
         if self.router is None:
             return None
         return self.router.teacher_model if self.route(messages).by_teacher else self.router.task_model
 
     @property
     def tokens(self) -> int:
-        """What the playbook and the nearest examples add to a prompt."""
+        """The tokens that the playbook and the nearest examples add to a prompt."""
         return self.playbook.tokens + (self.nearest.tokens if self.nearest else 0)
 
     @cached_property
@@ -85,12 +85,12 @@ class Policy:
         return {**request, "messages": self.apply(messages, task_id), **tools}
 
     def apply_tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        """The tools that the model is sent: the same, but for their descriptions."""
+        """Return the tools with their edited descriptions."""
         watch_tools(self.playbook, tools)
         return rewrite_tools(tools, self.playbook)
 
     def apply(self, messages: Sequence[Message], task_id: str | None = None) -> list[Message]:
-        """The messages that the model is sent. `messages` is left as it is.
+        """Return the messages that the model is sent. `messages` is left as it is.
 
         There is one leading system message: the system prompt, the caller's own, then the rules.
         The first two have the playbook's replacements, and the caller's own says which stage's rules follow.

@@ -11,7 +11,7 @@ from clawloop.agent.stages import has_marks
 from clawloop.core.messages import Message, Tool
 
 PATIENCE = 50
-"""Requests after which an edit whose stage or tool has not come is reported. A stage may just be rare."""
+"""How many requests pass before an edit whose stage or tool never came is reported, as it may be rare."""
 
 log = logging.getLogger(__name__)
 

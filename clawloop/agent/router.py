@@ -3,7 +3,6 @@
 import math
 import re
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +10,7 @@ from itertools import chain
 from typing import Literal
 
 from clawloop.agent.playbook import Playbook
+from clawloop.agent.similarity import tf_idf
 from clawloop.core.digest import digest
 from clawloop.core.messages import UNSPACED, Message, shorten, text_of
 
@@ -24,7 +24,7 @@ Threshold = float | Literal["always", "never"]
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
-    """How much more reward the teacher is expected to get: linear in a text's TF-IDF and its log length."""
+    """A linear model of the teacher's lead in reward, on a text's TF-IDF and its log length."""
 
     bias: float = 0.0
     length_weight: float = 0.0
@@ -36,15 +36,11 @@ class Scorer:
             raise ValueError("a router's weights must be finite")
 
     def score(self, text: str) -> float:
-        total = squares = 0.0
-        for word, count in Counter(words_of(text)).items():
-            if known := self.words.get(word):
-                value = (1 + math.log(count)) * known[0]
-                total += value * known[1]
-                squares += value * value
+        vector = tf_idf(words_of(text), lambda word: self.words[word][0] if word in self.words else None)
+        by_words = sum(value * self.words[word][1] for word, value in vector.items())
         # With no ties, a threshold can divide even texts that the weights cannot tell apart.
         tie_break = 1e-9 * zlib.crc32(text[:MAX_CHARS].encode(errors="replace")) / 2**32
-        return self.bias + self.length_weight * log_length(text) + total / math.sqrt(squares or 1) + tie_break
+        return self.bias + self.length_weight * log_length(text) + by_words + tie_break
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +48,7 @@ class Router:
     task_model: str
     teacher_model: str
     teacher_playbook: Playbook = field(default_factory=Playbook)
-    """The baseline's, which the teacher was measured with."""
+    """The baseline's playbook, which the teacher was measured with."""
     threshold: Threshold
     """A conversation that scores above this goes to the teacher."""
     scorer: Scorer
@@ -66,7 +62,7 @@ class Router:
         return self.threshold != "never"
 
     def picks_teacher(self, messages: Sequence[Message]) -> bool:
-        """The same for every turn of a conversation, since only its opening is read."""
+        """Whether the teacher answers. Only the opening is read, so every turn gets the same choice."""
         return is_above(self.scorer.score(opening_of(messages)), self.threshold)
 
 
@@ -75,7 +71,7 @@ def is_above(score: float, threshold: Threshold) -> bool:
 
 
 def opening_of(messages: Sequence[Message]) -> str:
-    """What the user said before the first reply to it."""
+    """Return what the user said before the first reply."""
     said = []
     for message in messages:
         if message.get("role") == "user":

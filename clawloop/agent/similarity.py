@@ -1,4 +1,4 @@
-"""Finding similar texts: cosine similarity of TF-IDF over character n-grams, with an inverted index.
+"""TF-IDF, and an index that finds similar texts by its cosine over character n-grams.
 
 It uses the standard library alone, since exports carry it.
 """
@@ -8,7 +8,7 @@ import math
 import sys
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import add, mul
 
 from clawloop.core.messages import shorten
@@ -24,8 +24,25 @@ _UNIT = 2**14
 """Fixed point. The common n-grams of `MAX_CHARS` characters sum to less than 2**18."""
 
 
+def idf(holders: int, texts: int) -> float:
+    """Return the smoothed inverse document frequency of a term that `holders` of the texts have."""
+    return 1 + math.log((1 + texts) / (1 + holders))
+
+
+def tf_idf(terms: Iterable[str], idf_of: Callable[[str], float | None]) -> dict[str, float]:
+    """Return a text's vector, of length 1, over the terms that have an IDF."""
+    counts = Counter(terms).items()
+    weights = {term: _weight(count, known) for term, count in counts if (known := idf_of(term))}
+    length = math.hypot(*weights.values())
+    return {term: weight / length for term, weight in weights.items()}
+
+
+def _weight(count: int, idf: float) -> float:
+    return (1 + math.log(count)) * idf
+
+
 class TextIndex:
-    """An n-gram that occurs `count` times in a text weighs (1 + log count) times its IDF."""
+    """An inverted index of the texts' TF-IDF vectors."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._size = len(texts)
@@ -66,7 +83,7 @@ class TextIndex:
         return heapq.nlargest(count, range(self._size), key=scores.__getitem__)
 
     def _add_products(self, products: list[float], ngram: str, times: int) -> None:
-        weight = _UNIT * (1 + math.log(times)) * self._idf(ngram) ** 2
+        weight = _UNIT * _weight(times, self._idf(ngram)) * self._idf(ngram)
         for row in self._rows[ngram]:
             products[row] += weight
         for row, log in self._repeats.get(ngram, ()):
@@ -79,7 +96,7 @@ class TextIndex:
         return packed
 
     def _idf(self, ngram: str) -> float:
-        return 1 + math.log((1 + self._size) / (1 + len(self._rows[ngram])))
+        return idf(len(self._rows[ngram]), self._size)
 
 
 def _ngrams(text: str) -> Counter[str]:

@@ -21,7 +21,7 @@ _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+(?:@[\w.]+)?")
 @dataclass(frozen=True)
 class Stage:
     prompts: list[str]
-    """As they were sent, the first seen first."""
+    """The stage's prompts as they were sent, in order of appearance."""
     marks: tuple[str, ...]
     """Pairs of words that all of them hold, and no other stage does."""
     title: str
@@ -37,12 +37,12 @@ def prompt_of(messages: Iterable[Message]) -> str:
 
 
 def has_marks(prompt: str, marks: Sequence[str]) -> bool:
-    """Half are enough, so a stage is still known after its prompt has been edited."""
+    """Whether the prompt has at least half of the marks, so that an edited stage is still known."""
     return 2 * len(_pairs(prompt).keys() & marks) >= len(marks) > 0
 
 
 def find_stages(episodes: Sequence[Sequence[str]]) -> list[Stage]:
-    """The commonest stages in order of appearance, given the prompts that each episode sent."""
+    """Return the commonest stages in order of appearance, given the prompts that each episode sent."""
     episodes = [[prompt for prompt in episode if _WORD.search(prompt)] for episode in episodes]
     sent = Counter(prompt for episode in episodes for prompt in episode)
     if len(sent) < 2:
@@ -55,7 +55,7 @@ def find_stages(episodes: Sequence[Sequence[str]]) -> list[Stage]:
 
     @cache
     def standing(prompt: str, *, names: bool) -> set[str]:
-        """The words of its sentences that recur. The others are one request's data."""
+        """Return the words of the sentences that recur. The others are one request's data."""
         kept = [text for form, text in forms[prompt].items() if seen[form] > 1] or forms[prompt].values()
         return _folded(word for text in kept for word in _words(text, names=names) if word)
 
@@ -114,7 +114,7 @@ def _stage(prompts: list[str], others: list[str]) -> Stage:
 
 @lru_cache(maxsize=64)
 def _pairs(prompt: str) -> dict[str, bool]:
-    """Each two words in a row, and whether both are plain: no name, month or number."""
+    """Return each two words in a row, and whether both are plain: no name, month or number."""
     pairs = {}
     for sentence in _sentences(prompt):
         words = zip(["", *_WORD.findall(sentence)], [True, *_words(sentence, names=False)], strict=True)
@@ -128,7 +128,7 @@ def _sentences(prompt: str) -> list[str]:
 
 
 def _words(sentence: str, *, names: bool) -> list[str]:
-    """With an empty string for each number or address, and for each name unless `names`."""
+    """Return the words, with "" for each number or address, and for each name unless `names`."""
     return [
         word if word.isalpha() and (names or not (position and word.istitle())) else ""
         for position, word in enumerate(_WORD.findall(sentence))

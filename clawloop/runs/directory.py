@@ -34,7 +34,7 @@ class Manifest(Stored):
     module_folders: list[str] = Field(default_factory=list)
     """Where the user's own environment or grader was found, to look for it there again."""
     graders_version: int = 1
-    """Of the built-in graders that gave the stored rewards."""
+    """The version of the built-in graders that gave the stored rewards."""
     grader_source: str | None = None
     """A hash of the user's own grader, if that gave them."""
     regraded_after_step: int = 0
@@ -42,7 +42,7 @@ class Manifest(Stored):
 
 
 class Settings(Stored):
-    """Of config.yaml, what can be used without the run's environment, data or keys."""
+    """The part of config.yaml that can be used without the run's environment, data or keys."""
 
     model: str = Field(validation_alias=AliasPath("llm_clients", "task", "model"))
     system_prompt: str = ""
@@ -54,7 +54,7 @@ class Settings(Stored):
     )
     mode: str = "harness_learning"
     env_type: str | None = None
-    """A served directory has none."""
+    """The environment. A served directory has none."""
     start_from: str | None = Field(None, validation_alias=AliasPath("playbook", "start_from"))
 
     @property
@@ -140,9 +140,9 @@ def _task(record: Record) -> Task:
 
 
 def load(run_dir: str | PathLike[str]) -> Policy:
-    """What a run learned. `.apply(messages)` gives exactly the messages that training sent.
+    """Return the agent that a run learned. `.apply(messages)` gives exactly the messages that training sent.
 
-    `.weights` is the path of the PEFT folder, if the run handed one back.
+    `.weights` is the path of the PEFT folder, if the run returned one.
     If it learned a router, `.model_for(messages)` names the model to send them to.
     """
     policy = RunDir(path := expand_home(run_dir)).policy()

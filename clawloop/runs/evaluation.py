@@ -26,11 +26,11 @@ MANIFEST = "evaluation.json"
 
 
 class EvaluationManifest(Stored):
-    """Describes the latest evaluation in the directory."""
+    """The description of the latest evaluation in the directory."""
 
     format: int = FORMAT
     conditions: dict[str, str] = Field(default_factory=dict)
-    """By task id. An episode with other conditions is left from an earlier evaluation."""
+    """Each task's conditions, by id. An episode with others is left from an earlier evaluation."""
     trained_on: list[str] = Field(default_factory=list)
     """The ids of the tasks that the agent has learned from."""
     graders_version: int = 1
@@ -41,7 +41,7 @@ def is_evaluation(path: Path) -> bool:
 
 
 class SavedEvaluation:
-    """A finished one, for reading."""
+    """A finished evaluation, for reading."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, read_model(path / MANIFEST, EvaluationManifest)
@@ -55,7 +55,7 @@ class SavedEvaluation:
         self.tasks = [task for _, task in read_as(path / TASKS, lambda record: Task(**record))]
 
     def episodes(self) -> Iterator[tuple[int, Episode]]:
-        """With their offsets. Of two for one task and sample, the later is the retry of an error."""
+        """Yield the episodes with their offsets. Of two for one sample, the later is the retry of an error."""
         for offset, episode in read_as(self.path / EPISODES, Episode.model_validate):
             if episode.conditions == self.manifest.conditions.get(episode.task_id, ""):
                 yield offset, episode
@@ -85,7 +85,7 @@ def saving(
     config: TrainConfig,
     tasks: Sequence[Task],
 ) -> Iterator[None]:
-    """Describe the evaluation that is about to be played, and store its result however it ends."""
+    """Describe the evaluation that is about to run, and store its result however it ends."""
     with writing(path):
         (path / RESULT).unlink(missing_ok=True)
     write_atomically(path / MANIFEST, [encode(manifest.model_dump())])

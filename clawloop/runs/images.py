@@ -21,7 +21,7 @@ _STORED = re.compile(rf"{FOLDER}/[0-9a-f]{{32}}\.(png|jpeg|gif|webp)")
 
 
 def stored_url(url: str, run_dir: Path) -> str:
-    """An inline image is written under `run_dir`, and its URL becomes that relative path."""
+    """Write an inline image under `run_dir`, and return its relative path."""
     if not (inline := _INLINE.match(url)):
         return url
     try:
@@ -37,7 +37,7 @@ def stored_url(url: str, run_dir: Path) -> str:
 
 
 def inline_url(url: str, run_dir: Path) -> str:
-    """The reverse. An image that was deleted to save room keeps its path."""
+    """Return a stored image as a data URL. One that was deleted to save room keeps its path."""
     if not (stored := _STORED.fullmatch(url)) or not (file := run_dir / url).is_file():
         return url
     return f"data:image/{stored[1]};base64,{base64.b64encode(file.read_bytes()).decode()}"

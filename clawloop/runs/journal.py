@@ -17,7 +17,7 @@ _BLOCK = 2**16
 
 
 def _plain(value: Any) -> Any:
-    """Metrics and metadata are the user's, and may hold NumPy values, sets or anything else."""
+    """Return a form that JSON takes. The user's metrics and metadata may hold NumPy values or anything."""
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -32,7 +32,7 @@ def read_records(path: Path) -> Iterator[tuple[int, Record]]:
 
 
 def read_as(path: Path, parse: Callable[[Any], T]) -> Iterator[tuple[int, T]]:
-    """Each whole line with its offset. A torn last line was never used, and is passed over."""
+    """Yield each whole line, parsed, with its offset. A torn last line was never used, and is skipped."""
     if not path.exists():
         return
     offset = 0
@@ -57,7 +57,7 @@ def record_at(path: Path, offset: int) -> Record:
 
 
 class Journal:
-    """Unbuffered, so a line survives `kill -9` once `append` returns; `sync` makes it survive power loss."""
+    """A file to append to. A line survives `kill -9` once `append` returns, and power loss after `sync`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

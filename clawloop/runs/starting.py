@@ -114,7 +114,7 @@ def _check(playbook: Playbook, config: PlaybookConfig, path: Path) -> None:
 
 
 def _rules_in(text: str) -> list[str]:
-    """One rule a line, with or without list markers. An indented line goes on the one before."""
+    """Return one rule for each line, without list markers. An indented line continues the one before."""
     rules: list[str] = []
     lines = [line for line in text.replace("\xa0", " ").splitlines() if not _NO_RULE.fullmatch(line.strip())]
     for line in textwrap.dedent("\n".join(lines)).splitlines():

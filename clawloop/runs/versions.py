@@ -1,6 +1,6 @@
 """versions.jsonl: each version that a server made, again whenever its stage changes.
 
-The last line with the stage `served` is the one in force.
+The last line with the stage `served` is the active one.
 """
 
 import time
@@ -22,7 +22,7 @@ ReleaseStage = Literal["served", "candidate", "rejected"]
 """A candidate is on trial as a canary, or waits for approval."""
 
 BARE = -1
-"""Stands for a version's number where a turn was held out, and so had nothing that was learned."""
+"""What stands for a version's number where a turn was held out, and so had nothing that was learned."""
 
 
 def label_of(number: int) -> str:
@@ -46,7 +46,7 @@ class Version(Stored):
 
 
 class StoredVersions:
-    """Those of a served directory, whether or not a server is running on it."""
+    """The versions of a served directory, whether or not a server is running on it."""
 
     current: Version
 
@@ -80,7 +80,7 @@ class StoredVersions:
 
 
 class Versions(StoredVersions):
-    """Written by the learner's thread alone. A request reads `current` once, so a swap is atomic."""
+    """The versions, written by the learner's thread alone. A request reads `current` once, so a swap is atomic."""
 
     def __init__(self, run: RunWriter, journal: Journal) -> None:
         super().__init__(run)
@@ -99,7 +99,7 @@ class Versions(StoredVersions):
 
 
 class RunAtVersion(RunDir):
-    """A served directory, read as if that version were in force."""
+    """A served directory, read as if that version were active."""
 
     def __init__(self, path: Path, number: int) -> None:
         super().__init__(path)

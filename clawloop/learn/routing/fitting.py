@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.extmath import randomized_svd
 
 from clawloop.agent.router import Scorer, log_length, words_of
+from clawloop.agent.similarity import idf, tf_idf
 
 MAX_WORDS = 20_000
 TOPICS = 100
@@ -23,11 +24,13 @@ DIGITS = 6
 
 
 def fit_scorer(texts: Sequence[str], leads: Sequence[float]) -> Scorer:
-    """Needs at least `FOLDS` texts. The same ones in the same order give the same weights."""
+    """Fit a scorer to at least `FOLDS` texts. The same ones in the same order give the same weights."""
     counts = Counter(word for text in texts for word in dict.fromkeys(words_of(text)))
     vocabulary = [word for word, count in counts.most_common(MAX_WORDS) if count > 1] or [""]
-    tfidf = TfidfVectorizer(analyzer=words_of, vocabulary=vocabulary, sublinear_tf=True)
-    words = tfidf.fit_transform(texts)
+    idfs = {word: idf(counts[word], len(texts)) for word in vocabulary}
+    words = (
+        DictVectorizer(sort=False).fit([idfs]).transform([tf_idf(words_of(text), idfs.get) for text in texts])
+    )
 
     _, strengths, topics = randomized_svd(words, min(TOPICS, *words.shape), random_state=0)
     topics *= TOPIC_SCALE * np.sqrt(len(texts)) / (np.linalg.norm(strengths) or 1)
@@ -43,6 +46,6 @@ def fit_scorer(texts: Sequence[str], leads: Sequence[float]) -> Scorer:
         bias=float(round(ridge.intercept_ - by_length * per_length * lengths.mean(), DIGITS)),
         length_weight=float(round(by_length * per_length, DIGITS)),
         words=dict(
-            zip(vocabulary, map(tuple, np.c_[tfidf.idf_, weights].round(DIGITS).tolist()), strict=True)
+            zip(vocabulary, map(tuple, np.c_[[*idfs.values()], weights].round(DIGITS).tolist()), strict=True)
         ),
     )

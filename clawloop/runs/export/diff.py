@@ -13,7 +13,7 @@ EVERY_PROMPT = "every system prompt"
 
 
 def as_diff(policy: Policy) -> str:
-    """A section for each text, with the lines that change, and then the rules to put at its end."""
+    """Return a section for each text, with the lines that change and the rules to put at its end."""
     playbook, skipped = policy.playbook, misfits(policy)
     changes = grouped((each.place.name, each) for each in playbook.replacements if each not in skipped)
     rules = grouped((rule.place.name if rule.place else EVERY_PROMPT, rule) for rule in playbook.rules)
@@ -27,7 +27,7 @@ def as_diff(policy: Policy) -> str:
 
 
 def misfits(policy: Policy) -> list[Replacement]:
-    """Those that no longer fit the config's system prompt. Other texts are known only from requests."""
+    """Return the replacements that no longer fit the system prompt. Other texts are not known here."""
     own = (each for each in policy.playbook.replacements if each.place.is_system_prompt)
     return [each for each in own if not each.fits(policy.system_prompt)]
 

@@ -31,14 +31,14 @@ _RUN_ON_LOAD = re.compile(r"(?<=!)(?=`)|(?<=`{3})(?=!)")
 
 
 def skill_name(text: str, suffix: str = "") -> str:
-    """The nearest valid name: lower-case letters and digits, in words joined by single hyphens."""
+    """Return the nearest valid name: lower-case letters and digits, in words joined by single hyphens."""
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
     words = "-".join(re.findall("[a-z0-9]+", plain))
     return (words[: MAX_NAME - len(suffix)].rstrip("-") or "run") + suffix
 
 
 def skill_file(policy: Policy, name: str, description: str | None) -> str:
-    """`name` is the folder's, as the two must agree."""
+    """Return the text of a SKILL.md (https://agentskills.io/specification). `name` is its folder's."""
     if name != skill_name(name):
         raise ConfigError(
             f"--output: a skill's folder has a name of at most {MAX_NAME} lower-case letters, digits and "
@@ -114,7 +114,7 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def as_messages(policy: Policy) -> str:
-    """The messages to put ahead of a conversation: exactly those that training used."""
+    """Return, as JSON, the messages that training put ahead of each conversation."""
     return json.dumps(policy.apply([]), indent=2, ensure_ascii=False)
 
 
@@ -152,7 +152,7 @@ def export_skill(run: RunDir, policy: Policy, folder: Path, description: str | N
 
 
 def export_adapter(run: RunDir, policy: Policy, folder: Path) -> None:
-    """Without the optimiser's state, and with the messages that the weights were measured with."""
+    """Write the adapter, without the optimiser's state, and the messages that it was measured with."""
     adapter = _adapter_of(run, policy)
     with _new(folder) as draft:
         draft.mkdir()
@@ -200,7 +200,7 @@ def _adapter_of(run: RunDir, policy: Policy) -> Path:
 
 @contextmanager
 def _new(path: Path) -> Iterator[Path]:
-    """Where to make what then becomes `path`. It appears whole or not at all, and replaces nothing."""
+    """Yield where to make what then becomes `path`. It appears whole or not at all, and replaces nothing."""
     _refuse_taken(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

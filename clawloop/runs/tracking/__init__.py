@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def scalars(event: Scored | StepFinished) -> dict[str, float]:
-    """By tag. Trackers put tags that agree up to the slash in one panel."""
+    """Return the event's numbers by tag. Trackers put tags that agree up to the slash in one panel."""
     if isinstance(event, Scored):
         return _numbers({f"score/{event.split}": event.reward})
     values = {f"cost/{name}": amount for name, amount in asdict(event.spent).items()}
@@ -59,7 +59,7 @@ def _numbers(values: dict[str, Any]) -> dict[str, float]:
 async def tracking(
     config: TrainConfig, run_dir: Path, result: Result, emit: Listener
 ) -> AsyncIterator[Listener]:
-    """A listener that passes every event on. `result` is sent as it stands when the block ends."""
+    """Yield a listener that also sends each event to the trackers. They get `result` as the block ends."""
     names = dict.fromkeys(config.trackers)
     if not names:
         yield emit
@@ -95,7 +95,7 @@ async def tracking(
 
 
 def _settings(config: TrainConfig) -> Record:
-    """As in config.yaml, so without secrets."""
+    """Return the settings as config.yaml has them, and so without secrets."""
     return dict(flattened(as_stored(config)))
 
 

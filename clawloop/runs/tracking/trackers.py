@@ -18,7 +18,7 @@ _PRIVATE = 0o077
 
 
 class Tracker(Protocol):
-    """Made from the run directory and the flat config. A resumed run continues where it logged before."""
+    """A tracker, made from the run directory and the flat config. A resumed run continues its log."""
 
     def log(self, step: int, scalars: dict[str, float]) -> None: ...
 
@@ -76,7 +76,7 @@ class MLflow:
         self._client.log_dict(self._id, result, "result.json")
 
     def _params_of(self, run_id: str) -> dict[str, str] | None:
-        """None if this store has no such run, as after a move to another."""
+        """Return a run's parameters, or None if this store has no such run."""
         from mlflow import MlflowException
 
         try:
