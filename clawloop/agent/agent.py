@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class Agent:
-    """The model as an environment sees it in one episode. It applies the policy to every call, and records the conversation."""
+    """The model in one episode. It applies the policy to every call, and records the conversation."""
 
     def __init__(
         self,

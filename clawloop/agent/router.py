@@ -36,8 +36,10 @@ class Scorer:
             raise ValueError("a router's weights must be finite")
 
     def score(self, text: str) -> float:
-        vector = tf_idf(words_of(text), lambda word: self.words[word][0] if word in self.words else None)
-        by_words = sum(value * self.words[word][1] for word, value in vector.items())
+        vector, length = tf_idf(
+            words_of(text), lambda word: self.words[word][0] if word in self.words else None
+        )
+        by_words = sum(value * self.words[word][1] for word, value in vector.items()) / length
         # With no ties, a threshold can divide even texts that the weights cannot tell apart.
         tie_break = 1e-9 * zlib.crc32(text[:MAX_CHARS].encode(errors="replace")) / 2**32
         return self.bias + self.length_weight * log_length(text) + by_words + tie_break

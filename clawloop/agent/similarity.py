@@ -29,12 +29,11 @@ def idf(holders: int, texts: int) -> float:
     return 1 + math.log((1 + texts) / (1 + holders))
 
 
-def tf_idf(terms: Iterable[str], idf_of: Callable[[str], float | None]) -> dict[str, float]:
-    """Return a text's vector, of length 1, over the terms that have an IDF."""
+def tf_idf(terms: Iterable[str], idf_of: Callable[[str], float | None]) -> tuple[dict[str, float], float]:
+    """Return a text's vector over the terms that have an IDF, and the length to divide it by."""
     counts = Counter(terms).items()
     weights = {term: _weight(count, known) for term, count in counts if (known := idf_of(term))}
-    length = math.hypot(*weights.values())
-    return {term: weight / length for term, weight in weights.items()}
+    return weights, math.sqrt(sum(weight * weight for weight in weights.values()) or 1)
 
 
 def _weight(count: int, idf: float) -> float:

@@ -55,7 +55,7 @@ class SavedEvaluation:
         self.tasks = [task for _, task in read_as(path / TASKS, lambda record: Task(**record))]
 
     def episodes(self) -> Iterator[tuple[int, Episode]]:
-        """Yield the episodes with their offsets. Of two for one sample, the later is the retry of an error."""
+        """Yield the episodes with their offsets. Of two for one sample, the later retries an error."""
         for offset, episode in read_as(self.path / EPISODES, Episode.model_validate):
             if episode.conditions == self.manifest.conditions.get(episode.task_id, ""):
                 yield offset, episode

@@ -80,7 +80,7 @@ class StoredVersions:
 
 
 class Versions(StoredVersions):
-    """The versions, written by the learner's thread alone. A request reads `current` once, so a swap is atomic."""
+    """The versions, written by one thread alone. A request reads `current` once, so a swap is atomic."""
 
     def __init__(self, run: RunWriter, journal: Journal) -> None:
         super().__init__(run)

@@ -28,9 +28,9 @@ def fit_scorer(texts: Sequence[str], leads: Sequence[float]) -> Scorer:
     counts = Counter(word for text in texts for word in dict.fromkeys(words_of(text)))
     vocabulary = [word for word, count in counts.most_common(MAX_WORDS) if count > 1] or [""]
     idfs = {word: idf(counts[word], len(texts)) for word in vocabulary}
-    words = (
-        DictVectorizer(sort=False).fit([idfs]).transform([tf_idf(words_of(text), idfs.get) for text in texts])
-    )
+    vectors = [tf_idf(words_of(text), idfs.get) for text in texts]
+    rows = [{word: value / length for word, value in vector.items()} for vector, length in vectors]
+    words = DictVectorizer(sort=False).fit([idfs]).transform(rows)
 
     _, strengths, topics = randomized_svd(words, min(TOPICS, *words.shape), random_state=0)
     topics *= TOPIC_SCALE * np.sqrt(len(texts)) / (np.linalg.norm(strengths) or 1)
