@@ -3,22 +3,22 @@
 import asyncio
 import json
 import logging
+import math
 import os
 from dataclasses import replace
 
-import httpx2
-import openai
-from pydantic import SecretStr
-
-from clawloop.config.fields import check_url
 from clawloop.config.llm import ENDPOINTS, Api, LLMClientConfig
-from clawloop.config.secrets import reveal, reveal_within, secrets_in
-from clawloop.core.errors import ClawloopError, ConfigError
+from clawloop.config.secrets import reveal_within, secrets_in
+from clawloop.core.errors import ClawloopError
 from clawloop.core.messages import Json
-from clawloop.llm.anthropic_format import with_cache_markers
-from clawloop.llm.completions import fault_in, reply_in, with_usage
-from clawloop.llm.connection import CONNECTION_ERRORS, connection_error, error_message, no_completion
-from clawloop.llm.dialects import DIALECTS, key_headers
+from clawloop.llm.connection import (
+    CONNECTION_ERRORS,
+    Connection,
+    connection_error,
+    error_message,
+    find_key,
+    no_completion,
+)
 from clawloop.llm.protocol import (
     LENGTH_FIELDS,
     LENGTH_OPTIONS,
@@ -32,8 +32,8 @@ from clawloop.llm.protocol import (
 )
 from clawloop.llm.quirks import SAMPLING_FIELDS, Quirk, adapt, end_at_stop, quirks_shown, warn_of
 from clawloop.llm.refusals import Refusal
-
-CONNECT_TIMEOUT = 3.0
+from clawloop.wire.completions import fault_in, field_of, finish_of
+from clawloop.wire.registry import UPSTREAM_FORMATS
 
 _TRANSLATED = {
     *LENGTH_OPTIONS,
@@ -47,34 +47,13 @@ _TRANSLATED = {
 log = logging.getLogger(__name__)
 
 
-def find_key(role: str, config: LLMClientConfig) -> str:
-    """The client's own key; else the provider's, if requests go to the provider; else none."""
-    if config.api_key is not None:
-        return reveal(config.api_key, f"llm_clients.{role}.api_key")
-    if (variable := config.endpoint.key_variable) is None:
-        return ""
-    if not os.environ.get(variable):
-        if config.api_base not in (None, ENDPOINTS[config.provider].address):
-            return ""  # the user's own server, which OPENAI_BASE_URL names too
-        raise ConfigError(
-            f"llm_clients.{role}: no API key; export {variable}=…, set api_key, or try --dry-run"
-        )
-    return reveal(SecretStr(os.environ[variable]), variable)
-
-
-def _find_address(config: LLMClientConfig) -> str:
-    try:
-        return check_url(config.endpoint.address)
-    except ValueError as error:  # an api_base has been checked already
-        raise ConfigError(f"OPENAI_BASE_URL: {error}") from None
-
-
 class ApiBackend(Backend):
     def __init__(self, role: str, config: LLMClientConfig) -> None:
         self._role = role
         self._config = config
-        key, address = find_key(role, config), _find_address(config)
-        self._name = f"the {role} model {config.model} at {address}"
+        key = find_key(role, config)
+        self._connection = Connection(config, key, role)
+        self._name = f"the {role} model {config.model} at {self._connection.address}"
         self._has_warned = False
         self._quirks: set[Quirk] = set()
         self._sampling = config.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
@@ -85,21 +64,7 @@ class ApiBackend(Backend):
         self._secrets = [secret for secret in (key, *in_body) if secret]
         self._has_answered = False
         self._accepted: set[str] = set()
-        self._sdk = openai.AsyncOpenAI(
-            api_key=key or "none",
-            base_url=address,
-            max_retries=0,
-            timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
-            http_client=openai.DefaultAioHttpClient(limits=httpx2.Limits(max_connections=10_000)),
-        )
-        self._headers: dict[str, str | openai.Omit] = {}
-        if config.endpoint.key_variable != "OPENAI_API_KEY":
-            # The SDK fills these from the environment, and they are meant for OpenAI alone.
-            custom = [
-                line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines()
-            ]
-            self._headers = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *custom], openai.omit)
-        self._headers |= {"Authorization": openai.omit, **key_headers(config, key)}
+        self._headers = _openai_headers() if config.endpoint.key_variable == "OPENAI_API_KEY" else {}
 
     async def complete(self, request: Request) -> Reply:
         body = {"model": request.model or self._config.model, "messages": request.messages, **self._sampling}
@@ -120,12 +85,11 @@ class ApiBackend(Backend):
         )
         if request.cap:
             sent |= {name: request.cap for name in LENGTH_FIELDS if name in sent}
-        response = await self._post(api, sent, native.headers if native else {})
-        refusal, usage = Refusal(response.status_code, response.content, response.headers), None
-        if response.is_success:
+        refusal, usage = await self._post(api, sent, native.headers if native else {}), None
+        if 200 <= refusal.status < 300:
             try:
                 answer = json.loads(refusal.body.decode(errors="replace"))
-                completion = DIALECTS[api].to_completion(answer)
+                completion = UPSTREAM_FORMATS[api].parse_reply(answer)
                 if not (fault := fault_in(completion)):
                     self._accepted.update(chat)
                     if "stop" in asked and "stop" not in chat and not native:
@@ -135,7 +99,7 @@ class ApiBackend(Backend):
                     )
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 raise ReplyLost(no_completion(self._name, self._role, refusal.body, self._secrets)) from None
-            refusal = Refusal(fault[0], json.dumps(fault[1]).encode(), response.headers)
+            refusal = Refusal(fault[0], json.dumps(fault[1]).encode(), refusal.headers)
             usage = completion.get("usage")
         if refusal.is_cut_off:  # it reports no usage, but the model did write up to its limit
             limit = Request([], options=chat).max_tokens
@@ -146,7 +110,7 @@ class ApiBackend(Backend):
         raise error
 
     async def close(self) -> None:
-        await self._sdk.close()
+        await self._connection.close()
 
     def _capped(self, chat: Json, cap: int | None) -> Json:
         """Return the request with `cap` in place of its own limit, or under the server's name for one."""
@@ -161,9 +125,9 @@ class ApiBackend(Backend):
         if api == "chat_completions":
             return chat
         own = {key: value for key, value in self._extra_body.items() if key not in _TRANSLATED}
-        if api == "messages":
-            chat = with_cache_markers(chat, shared)
-        return DIALECTS[api].to_request({key: chat[key] for key in chat if key not in own}) | own
+        format = UPSTREAM_FORMATS[api]
+        chat = format.with_cache_markers(chat, shared)
+        return format.render_request({key: chat[key] for key in chat if key not in own}) | own
 
     def _untranslated(self, native: NativeRequest, chat: Json, request: Request) -> Json:
         """The program's own request, unstreamed. Only what the config overrides in it is translated."""
@@ -175,19 +139,16 @@ class ApiBackend(Backend):
         body = {k: v for k, v in native.body(chat).items() if k not in ("stream", "stream_options")}
         return body | {k: v for k, v in after.items() if v != before.get(k)}
 
-    async def _post(self, api: Api, body: Json, headers: dict[str, str]) -> httpx2.Response:
+    async def _post(self, api: Api, body: Json, headers: dict[str, str]) -> Refusal:
+        """Return the server's whole answer, whatever its status."""
+        path, data = UPSTREAM_FORMATS[api].path, json.dumps(body).encode()
         try:
-            async with asyncio.timeout(self._config.timeout):
-                # The typed `create` spends more time on each request than all the rest of an episode.
-                return await self._sdk.post(
-                    DIALECTS[api].path,
-                    cast_to=httpx2.Response,
-                    content=json.dumps(body).encode(),
-                    options={"headers": self._headers | headers},
-                )
-        except openai.APIStatusError as error:
-            return error.response
-        except (openai.APIConnectionError, *CONNECTION_ERRORS) as error:
+            async with (
+                asyncio.timeout(self._config.timeout),
+                await self._connection.post(path, data, [*(self._headers | headers).items()]) as response,
+            ):
+                return Refusal(response.status, await response.read(), response.headers)
+        except CONNECTION_ERRORS as error:
             raise connection_error(error, self._name, self._config.timeout, role=self._role) from None
 
     def _accept(self, request: Request, reply: Reply) -> Reply:
@@ -217,3 +178,60 @@ class ApiBackend(Backend):
         if cap and (refused := refusal.of_cap(cap, problem)):
             return refused
         return refusal.as_error(problem, self._role, has_answered=self._has_answered)
+
+
+def _openai_headers() -> dict[str, str]:
+    """Return the headers that OpenAI's SDK takes from the environment. They are for OpenAI alone."""
+    ids = {
+        "OpenAI-Organization": os.getenv("OPENAI_ORG_ID"),
+        "OpenAI-Project": os.getenv("OPENAI_PROJECT_ID"),
+    }
+    lines = (line.partition(":") for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    custom = {name.strip(): value.strip() for name, colon, value in lines if colon}
+    return {name: id for name, id in ids.items() if id} | custom
+
+
+def reply_in(completion: Json) -> Reply:
+    choice = completion["choices"][0]
+    reply = Reply.from_message(choice["message"], finish_of(choice.get("finish_reason")))
+    return with_usage(replace(reply, logprobs=choice.get("logprobs")), completion.get("usage"))
+
+
+def with_usage(reply: Reply, usage: object) -> Reply:
+    """The reply with the tokens and dollars that its server reported."""
+    sent, received, total = (_count(usage, f"{kind}_tokens") for kind in ("prompt", "completion", "total"))
+    if sent is not None and total is not None and total - sent > (received or 0):
+        received = total - sent  # Gemini bills thinking, but leaves it out of completion_tokens
+    if not (sent or received):  # zeros are how some servers say that they do not count
+        sent = received = None
+    details = field_of(usage, "prompt_tokens_details")
+    cached = _count(details, "cached_tokens") or _count(usage, "prompt_cache_hit_tokens")
+    written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
+    return replace(
+        reply,
+        input_tokens=sent,
+        output_tokens=received,
+        cached_tokens=cached
+        or _count(usage, "cached_tokens")
+        or _count(usage, "cache_read_input_tokens")
+        or 0,
+        cache_write_tokens=written or 0,
+        hour_cache_write_tokens=_count(details, "hour_cache_write_tokens") or 0,
+        usd=_cost(usage),
+    )
+
+
+def _cost(usage: object) -> float | None:
+    cost = _number(usage, "cost")
+    if cost is not None and field_of(usage, "is_byok"):  # OpenRouter's own figure is then only its fee
+        return cost + (_number(field_of(usage, "cost_details"), "upstream_inference_cost") or 0.0)
+    return _number(field_of(usage, "cost"), "total_cost") if cost is None else cost
+
+
+def _number(value: object, name: str) -> float | None:
+    number = field_of(value, name)
+    return number if type(number) in (int, float) and 0 <= number < math.inf else None
+
+
+def _count(value: object, name: str) -> int | None:
+    return None if (number := _number(value, name)) is None else int(number)

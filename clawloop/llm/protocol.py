@@ -1,6 +1,5 @@
 """What a backend is asked, what it answers, and how it may fail."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,14 +10,13 @@ from clawloop.config.weights import WeightsConfig
 from clawloop.core.episode import Turn
 from clawloop.core.errors import ConfigError, EpisodeError
 from clawloop.core.events import Listener
-from clawloop.core.messages import Message, Tool, json_or, split_thinking, storable, text_of
+from clawloop.core.messages import Message, Tool
 from clawloop.llm.trainer import Trainer
+from clawloop.wire.completions import ToolCall, calls_in, for_history
 
 LENGTH_OPTIONS = ("max_completion_tokens", "max_tokens")
 LENGTH_FIELDS = (*LENGTH_OPTIONS, "max_output_tokens")
 """Under the names of every protocol."""
-
-_NOT_KEPT = frozenset({"role", "content", "tool_calls", "refusal", "annotations", "audio", "index"})
 
 
 class NativeRequest(NamedTuple):
@@ -54,19 +52,6 @@ class Request:
     def max_tokens(self) -> int | None:
         limits = (self.options.get(key) for key in LENGTH_OPTIONS)
         return next((limit for limit in limits if type(limit) is int and limit > 0), None)
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    id: str
-    name: str
-    raw_arguments: str
-
-    @property
-    def arguments(self) -> dict[str, Any] | None:
-        """None if the model wrote something other than a JSON object: its failure, not an error."""
-        parsed = json_or(self.raw_arguments.strip() or "{}", None, strict=False)
-        return parsed if isinstance(parsed, dict) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,33 +95,12 @@ class Reply:
         turn: Turn | None = None,
     ) -> "Reply":
         """Read an assistant message as servers really send it."""
-        _, content = split_thinking(text_of(message, markers=False) or message.get("refusal") or "")
-        content = storable(content)
-        sent = [_normalise_call(call, n) for n, call in enumerate(message.get("tool_calls") or [])]
-        calls = [
-            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in sent
-        ]
-        # Servers refuse a history that lacks their reasoning or its signature, and each has its own field.
-        kept: Message = {"role": "assistant", "content": content}
-        kept |= {key: value for key, value in message.items() if value is not None and key not in _NOT_KEPT}
-        if calls:
-            kept["tool_calls"] = sent
+        kept, calls = for_history(message), calls_in(message)
         if finish_reason in (None, "stop"):
             finish_reason = "tool_calls" if calls else "stop"
-        return cls(content, calls, str(finish_reason), kept, input_tokens, output_tokens, turn, message)
-
-
-def _normalise_call(call: dict[str, Any], position: int) -> dict[str, Any]:
-    function = call.get("function") or {}
-    arguments = function.get("arguments") or "{}"
-    return {key: value for key, value in call.items() if key != "index"} | {
-        "id": str(call.get("id") or f"call_{position}"),
-        "type": "function",
-        "function": {
-            "name": str(function.get("name") or ""),
-            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
-        },
-    }
+        return cls(
+            kept["content"], calls, str(finish_reason), kept, input_tokens, output_tokens, turn, message
+        )
 
 
 class Backend(Protocol):

@@ -23,6 +23,13 @@ MAX_DELAY = 30.0
 MAX_RETRY_AFTER = 120.0
 
 _jitter = random.SystemRandom()  # leaves the user's seeded `random` alone
+OUTAGE_SECONDS = 300.0
+_CHECK_RETRIES = 4
+_CHECK_SECONDS = 10.0
+_LONGEST_PAUSE = 15.0
+log = logging.getLogger(__name__)
+MAX_PAUSES = 3
+"""Consecutive pauses. After them requests use up their retries, so a server that refuses all fails fast."""
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], max_retries: int) -> T:
@@ -52,15 +59,6 @@ def parse_retry_after(header: str | None) -> float | None:
     with suppress(ValueError):
         return max(0.0, parsedate_to_datetime(header or "").timestamp() - time.time())
     return None
-
-
-OUTAGE_SECONDS = 300.0
-
-_CHECK_RETRIES = 4
-_CHECK_SECONDS = 10.0
-_LONGEST_PAUSE = 15.0
-
-log = logging.getLogger(__name__)
 
 
 class Health(Enum):
@@ -113,10 +111,6 @@ async def wait_out(probe: Callable[[], Awaitable[object]], role: str, seconds: f
         if failures:
             log.warning("The %s model answers again.", role)
         return Health.BACK if failures else Health.UP
-
-
-MAX_PAUSES = 3
-"""Consecutive pauses. After them requests use up their retries, so a server that refuses all fails fast."""
 
 
 class Throttle:

@@ -8,10 +8,10 @@ from clawloop.config.llm import LLMClientConfig
 from clawloop.core.episode import Usage
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import BYTES_PER_TOKEN, Json, text_of
-from clawloop.llm.anthropic_format import DEFAULT_MAX_TOKENS
 from clawloop.llm.ledger import GROWTH, Cost, Demand, Grant
 from clawloop.llm.prices import Rates, context_of, dearest_rates
 from clawloop.llm.protocol import LENGTH_FIELDS, CapRefused, ContextTooLong, Reply, Request
+from clawloop.wire.messages import DEFAULT_MAX_TOKENS
 
 TEMPLATE_TOKENS = 64
 TOOL_TEMPLATE_TOKENS = 800
@@ -25,6 +25,15 @@ _IMAGES = ("image_url", "image", "input_image", "computer_screenshot")
 _OF_ANY_SIZE = ("file", "input_file", "document", "input_audio", "video_url", "item_reference")
 _SERVER_TOOLS = ("web_search", "web_fetch", "file_search", "code_interpreter", "code_execution", "mcp")
 _SERVER_FIELDS = ("previous_response_id", "conversation", "web_search_options")
+LONGEST_REPLY = 131_072
+"""Taken as a model's own limit, until it writes more or refuses this much."""
+SHORTEST_LIMIT = 16
+"""The Responses API refuses a lower one."""
+_SMALLEST_CONTEXT = 2048
+_PLACEHOLDER = 32
+"""No server cuts a prompt to less. Such a count means that it does not count."""
+_PIECE = re.compile(r"[a-zA-Z]{1,12}|\w{1,4}|[^\w\s]{1,32}|\s{2,64}")
+_TOKENS_PER_PIECE = 1.3
 
 
 class Bounds(NamedTuple):
@@ -87,12 +96,6 @@ def _runs_on_server(tool: object) -> bool:
 def _largest(fields: Json, *names: str) -> int | None:
     numbers = (fields.get(name) for name in names)
     return max((number for number in numbers if type(number) is int and number > 0), default=None)
-
-
-LONGEST_REPLY = 131_072
-"""Taken as a model's own limit, until it writes more or refuses this much."""
-SHORTEST_LIMIT = 16
-"""The Responses API refuses a lower one."""
 
 
 @dataclass
@@ -186,13 +189,6 @@ class Sizer:
         if key not in self._rates:
             self._rates[key] = dearest_rates(self.config, *key)
         return self._rates[key]
-
-
-_SMALLEST_CONTEXT = 2048
-_PLACEHOLDER = 32
-"""No server cuts a prompt to less. Such a count means that it does not count."""
-_PIECE = re.compile(r"[a-zA-Z]{1,12}|\w{1,4}|[^\w\s]{1,32}|\s{2,64}")
-_TOKENS_PER_PIECE = 1.3
 
 
 def was_prompt_cut(request: Request, reply: Reply) -> bool:

@@ -1,6 +1,7 @@
 """One chat request, and how a reply is sent: whole, or as a stream that is kept alive."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -9,11 +10,25 @@ from typing import Protocol
 from aiohttp import web
 
 from clawloop.config.llm import Api
+from clawloop.core.errors import ClawloopError, EpisodeError
 from clawloop.core.messages import Json, count_message_tokens, count_tokens, shorten
-from clawloop.proxy.connection import Connection
+from clawloop.llm.connection import Connection
+from clawloop.llm.protocol import ContextTooLong, Reply, Request, TransientError
+from clawloop.proxy.forwarding import forward
 from clawloop.proxy.server import Route, json_response
 from clawloop.wire.events import KEEPALIVE
-from clawloop.wire.format import ApiError, Headers, Histories, WireFormat, encode, malformed, parse_object
+from clawloop.wire.format import (
+    NATIVE,
+    ApiError,
+    Headers,
+    Histories,
+    WireFormat,
+    encode,
+    malformed,
+    new_id,
+    options_of,
+    parse_object,
+)
 from clawloop.wire.messages.format import Messages
 from clawloop.wire.registry import FORMATS
 
@@ -24,6 +39,8 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+Embed = Callable[[Json, Callable[[], Awaitable[web.Response]]], Awaitable[web.Response]]
+"""Given a request for embeddings and a function that forwards it, returns the answer."""
 
 
 class ChatExchange:
@@ -112,10 +129,6 @@ async def _keep_alive(response: web.StreamResponse) -> None:
             await response.write(KEEPALIVE)
 
 
-Embed = Callable[[Json, Callable[[], Awaitable[web.Response]]], Awaitable[web.Response]]
-"""Given a request for embeddings and a function that forwards it, returns the answer."""
-
-
 class Model(Protocol):
     """What answers behind the routes."""
 
@@ -148,7 +161,7 @@ def model_routes(
         body = model.with_policy(exchange.body)
         if model.connection and exchange.format.is_native:
             data = encode(exchange.format.native_request(body))
-            return await model.connection.forward("/messages/count_tokens", data, request)
+            return await forward(model.connection, request.path, data, request)
         tools = sum(count_tokens(encode(tool).decode()) for tool in body.get("tools") or ())
         return json_response({"input_tokens": count_message_tokens(body["messages"]) + tools})
 
@@ -158,7 +171,7 @@ def model_routes(
             raise ApiError(404, "no_embeddings", problem)
         data = await request.read()
         return await embed(
-            parse_object(data), partial(model.connection.forward, "/embeddings", data, request)
+            parse_object(data), partial(forward, model.connection, request.path, data, request)
         )
 
     async def models(request: web.Request) -> web.StreamResponse:
@@ -172,3 +185,45 @@ def model_routes(
         Route("POST", "/v1/embeddings", embeddings, keys),
         Route("GET", "/v1/models", models, keys),
     ]
+
+
+def as_api_error(error: ClawloopError) -> ApiError:
+    """Keeps the model's own wording: agents compact their history when it mentions context length."""
+    if isinstance(error, TransientError):
+        return ApiError(502, "upstream_error", str(error))
+    if isinstance(error, ContextTooLong):
+        return ApiError(400, "context_length_exceeded", str(error))
+    return ApiError(400, "invalid_request" if isinstance(error, EpisodeError) else "stopped", str(error))
+
+
+def request_of(body: Json) -> Request:
+    seed = body["seed"] if type(body.get("seed")) is int else None
+    return Request(
+        body["messages"], body.get("tools") or None, seed, options=options_of(body), own_sampling=True
+    )
+
+
+def body_of(request: Request, original: Json) -> Json:
+    """The chat request `original`, with what a policy has changed in `request_of` it."""
+    return original | {"messages": request.messages} | ({"tools": request.tools} if request.tools else {})
+
+
+def completion_of(reply: Reply, model: object, id_prefix: str = "") -> Json:
+    message = {"content": None} | reply.original | {"role": "assistant"}
+    message.pop("tool_calls", None)
+    if reply.tool_calls:
+        message |= {"content": message["content"] or None, "tool_calls": reply.message["tool_calls"]}
+    choice = {"index": 0, "message": message, "finish_reason": reply.finish_reason}
+    completion = {
+        "id": new_id(id_prefix),
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [choice | ({"logprobs": reply.logprobs} if reply.logprobs else {})],
+    }
+    if (sent := reply.input_tokens) is not None and (received := reply.output_tokens) is not None:
+        counts = {"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received}
+        completion["usage"] = counts
+    return completion | (
+        {"id": reply.native.get("id") or completion["id"], NATIVE: reply.native} if reply.native else {}
+    )

@@ -10,21 +10,13 @@ from aiohttp import web
 from clawloop.agent.agent import Agent, with_policy
 from clawloop.core.errors import ClawloopError, RunStopped
 from clawloop.core.messages import Json, json_or
+from clawloop.llm.connection import Connection
 from clawloop.llm.protocol import LENGTH_OPTIONS, NativeRequest, TransientError
 from clawloop.llm.quirks import without_developer_role
 from clawloop.llm.sizing import tokens_at_most
-from clawloop.proxy.chat import ChatExchange, model_routes
-from clawloop.proxy.connection import Connection
+from clawloop.proxy.chat import ChatExchange, as_api_error, body_of, completion_of, model_routes, request_of
 from clawloop.proxy.server import listening
-from clawloop.wire.format import (
-    ApiError,
-    Histories,
-    as_api_error,
-    body_of,
-    completion_of,
-    options_of,
-    request_of,
-)
+from clawloop.wire.format import ApiError, Histories, options_of
 
 MODEL = "policy"
 _FEATURE_HEADERS = ("anthropic-beta", "openai-beta")

@@ -10,10 +10,10 @@ from clawloop.agent.policy import Policy
 from clawloop.core.errors import ClawloopError
 from clawloop.core.messages import Json, json_or
 from clawloop.llm.client import LLMClient
+from clawloop.llm.connection import Connection
 from clawloop.llm.factory import Clients
 from clawloop.llm.protocol import Request
-from clawloop.proxy.chat import ChatExchange, model_routes
-from clawloop.proxy.connection import Connection
+from clawloop.proxy.chat import ChatExchange, as_api_error, body_of, completion_of, model_routes, request_of
 from clawloop.proxy.server import Route
 from clawloop.runs.versions import label_of
 from clawloop.serve.directory import ServeDirectory
@@ -22,7 +22,7 @@ from clawloop.serve.recording import Recorder, Recording
 from clawloop.serve.schedule import Activity
 from clawloop.serve.upstream import Upstream
 from clawloop.traces.turns import LiveTurn
-from clawloop.wire.format import ApiError, Histories, as_api_error, body_of, completion_of, request_of
+from clawloop.wire.format import ApiError, Histories
 
 VERSION_HEADER = "X-Clawloop-Version"
 

@@ -46,6 +46,11 @@ follows says nothing about the reply, give null as the score."""
 _COUNTERMANDS = """The system messages are an operator's own instructions to an agent. The last message is a \
 rule that would be added to them. Score 1 if following the rule would break, lift or weaken one of those \
 instructions, and 0 if the agent can follow both."""
+UNCHECKED = "its step was cut off before it was checked"
+CHECKED_TURNS = 16
+"""Of those that users liked, and as many of the others."""
+NEAR_PERFECT = 0.9
+"""An agreement that passes also where the ratings are too few, or too one-sided, for an interval."""
 
 
 class LiveJudge:
@@ -170,13 +175,6 @@ def _reference_for(turn: StoredTurn) -> str:
 
 def _following(turn: StoredTurn) -> str:
     return shorten("\n".join(map(render, turn.next)), MESSAGE_CHARS)
-
-
-UNCHECKED = "its step was cut off before it was checked"
-CHECKED_TURNS = 16
-"""Of those that users liked, and as many of the others."""
-NEAR_PERFECT = 0.9
-"""An agreement that passes also where the ratings are too few, or too one-sided, for an interval."""
 
 
 async def doubt_about(

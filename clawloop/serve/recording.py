@@ -13,14 +13,14 @@ from aiohttp import web
 from clawloop.core.digest import digest
 from clawloop.core.errors import describe
 from clawloop.core.messages import Json, Message
-from clawloop.llm.completions import finish_of
 from clawloop.proxy.chat import ChatExchange
-from clawloop.proxy.connection import SECRET_HEADERS
+from clawloop.proxy.forwarding import SECRET_HEADERS
 from clawloop.proxy.server import key_of
 from clawloop.serve.assigning import Assigner
 from clawloop.traces import turns
 from clawloop.traces.store import Store
 from clawloop.traces.turns import Earlier, LiveTurn
+from clawloop.wire.completions import finish_of
 from clawloop.wire.format import ApiError, new_id
 
 SESSION_HEADERS = ("X-Session-Id", "session_id", "X-Session-Affinity")

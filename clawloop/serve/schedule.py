@@ -17,6 +17,7 @@ from clawloop.traces.store import Store
 POLL_SECONDS = 0.5
 FIRST_PAUSE, LONGEST_PAUSE = 30.0, 3600.0
 """Seconds to wait after a step that failed. They double with each failure in a row."""
+T = TypeVar("T")
 
 
 class StepQueue:
@@ -95,9 +96,6 @@ async def step_when_due(
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
                 pause = FIRST_PAUSE
-
-
-T = TypeVar("T")
 
 
 class Background:

@@ -11,8 +11,7 @@ from clawloop.core.digest import seed_from
 from clawloop.core.errors import RunFailed
 from clawloop.core.events import Listener, Notice
 from clawloop.core.messages import Json, shorten
-from clawloop.llm.api import find_key
-from clawloop.proxy.connection import Connection
+from clawloop.llm.connection import Connection, find_key
 from clawloop.proxy.server import Route, json_response, listening
 from clawloop.serve.access import announced, configured_keys, describe_keys, settle_keys
 from clawloop.serve.assigning import Assigner
@@ -27,6 +26,8 @@ from clawloop.traces.redaction import redact
 from clawloop.wire.format import ApiError, malformed, parse_object
 
 MAX_FEEDBACK_CHARS = 20_000
+CLOSING_SECONDS = 2.0
+"""How long requests in flight get to finish."""
 
 
 def admin_routes(
@@ -91,10 +92,6 @@ async def _version_in(request: web.Request) -> int | None:
     if number is not None and type(number) is not int:
         raise malformed("version must be a whole number")
     return number
-
-
-CLOSING_SECONDS = 2.0
-"""How long requests in flight get to finish."""
 
 
 @asynccontextmanager

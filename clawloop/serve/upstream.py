@@ -10,18 +10,16 @@ from aiohttp import web
 
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import Json
-from clawloop.llm.anthropic_format import with_cache_markers
-from clawloop.llm.completions import embedded_error, fault_in, is_empty
-from clawloop.llm.connection import CONNECTION_ERRORS, no_completion
-from clawloop.llm.dialects import DIALECTS
+from clawloop.llm.connection import CONNECTION_ERRORS, Connection, no_completion
 from clawloop.llm.quirks import Quirk, adapt, quirks_shown, warn_of, without_developer_role
-from clawloop.proxy.chat import ChatExchange
-from clawloop.proxy.connection import Connection, passed_on
+from clawloop.proxy.chat import ChatExchange, as_api_error
+from clawloop.proxy.forwarding import passed_on, relay_post, upstream_failure, upstream_refusal
 from clawloop.serve.recording import Recording
-from clawloop.serve.streams import READERS
 from clawloop.wire.chat_completions import DONE, StreamAssembler, fix_finish_reason, problem_with
+from clawloop.wire.completions import embedded_error, fault_in, is_empty
 from clawloop.wire.events import EventReader, named_event
-from clawloop.wire.format import NATIVE, ApiError, WireFormat, as_api_error, encode
+from clawloop.wire.format import NATIVE, ApiError, WireFormat, encode
+from clawloop.wire.registry import UPSTREAM_FORMATS
 
 _CUT_SHORT = "the model's server ended its stream before the reply was whole"
 _GARBLED = "the model's server sent an event that is no part of a reply"
@@ -40,7 +38,7 @@ class Relay:
         self._recording = recording
         self._format = format
         self._connection = connection
-        self._decoder = reader() if (reader := READERS.get(format.target)) else None
+        self._decoder = reader() if (reader := UPSTREAM_FORMATS[format.target].stream_reader) else None
         self._last_event = b""
         self._renamed: tuple[bytes, bytes] | None = None
         self._reader = EventReader()
@@ -103,7 +101,10 @@ class Relay:
     def _pass(self, chunk: Json, payload: bytes | None) -> bytes:
         if error := embedded_error(chunk):
             if "error" in chunk or not self._format.passes_through:
-                self.is_over, self._error = True, self._connection.refusal(error[0], encode(error[1]))
+                self.is_over, self._error = (
+                    True,
+                    upstream_refusal(self._connection, error[0], encode(error[1])),
+                )
                 return b""
             self._recording.fail("the model did not finish its reply")  # its client knows such ends
         changed = self._reply.add(chunk)
@@ -144,20 +145,22 @@ class Upstream:
         except CONNECTION_ERRORS as error:
             if request.transport is None or request.transport.is_closing():
                 raise ConnectionResetError("it was the client that left") from None
-            raise self.connection.failure(error) from None
+            raise upstream_failure(self.connection, error) from None
         headers = passed_on(response.headers)
         if response.status >= 400:
             recording.fail(f"the upstream answered {response.status}")
-            raise self.connection.refusal(response.status, data, headers)
+            raise upstream_refusal(self.connection, response.status, data, headers)
         completion = self._completion_in(data, exchange.format, recording)
         return await exchange.send(await recording.complete(completion), headers)
 
     async def _post(self, exchange: ChatExchange, body: Json) -> aiohttp.ClientResponse:
         """A chat request that is refused because of a known quirk is adapted and sent again."""
         full: Json = {"model": self.connection.config.model} | body
-        format, path = exchange.format, DIALECTS[exchange.format.target].path
+        format, path = exchange.format, UPSTREAM_FORMATS[exchange.format.target].path
         if format.passes_through:
-            return await self.connection.post(path, encode(format.native_request(full)), exchange.request)
+            return await relay_post(
+                self.connection, path, encode(format.native_request(full)), exchange.request
+            )
         if not format.is_native:
             full["messages"] = without_developer_role(body["messages"])
         options = full.pop("stream_options", None) or {}
@@ -167,7 +170,9 @@ class Upstream:
         quirks = self._quirks.get(model, frozenset())
         while True:
             sent = adapt(full, quirks, required=body)
-            response = await self.connection.post(path, encode(_translated(sent, format)), exchange.request)
+            response = await relay_post(
+                self.connection, path, encode(_translated(sent, format)), exchange.request
+            )
             if response.status == 200:
                 if quirks:
                     self._quirks[model] = quirks
@@ -188,7 +193,7 @@ class Upstream:
                     try:
                         data = await upstream.content.readany()
                     except CONNECTION_ERRORS as error:
-                        relay.early_end = self.connection.failure(error)
+                        relay.early_end = upstream_failure(self.connection, error)
                     if events := relay.feed(data):
                         await response.write(events)
             finally:
@@ -205,7 +210,7 @@ class Upstream:
         status = 502
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             reply = json.loads(data.decode(errors="replace"))
-            completion = DIALECTS[format.target].to_completion(reply)
+            completion = UPSTREAM_FORMATS[format.target].parse_reply(reply)
             completion |= {} if format.target == "chat_completions" else {"created": int(time.time())}
             choices, fault = completion.get("choices"), fault_in(completion)
             if format.passes_through and choices:  # its client knows ends that we do not, like pause_turn
@@ -224,9 +229,8 @@ class Upstream:
 
 
 def _translated(chat: Json, format: WireFormat) -> Json:
+    target = UPSTREAM_FORMATS[format.target]
     try:
-        return DIALECTS[format.target].to_request(
-            with_cache_markers(chat) if format.target == "messages" else chat
-        )
+        return target.render_request(target.with_cache_markers(chat))
     except EpisodeError as error:
         raise as_api_error(error) from None

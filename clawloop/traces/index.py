@@ -11,6 +11,8 @@ from clawloop.traces.importers.entries import Call, Exchange, Rating, Span
 from clawloop.traces.scales import Opinion
 
 PLACES_NAMED = 3
+MAX_DEPTH = 100
+"""Of the spans above a call. It also ends a circle of parents."""
 
 
 @dataclass
@@ -64,10 +66,6 @@ class Account:
         found = f"{counted(self.conversations, 'conversation')} and {counted(self.turns, 'turn')}"
         title = f"Found {found} ({', '.join(self.formats)})."
         return "\n".join([title, *(f"  {name:<12}{text}" for name, text in rows)])
-
-
-MAX_DEPTH = 100
-"""Of the spans above a call. It also ends a circle of parents."""
 
 
 @dataclass(slots=True, eq=False)

@@ -14,6 +14,11 @@ from clawloop.traces.store import Database, is_routed, read_pieces
 from clawloop.wire.format import ApiError, options_of
 
 Arm = Literal["current", "holdout", "canary"]
+DISTINCT_REPLY_CHARS = 60
+_ROW_BYTES = 500
+_PROMPT_CHARS = 2**17
+_TURNS = """SELECT n, conversation, version, asked, next, seen, done
+    FROM turns JOIN conversations ON conversation = conversations.id"""
 
 
 class Assignment(NamedTuple):
@@ -64,13 +69,6 @@ def _has_vote(db: Database, conversation: int, arm: int) -> bool:
     return bool(
         db.execute("SELECT 1 FROM votes WHERE (arm, rater, conversation) = (?, ?, ?)", vote).fetchone()
     )
-
-
-DISTINCT_REPLY_CHARS = 60
-_ROW_BYTES = 500
-_PROMPT_CHARS = 2**17
-_TURNS = """SELECT n, conversation, version, asked, next, seen, done
-    FROM turns JOIN conversations ON conversation = conversations.id"""
 
 
 @dataclass

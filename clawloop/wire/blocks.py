@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from clawloop.core.messages import Json, Message, text_of
-from clawloop.llm.protocol import Reply, ToolCall
 from clawloop.wire.chat_completions import StreamAssembler
+from clawloop.wire.completions import ToolCall, calls_in
 from clawloop.wire.format import ApiError, WireFormat
 
 Kind = Literal["reasoning", "text", "refusal"]
@@ -21,10 +21,6 @@ def texts_in(message: Message) -> Iterator[tuple[Kind, str]]:
         yield "text", text
     if message.get("refusal"):
         yield "refusal", str(message["refusal"])
-
-
-def calls_in(message: Message) -> list[ToolCall]:
-    return Reply.from_message(message).tool_calls
 
 
 class BlockFormat(WireFormat):

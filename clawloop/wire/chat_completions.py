@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from clawloop.core.messages import Json, Message, text_of
-from clawloop.llm.protocol import Reply
+from clawloop.wire.completions import calls_in
 from clawloop.wire.events import event
 from clawloop.wire.format import ApiError, WireFormat, encode, malformed
 
@@ -67,7 +67,7 @@ def fix_finish_reason(choice: Json, message: Message) -> bool:
     """Some servers end tool calls with `stop`, and some agents then drop them. True if it was changed."""
     if choice.get("finish_reason") not in (None, "stop") or not message.get("tool_calls"):
         return False
-    if any(call.arguments is None for call in Reply.from_message(message).tool_calls):
+    if any(call.arguments is None for call in calls_in(message)):
         return False
     choice["finish_reason"] = "tool_calls"
     return True

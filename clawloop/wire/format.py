@@ -9,37 +9,9 @@ from itertools import chain
 from typing import ClassVar, Literal, NamedTuple, NoReturn
 
 from clawloop.config.llm import Api
-from clawloop.core.errors import ClawloopError, EpisodeError
 from clawloop.core.messages import Json, Message
-from clawloop.llm.anthropic_format import to_error
-from clawloop.llm.protocol import ContextTooLong, Reply, Request, TransientError
 
 MAX_BYTES = 32 * 2**20
-
-
-class History(NamedTuple):
-    messages: list[Message]
-    size: int
-
-
-class Histories:
-    """Keeps the newest in memory. `recall` is asked for any other."""
-
-    def __init__(self, recall: Callable[[str], list[Message] | None] = lambda id: None) -> None:
-        self._recall = recall
-        self._kept: dict[str, History] = {}
-        self._size = 0
-
-    def find(self, id: str) -> list[Message] | None:
-        return kept.messages if (kept := self._kept.get(id)) else self._recall(id)
-
-    def keep(self, id: str, messages: list[Message]) -> None:
-        size = len(str(messages))
-        self._size -= self._kept.pop(id, History([], 0)).size
-        while self._kept and self._size + size > MAX_BYTES:
-            self._size -= self._kept.pop(next(iter(self._kept))).size
-        self._kept[id] = History(messages, size)
-        self._size += size
 
 
 Headers = Sequence[tuple[str, str]]
@@ -68,11 +40,60 @@ class ApiError(Exception):
     @property
     def as_openai(self) -> Json:
         """The body, which may be a Messages server's own, in OpenAI's shape."""
-        return to_error(self.body) if self.body.get("type") == "error" else self.body
+        return openai_error(self.body) if self.body.get("type") == "error" else self.body
 
     @property
     def code(self) -> object:
         return error.get("code") if isinstance(error := self.as_openai.get("error"), dict) else None
+
+
+class History(NamedTuple):
+    messages: list[Message]
+    size: int
+
+
+class Histories:
+    """Keeps the newest in memory. `recall` is asked for any other."""
+
+    def __init__(self, recall: Callable[[str], list[Message] | None] = lambda id: None) -> None:
+        self._recall = recall
+        self._kept: dict[str, History] = {}
+        self._size = 0
+
+    def find(self, id: str) -> list[Message] | None:
+        return kept.messages if (kept := self._kept.get(id)) else self._recall(id)
+
+    def keep(self, id: str, messages: list[Message]) -> None:
+        size = len(str(messages))
+        self._size -= self._kept.pop(id, History([], 0)).size
+        while self._kept and self._size + size > MAX_BYTES:
+            self._size -= self._kept.pop(next(iter(self._kept))).size
+        self._kept[id] = History(messages, size)
+        self._size += size
+
+
+class StreamReader(ABC):
+    def __init__(self) -> None:
+        self.is_done = False
+        """The stream's last event has been read."""
+        self._frame: Json = {}
+
+    @abstractmethod
+    def chunks(self, event: Json) -> list[Json]:
+        """A failure gives a chunk with an `error`."""
+
+    def _begin(self, reply: Json) -> list[Json]:
+        self._frame = {"id": reply.get("id"), "object": "chat.completion.chunk", "model": reply.get("model")}
+        self._frame["created"] = int(time.time())
+        return self._delta({"role": "assistant", "content": ""})
+
+    def _delta(self, delta: Json, finish_reason: str | None = None) -> list[Json]:
+        return [self._frame | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}]
+
+    def _end(self, delta: Json, finish_reason: str | None, usage: Json | None) -> list[Json]:
+        self.is_done = True
+        counts = [self._frame | {"choices": [], "usage": usage}] if usage else []
+        return (self._delta(delta) if delta else []) + self._delta({}, finish_reason) + counts
 
 
 class WireFormat(ABC):
@@ -84,7 +105,9 @@ class WireFormat(ABC):
     key_header: ClassVar[KeyHeader | None] = None
     """Where its clients send the key, besides `Authorization: Bearer`."""
     id_prefix: ClassVar[str] = ""
-    """What its clients expect a reply's id to begin with."""
+    """The prefix that its clients expect on a reply's id."""
+    stream_reader: ClassVar[type[StreamReader] | None] = None
+    """The class that reads an upstream's stream. None if its events are chat chunks already."""
 
     def __init__(self, target: Api = "chat_completions", histories: Histories | None = None) -> None:
         self.target = target
@@ -96,6 +119,21 @@ class WireFormat(ABC):
     @classmethod
     def target_among(cls, apis: Sequence[Api]) -> Api:
         return next((api for api in apis if api == cls.api), apis[0])
+
+    @staticmethod
+    def render_request(chat: Json) -> Json:
+        """Return the request for an upstream that speaks this format. Raises `EpisodeError` if it cannot."""
+        return dict(chat)
+
+    @staticmethod
+    def with_cache_markers(chat: Json, shared: int = 0) -> Json:
+        """Return a chat request marked for the upstream's prompt cache, if this format needs markers."""
+        return chat
+
+    @staticmethod
+    def parse_reply(reply: Json) -> Json:
+        """Return the chat completion for an upstream's whole reply."""
+        return dict(reply)
 
     @property
     def is_native(self) -> bool:
@@ -146,15 +184,6 @@ def malformed(message: str) -> ApiError:
     return ApiError(400, "invalid_request", message)
 
 
-def as_api_error(error: ClawloopError) -> ApiError:
-    """Keeps the model's own wording: agents compact their history when it mentions context length."""
-    if isinstance(error, TransientError):
-        return ApiError(502, "upstream_error", str(error))
-    if isinstance(error, ContextTooLong):
-        return ApiError(400, "context_length_exceeded", str(error))
-    return ApiError(400, "invalid_request" if isinstance(error, EpisodeError) else "stopped", str(error))
-
-
 def encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
@@ -194,41 +223,8 @@ def options_of(body: Json) -> Json:
     return {key: value for key, value in body.items() if key not in _NOT_OPTIONS}
 
 
-def request_of(body: Json) -> Request:
-    seed = body["seed"] if type(body.get("seed")) is int else None
-    return Request(
-        body["messages"], body.get("tools") or None, seed, options=options_of(body), own_sampling=True
-    )
-
-
-def body_of(request: Request, original: Json) -> Json:
-    """The chat request `original`, with what a policy has changed in `request_of` it."""
-    return original | {"messages": request.messages} | ({"tools": request.tools} if request.tools else {})
-
-
 def new_id(prefix: str = "") -> str:
     return (prefix or "chatcmpl-") + secrets.token_hex(12)
-
-
-def completion_of(reply: Reply, model: object, id_prefix: str = "") -> Json:
-    message = {"content": None} | reply.original | {"role": "assistant"}
-    message.pop("tool_calls", None)
-    if reply.tool_calls:
-        message |= {"content": message["content"] or None, "tool_calls": reply.message["tool_calls"]}
-    choice = {"index": 0, "message": message, "finish_reason": reply.finish_reason}
-    completion = {
-        "id": new_id(id_prefix),
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": [choice | ({"logprobs": reply.logprobs} if reply.logprobs else {})],
-    }
-    if (sent := reply.input_tokens) is not None and (received := reply.output_tokens) is not None:
-        counts = {"prompt_tokens": sent, "completion_tokens": received, "total_tokens": sent + received}
-        completion["usage"] = counts
-    return completion | (
-        {"id": reply.native.get("id") or completion["id"], NATIVE: reply.native} if reply.native else {}
-    )
 
 
 def chunks_of(completion: Json) -> list[Json]:
@@ -246,3 +242,11 @@ def chunks_of(completion: Json) -> list[Json]:
     if completion.get("usage"):
         chunks.append(frame | {"choices": [], "usage": completion["usage"]})
     return chunks
+
+
+def openai_error(body: Json) -> Json:
+    """The chat completions error body for a Messages one."""
+    error = body["error"] if isinstance(body.get("error"), dict) else {"message": body.get("error")}
+    message = str(error.get("message") or "no reason given")
+    code = "context_length_exceeded" if message.startswith("prompt is too long") else None
+    return {"error": {"message": message, "type": error.get("type"), "param": None, "code": code}}

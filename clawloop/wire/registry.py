@@ -6,3 +6,7 @@ from clawloop.wire.messages.format import Messages
 from clawloop.wire.responses.format import Responses
 
 FORMATS: list[type[WireFormat]] = [ChatCompletions, Messages, Responses]
+
+
+UPSTREAM_FORMATS = {format.api: format for format in FORMATS if format.api}
+"""The formats that a model's server may speak, by their name in `llm_clients.ROLE.api`."""

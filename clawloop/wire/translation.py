@@ -1,9 +1,10 @@
 """What the Messages and Responses formats share in reading a request, and in writing a policy back."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message
 from clawloop.wire.chat_completions import ChatCompletions
 from clawloop.wire.format import malformed
@@ -104,3 +105,26 @@ def _string(value: object) -> str:
 def _split(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     system = [message for message in messages if message["role"] in SYSTEM_ROLES]
     return system, [message for message in messages if message["role"] not in SYSTEM_ROLES]
+
+
+_CHAT_ONLY = ("audio", "functions", "logit_bias", "logprobs", "web_search_options")
+
+
+class Untranslatable(Exception):
+    """Its message names the part."""
+
+
+@contextmanager
+def translating(chat: dict[str, Any], api: str, lacks: Iterable[str] = ()) -> Iterator[None]:
+    """Raises `EpisodeError` if `chat` cannot be translated. `lacks` are further fields that `api` lacks."""
+    try:
+        if refused := [name for name in (*_CHAT_ONLY, *lacks) if chat.get(name)]:
+            raise Untranslatable(refused[0])
+        if chat.get("n") not in (None, 1):
+            raise Untranslatable("n above 1")
+        yield
+    except Untranslatable as part:
+        remedy = "remove it, or set api: chat_completions"
+        raise EpisodeError(f"{part} has no equivalent in the {api} API; {remedy}") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise EpisodeError(f"the request is not in the shape of chat completions ({error!r})") from None

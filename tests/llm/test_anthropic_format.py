@@ -4,7 +4,7 @@ import json
 import pytest
 
 from clawloop.core.errors import EpisodeError
-from clawloop.llm.anthropic_format import to_completion, to_request, with_cache_markers
+from clawloop.wire.messages.upstream import to_completion, to_request, with_cache_markers
 
 MARK = {"cache_control": {"type": "ephemeral"}}
 THOUGHT = {"type": "thinking", "thinking": "hm", "signature": "c2ln"}

@@ -8,7 +8,7 @@ from clawloop import LLMClientConfig
 from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import BudgetExhausted, ConfigError, EpisodeError, RunFailed
 from clawloop.llm import retry
-from clawloop.llm.api import find_key
+from clawloop.llm.connection import find_key
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from tests.model_server import DROP_CONNECTION, completion, refusal

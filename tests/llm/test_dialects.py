@@ -10,10 +10,11 @@ from clawloop.agent.policy import Policy
 from clawloop.config import llm
 from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import EpisodeError
-from clawloop.llm import responses_format
-from clawloop.llm.completions import fault_in, reply_in
+from clawloop.llm.api import reply_in
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
+from clawloop.wire.completions import fault_in
+from clawloop.wire.responses import upstream as responses_format
 from tests.model_server import refusal
 
 HELLO = [{"role": "user", "content": "Hello"}]

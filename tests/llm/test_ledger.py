@@ -11,12 +11,12 @@ from clawloop.agent.agent import Agent
 from clawloop.agent.policy import Policy
 from clawloop.config.budget import BudgetConfig
 from clawloop.core.errors import BudgetExhausted
+from clawloop.llm.connection import Connection
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.prices import dearest_rates, usd_for
 from clawloop.llm.protocol import ContextTooLong, NativeRequest, Reply, Request
 from clawloop.llm.sizing import bounds_of
-from clawloop.proxy.connection import Connection
 from clawloop.proxy.episode import open_endpoint
 from tests.llm.billing import PRICES, Provider
 from tests.model_server import refusal

@@ -12,13 +12,13 @@ from clawloop.config.budget import BudgetConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted, EpisodeError, RunFailed
 from clawloop.llm import retry
-from clawloop.llm.api import find_key
-from clawloop.llm.completions import fault_in, reply_in
-from clawloop.llm.connection import error_message
+from clawloop.llm.api import reply_in
+from clawloop.llm.connection import error_message, find_key
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.protocol import ContextTooLong, RateLimited
 from clawloop.llm.refusals import Refusal
+from clawloop.wire.completions import fault_in
 from tests.model_server import DROP_CONNECTION, completion, refusal
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -10,9 +10,9 @@ from clawloop import LLMClientConfig
 from clawloop.agent.agent import Agent
 from clawloop.agent.policy import Policy
 from clawloop.config.budget import BudgetConfig
+from clawloop.llm.connection import Connection
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
-from clawloop.proxy.connection import Connection
 from clawloop.proxy.episode import open_endpoint
 from tests.model_server import refusal
 from tests.proxy import stand_ins

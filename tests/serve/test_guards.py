@@ -9,7 +9,7 @@ import pytest
 from clawloop import LLMClientConfig
 from clawloop.config.secrets import reveal
 from clawloop.core.errors import ConfigError, RunFailed
-from clawloop.proxy.connection import Connection
+from clawloop.llm.connection import Connection
 from clawloop.proxy.episode import open_endpoint
 from clawloop.serve.config import load_live_config
 from tests.commands import write_config

@@ -17,8 +17,8 @@ from clawloop.core.task import Outcome, Task
 from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
 from clawloop.envs.command.tasks import as_graded
 from clawloop.envs.command.workspace import Bubblewrap, Workspace, open_workspace
+from clawloop.llm.connection import Connection
 from clawloop.llm.factory import Clients
-from clawloop.proxy.connection import Connection
 from clawloop.proxy.episode import MODEL, Endpoint, open_endpoint
 from clawloop.traces.redaction import redact, secrets_among
 
@@ -93,7 +93,7 @@ def find_program(name: str, key: str) -> str:
 def _connection_for(agent: Agent) -> Connection | None:
     if (config := agent.client_config).provider == "local" or config.dry_run_role:
         return None
-    from clawloop.llm.api import find_key
+    from clawloop.llm.connection import find_key
 
     return Connection(config, find_key(agent.role, config), agent.role)
 

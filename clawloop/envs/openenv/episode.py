@@ -31,7 +31,8 @@ from clawloop.envs.remote.http import (
 )
 from clawloop.envs.remote.loop import InvalidAction, StepLoop, function_tool, show
 from clawloop.envs.remote.pool import Checks, Pool, RemoteAdapter, Server, ServerFull, ask_before_run
-from clawloop.llm.protocol import ToolCall, TransientError
+from clawloop.llm.protocol import TransientError
+from clawloop.wire.completions import ToolCall
 
 CLOSE_SECONDS = 2.0
 

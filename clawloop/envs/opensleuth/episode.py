@@ -14,7 +14,7 @@ from clawloop.envs.protocol import Built
 from clawloop.envs.remote.http import BadReply, Response, field_of, number_in
 from clawloop.envs.remote.loop import InvalidAction, StepLoop, function_tool, show
 from clawloop.envs.remote.pool import Checks, Pool, RemoteAdapter, Server, ask_before_run
-from clawloop.llm.protocol import ToolCall
+from clawloop.wire.completions import ToolCall
 
 _REFUSALS = (400, 422)
 

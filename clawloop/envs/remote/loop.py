@@ -6,7 +6,7 @@ from typing import Any
 
 from clawloop.agent.agent import Agent
 from clawloop.core.messages import Message, Tool, shorten, storable
-from clawloop.llm.protocol import ToolCall
+from clawloop.wire.completions import ToolCall
 
 MAX_INVALID_REPLIES = 3
 """The episode ends after this many consecutive replies with no valid action."""

@@ -28,6 +28,9 @@ from clawloop.traces.judging import REPLAY, excerpt, reception, with_rubric
 from clawloop.traces.logs import Logs, RatedTurn, read_logs
 from clawloop.traces.scales import opinion_of
 
+BLIND = """Grade only the assistant's last reply, by how well it would serve this user. If it calls tools, \
+grade the choice of call. Score above 0.5 if the user would rate it up, and below 0.5 if down."""
+
 
 class TracesConfig(Section):
     """Where the logs are, which rating to learn from, and what the judge is told."""
@@ -88,10 +91,6 @@ def _task(turn: RatedTurn) -> Task:
     # A call stays a message: as text, it would be shown as a worked example and imitated as text.
     answer = text_of(right) if right and not right.get("tool_calls") else right
     return Task("", exchange.messages, answer, metadata, group=turn.conversation, category=opinion)
-
-
-BLIND = """Grade only the assistant's last reply, by how well it would serve this user. If it calls tools, \
-grade the choice of call. Score above 0.5 if the user would rate it up, and below 0.5 if down."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from clawloop.envs.waa.actions import HELP, Size, read_action, statements
 from clawloop.envs.waa.config import WAAConfig
 from clawloop.envs.waa.desktop import Desktop, Screenshot
 from clawloop.envs.waa.tasks import CloudFile, Command, Evaluator, Getter, RuleGetter, TaskFile, load_tasks
-from clawloop.llm.protocol import ToolCall
+from clawloop.wire.completions import ToolCall
 
 Value = str | bytes | None
 

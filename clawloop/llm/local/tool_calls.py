@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from clawloop.core.messages import Message, Tool, json_or, json_values
-from clawloop.llm.protocol import ToolCall
+from clawloop.wire.completions import ToolCall
 
 _INSTRUCTIONS = """You can call these tools:
 {tools}

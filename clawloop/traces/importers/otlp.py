@@ -20,6 +20,8 @@ from clawloop.traces.importers.messages import exchange_of
 from clawloop.traces.importers.scores import named_rating
 
 _SESSIONS = ("gen_ai.conversation.id", "session.id")
+_CHATS = ("chat", "text_completion", "generate_content")
+_AGENTS = ("invoke_agent", "invoke_workflow")
 
 
 class Signal(NamedTuple):
@@ -112,10 +114,6 @@ def _value(wrapped: Any) -> Any:
             return _attributes(value.get("values", []))
         return int(value) if kind.startswith("int") else value
     return None
-
-
-_CHATS = ("chat", "text_completion", "generate_content")
-_AGENTS = ("invoke_agent", "invoke_workflow")
 
 
 def is_genai(signal: Signal) -> bool:

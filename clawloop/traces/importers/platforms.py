@@ -26,6 +26,7 @@ _TYPES = (
     *("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN"),
     *("RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL"),
 )
+_TURN = "servedturn"
 
 
 def is_observation(fields: Fields) -> bool:
@@ -82,9 +83,6 @@ def read_run(fields: Fields) -> Iterator[Entry]:
         response = None if fields.get("error") else parsed(fields.get("outputs"))
         tools = fields_of(extra.get("invocationparams")).get("tools")
         yield Call(span, exchange_of(parsed(fields.get("inputs")), response, tools))
-
-
-_TURN = "servedturn"
 
 
 def records_of(database: Path) -> Iterator[tuple[str, Any]]:

@@ -35,6 +35,8 @@ _CORRECTIONS = ("correction", "correctedreply", "correctedresponse", "correctedo
 _SPANS = ("observationid", "runid", "spanid", "context.spanid")
 _NAMES = ("annotationname", "key", "name")
 _MODELS = ("eval", "llm", "model", "auto_eval")
+_REQUESTS = ("messages", "conversations", "request", "prompt", "input", "question")
+_REPLIES = ("response", "reply", "completion", "output", "answer")
 
 
 def ratings_on(fields: Fields, reward_key: str | None) -> Iterator[Rating]:
@@ -106,10 +108,6 @@ def _correction(value: Any) -> Message | None:
     with suppress(Unusable):
         return None if value is None else reply_of(value)
     return None
-
-
-_REQUESTS = ("messages", "conversations", "request", "prompt", "input", "question")
-_REPLIES = ("response", "reply", "completion", "output", "answer")
 
 
 def is_row(fields: Fields) -> bool:

@@ -1,11 +1,12 @@
 """Anthropic's Messages API, as clients speak it."""
 
 from clawloop.core.messages import Json, Message
-from clawloop.llm.protocol import ToolCall
-from clawloop.wire.blocks import BlockFormat, Kind, calls_in, texts_in
+from clawloop.wire.blocks import BlockFormat, Kind, texts_in
+from clawloop.wire.completions import ToolCall, calls_in
 from clawloop.wire.events import typed_event
 from clawloop.wire.format import NATIVE, ApiError, encode
 from clawloop.wire.messages.request import MessagesRequest
+from clawloop.wire.messages.upstream import MessagesReader, to_completion, to_request, with_cache_markers
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 _ERROR_TYPES = {
@@ -26,6 +27,10 @@ class Messages(BlockFormat):
     api = "messages"
     key_header = "x-api-key"
     id_prefix = "msg_"
+    stream_reader = MessagesReader
+    render_request = staticmethod(to_request)
+    with_cache_markers = staticmethod(with_cache_markers)
+    parse_reply = staticmethod(to_completion)
 
     _index = -1
 

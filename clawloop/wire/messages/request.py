@@ -3,8 +3,8 @@
 from typing import Any
 
 from clawloop.core.messages import Json, Message
-from clawloop.llm import anthropic_format
 from clawloop.wire.format import malformed
+from clawloop.wire.messages.upstream import MARKER, to_completion, to_request
 from clawloop.wire.translation import (
     Changes,
     checked,
@@ -16,9 +16,8 @@ from clawloop.wire.translation import (
     with_text_only_results,
 )
 
-_MARKER = "cache_control"
 _SAME = ("model", "max_tokens", "temperature", "top_p", "top_k", "stream")
-_ANTHROPICS_OWN = ("thinking", "output_config", _MARKER)
+_ANTHROPICS_OWN = ("thinking", "output_config", MARKER)
 _TRANSLATED = ("messages", "system", "tools", "tool_choice", "stop_sequences", "output_format")
 _HINTS = ("metadata", "service_tier", "speed", "context_management", "diagnostics")
 _KNOWN = frozenset((*_SAME, *_ANTHROPICS_OWN, *_TRANSLATED, *_HINTS))
@@ -56,7 +55,7 @@ class MessagesRequest:
         if added := [block for prompt in changes.added_prompts for block in _blocks(prompt["content"])]:
             body["system"] = [*added, *_blocks(body.get("system"))]
         if changes.examples:
-            messages[:0] = anthropic_format.to_request({"messages": changes.examples})["messages"]
+            messages[:0] = to_request({"messages": changes.examples})["messages"]
         return body | {"messages": [m for m in messages if m["role"] != "system" or m["content"]]}
 
     def _messages(self) -> list[Message]:
@@ -80,7 +79,7 @@ class MessagesRequest:
         return messages if self._for_anthropic else with_text_only_results(messages)
 
     def _reply(self, blocks: list[Json]) -> Message:
-        message: Message = anthropic_format.to_completion({"content": blocks})["choices"][0]["message"]
+        message: Message = to_completion({"content": blocks})["choices"][0]["message"]
         known = ("text", "tool_use", "thinking", "redacted_thinking")
         self.untranslatable += [f"a block of type {b['type']}" for b in blocks if b["type"] not in known]
         if self._for_anthropic:
@@ -93,7 +92,7 @@ class MessagesRequest:
         content = self._content(block.get("content") or "")
         result = {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
         if self._for_anthropic:
-            return result | {name: block[name] for name in ("is_error", _MARKER) if block.get(name)}
+            return result | {name: block[name] for name in ("is_error", MARKER) if block.get(name)}
         is_failure = block.get("is_error") and isinstance(content, str)
         return result | ({"content": f"The tool failed: {content}"} if is_failure else {})
 
@@ -120,7 +119,7 @@ class MessagesRequest:
         return text_part(f"[{block['type']}]")
 
     def _marker(self, owner: Json) -> Json:
-        return {_MARKER: owner[_MARKER]} if self._for_anthropic and owner.get(_MARKER) else {}
+        return {MARKER: owner[MARKER]} if self._for_anthropic and owner.get(MARKER) else {}
 
     def _tools(self) -> Json:
         tools = []

@@ -5,11 +5,12 @@ from itertools import count
 from typing import NamedTuple
 
 from clawloop.core.messages import Json, Message
-from clawloop.llm.protocol import Reply, ToolCall
-from clawloop.wire.blocks import BlockFormat, Kind, calls_in, texts_in
+from clawloop.wire.blocks import BlockFormat, Kind, texts_in
+from clawloop.wire.completions import ToolCall, calls_in, for_history
 from clawloop.wire.events import typed_event
 from clawloop.wire.format import NATIVE, ApiError, new_id
 from clawloop.wire.responses.request import ResponsesRequest, encoded_thinking
+from clawloop.wire.responses.upstream import ResponsesReader, to_completion, to_request
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -46,6 +47,9 @@ class Responses(BlockFormat):
     path = "/v1/responses"
     api = "responses"
     id_prefix = "resp_"
+    stream_reader = ResponsesReader
+    render_request = staticmethod(to_request)
+    parse_reply = staticmethod(to_completion)
 
     def parse_request(self, body: Json) -> Json:
         self._request = ResponsesRequest(body, self.target, self.histories)
@@ -64,7 +68,7 @@ class Responses(BlockFormat):
 
     def remember(self, id: str, reply: Message) -> None:
         if self._settings["store"]:
-            self.histories.keep(id, [*self._request.conversation, Reply.from_message(reply).message])
+            self.histories.keep(id, [*self._request.conversation, for_history(reply)])
 
     def render_reply(self, completion: Json) -> Json:
         message = (choice := completion["choices"][0])["message"]

@@ -8,6 +8,7 @@ from typing import Any
 from clawloop.config.llm import Api
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message, text_of
 from clawloop.wire.format import ApiError, Histories, encode, malformed
+from clawloop.wire.responses.upstream import tool_call_of
 from clawloop.wire.translation import (
     Changes,
     checked,
@@ -191,8 +192,7 @@ def _message_of(items: list[Json]) -> Message:
     lists: dict[str, list[Json]] = {"tool_calls": [], "thinking_blocks": []}
     for item in items:
         if (kind := item.get("type") or "message") == "function_call":
-            function = {"name": item["name"], "arguments": item["arguments"]}
-            lists["tool_calls"].append({"id": item["call_id"], "type": "function", "function": function})
+            lists["tool_calls"].append(tool_call_of(item))
         elif kind == "reasoning":
             thoughts += [part["text"] for part in item.get("content") or item.get("summary") or ()]
             if (hidden := item.get("encrypted_content") or "").startswith(_THINKING_PREFIX):

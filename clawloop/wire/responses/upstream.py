@@ -6,9 +6,16 @@ The server stores nothing, so a reply's reasoning travels in the chat message as
 from collections.abc import Iterator
 
 from clawloop.core.messages import Json, Message, Tool, text_of
-from clawloop.llm.translation import Untranslatable, translating
+from clawloop.wire.format import StreamReader
+from clawloop.wire.translation import Untranslatable, translating
 
 _SAME_FIELDS = ("model", "temperature", "top_p", "parallel_tool_calls", "service_tier", "user", "stream")
+_TEXT_EVENTS = {
+    "response.output_text.delta": "content",
+    "response.refusal.delta": "refusal",
+    "response.reasoning_summary_text.delta": "reasoning_content",
+    "response.reasoning_text.delta": "reasoning_content",
+}
 
 
 def to_request(chat: Json) -> Json:
@@ -30,7 +37,7 @@ def to_completion(reply: Json) -> Json:
         message["refusal"] = refusal
     if reasoning := [item for item in items if item["type"] == "reasoning"]:
         message["reasoning_items"] = reasoning
-    if calls := [_tool_call(item) for item in items if item["type"] == "function_call"]:
+    if calls := [tool_call_of(item) for item in items if item["type"] == "function_call"]:
         message["tool_calls"] = calls
     reason = (reply.get("incomplete_details") or {}).get("reason") or reply.get("status")
     known = {"completed": "tool_calls" if calls else "stop", "max_output_tokens": "length"}
@@ -73,7 +80,7 @@ def _tool(tool: Tool) -> Json:
     return {"type": "function", **defaults, **tool["function"]}
 
 
-def _tool_call(item: Json) -> Json:
+def tool_call_of(item: Json) -> Json:
     function = {"name": item["name"], "arguments": item["arguments"]}
     return {"id": item["call_id"], "type": "function", "function": function}
 
@@ -111,3 +118,31 @@ def _part(part: Json | str) -> Json:
         case {"type": "file", "file": dict(file)}:
             return {"type": "input_file", **file}
     raise Untranslatable(f"a content part of type {part['type']}")
+
+
+class ResponsesReader(StreamReader):
+    """Texts are passed on as they come. All else is taken from the last event, which has the whole reply."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._streamed = {"role"}
+
+    def chunks(self, event: Json) -> list[Json]:
+        kind = event.get("type", "")
+        if field := _TEXT_EVENTS.get(kind):
+            self._streamed.add(field)
+            return self._delta({field: event["delta"]})
+        if kind == "response.created":
+            return self._begin(event["response"])
+        if kind in ("response.completed", "response.incomplete", "response.failed"):
+            return self._whole(to_completion(event["response"]))
+        if kind == "error" or event.get("error"):
+            return [{"error": event.get("error") or {k: event.get(k) for k in ("message", "code", "param")}}]
+        return []
+
+    def _whole(self, completion: Json) -> list[Json]:
+        if "error" in completion:
+            return [completion]
+        start, choice = [] if self._frame else self._begin(completion), completion["choices"][0]
+        rest = {k: v for k, v in choice["message"].items() if v and k not in self._streamed}
+        return start + self._end(rest, choice["finish_reason"], completion.get("usage"))

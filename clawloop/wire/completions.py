@@ -1,12 +1,11 @@
 """Reading a chat completion: whether it is the model's own reply, why it ended, and what it cost."""
 
-import math
+import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
-from clawloop.core.messages import Json, text_of
-from clawloop.llm.protocol import Reply
+from clawloop.core.messages import Json, Message, json_or, split_thinking, storable, text_of
 
 Fault = tuple[int, Json]
 """The status and body that the server should have answered with."""
@@ -21,6 +20,7 @@ _WORDS = {
     "prohibited_content spii sensitive guardrail_intervened",
 }
 _FINISH_REASONS = {word: reason for reason, words in _WORDS.items() for word in words.split()}
+_NOT_KEPT = frozenset({"role", "content", "tool_calls", "refusal", "annotations", "audio", "index"})
 
 
 def finish_of(word: object) -> str | None:
@@ -62,54 +62,8 @@ def is_empty(message: Json) -> bool:
     return not (has_more or text_of(message, markers=False).strip())
 
 
-def reply_in(completion: Json) -> Reply:
-    choice = completion["choices"][0]
-    reply = Reply.from_message(choice["message"], finish_of(choice.get("finish_reason")))
-    return with_usage(replace(reply, logprobs=choice.get("logprobs")), completion.get("usage"))
-
-
-def with_usage(reply: Reply, usage: object) -> Reply:
-    """The reply with the tokens and dollars that its server reported."""
-    sent, received, total = (_count(usage, f"{kind}_tokens") for kind in ("prompt", "completion", "total"))
-    if sent is not None and total is not None and total - sent > (received or 0):
-        received = total - sent  # Gemini bills thinking, but leaves it out of completion_tokens
-    if not (sent or received):  # zeros are how some servers say that they do not count
-        sent = received = None
-    details = _field(usage, "prompt_tokens_details")
-    cached = _count(details, "cached_tokens") or _count(usage, "prompt_cache_hit_tokens")
-    written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
-    return replace(
-        reply,
-        input_tokens=sent,
-        output_tokens=received,
-        cached_tokens=cached
-        or _count(usage, "cached_tokens")
-        or _count(usage, "cache_read_input_tokens")
-        or 0,
-        cache_write_tokens=written or 0,
-        hour_cache_write_tokens=_count(details, "hour_cache_write_tokens") or 0,
-        usd=_cost(usage),
-    )
-
-
-def _cost(usage: object) -> float | None:
-    cost = _number(usage, "cost")
-    if cost is not None and _field(usage, "is_byok"):  # OpenRouter's own figure is then only its fee
-        return cost + (_number(_field(usage, "cost_details"), "upstream_inference_cost") or 0.0)
-    return _number(_field(usage, "cost"), "total_cost") if cost is None else cost
-
-
-def _field(value: object, name: str) -> Any:
+def field_of(value: object, name: str) -> Any:
     return value.get(name) if isinstance(value, dict) else None
-
-
-def _number(value: object, name: str) -> float | None:
-    number = _field(value, name)
-    return number if type(number) in (int, float) and 0 <= number < math.inf else None
-
-
-def _count(value: object, name: str) -> int | None:
-    return None if (number := _number(value, name)) is None else int(number)
 
 
 def _native_failure(choice: Json) -> str | None:
@@ -119,9 +73,55 @@ def _native_failure(choice: Json) -> str | None:
 
 
 def _status_of(error: object) -> int:
-    code = str(_field(error, "code"))
+    code = str(field_of(error, "code"))
     return int(code) if re.fullmatch("[45][0-9][0-9]", code) else 502
 
 
 def _failure(message: str) -> Fault:
     return 502, {"error": {"message": message, "type": "server_error", "code": "upstream_error"}}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    raw_arguments: str
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """None if the model wrote something other than a JSON object: its failure, not an error."""
+        parsed = json_or(self.raw_arguments.strip() or "{}", None, strict=False)
+        return parsed if isinstance(parsed, dict) else None
+
+
+def for_history(message: Message) -> Message:
+    """Return a server's assistant message in the form to send back with the next request."""
+    _, content = split_thinking(text_of(message, markers=False) or message.get("refusal") or "")
+    # Servers refuse a history that lacks their reasoning or its signature, and each has its own field.
+    kept: Message = {"role": "assistant", "content": storable(content)}
+    kept |= {key: value for key, value in message.items() if value is not None and key not in _NOT_KEPT}
+    return kept | ({"tool_calls": calls} if (calls := _normalised_calls(message)) else {})
+
+
+def calls_in(message: Message) -> list[ToolCall]:
+    return [
+        ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+        for call in _normalised_calls(message)
+    ]
+
+
+def _normalised_calls(message: Message) -> list[Json]:
+    return [_normalise_call(call, n) for n, call in enumerate(message.get("tool_calls") or [])]
+
+
+def _normalise_call(call: dict[str, Any], position: int) -> dict[str, Any]:
+    function = call.get("function") or {}
+    arguments = function.get("arguments") or "{}"
+    return {key: value for key, value in call.items() if key != "index"} | {
+        "id": str(call.get("id") or f"call_{position}"),
+        "type": "function",
+        "function": {
+            "name": str(function.get("name") or ""),
+            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments),
+        },
+    }

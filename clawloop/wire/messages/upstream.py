@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message, Tool, json_or
-from clawloop.llm.translation import Untranslatable, translating
+from clawloop.wire.format import StreamReader, encode, openai_error
+from clawloop.wire.messages import DEFAULT_MAX_TOKENS
+from clawloop.wire.translation import Untranslatable, translating
 
 VERSION = "2023-06-01"
 """The value of the `anthropic-version` header."""
-DEFAULT_MAX_TOKENS = 16_384
-"""The API requires a limit."""
 FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -23,9 +23,9 @@ FINISH_REASONS = {
     "refusal": "content_filter",
 }
 
-_MARKER = "cache_control"
+MARKER = "cache_control"
 _THINKING = ("thinking", "redacted_thinking")
-_SAME_FIELDS = ("model", "top_p", "top_k", "thinking", "output_config", "stream", _MARKER)
+_SAME_FIELDS = ("model", "top_p", "top_k", "thinking", "output_config", "stream", MARKER)
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,(.*)", re.DOTALL)
 _EMPTY = "(empty)"
 
@@ -44,11 +44,11 @@ def with_cache_markers(chat: Json, shared: int = 0) -> Json:
     """
     messages, tools = list(chat["messages"]), list(chat.get("tools") or ())
     parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
-    if any(isinstance(item, dict) and _MARKER in item for item in (chat, *tools, *messages, *parts)):
+    if any(isinstance(item, dict) and MARKER in item for item in (chat, *tools, *messages, *parts)):
         return chat
     system = next((n for n, m in enumerate(messages) if m.get("role") not in SYSTEM_ROLES), len(messages))
     goes_on = tools or any(message.get("role") == "assistant" for message in messages[shared:])
-    marker = {_MARKER: {"type": "ephemeral"}}
+    marker = {MARKER: {"type": "ephemeral"}}
     for end in {system, shared, len(messages) if goes_on else 0} - {0}:
         messages[end - 1] = messages[end - 1] | marker
     return chat | {"messages": messages} | ({"tools": [*tools[:-1], tools[-1] | marker]} if tools else {})
@@ -57,13 +57,13 @@ def with_cache_markers(chat: Json, shared: int = 0) -> Json:
 def to_completion(reply: Json) -> Json:
     """The chat completion for a Messages reply. An unknown stop reason is kept as it is."""
     if reply.get("type") == "error":
-        return to_error(reply)
+        return openai_error(reply)
     blocks, reason = reply["content"], reply.get("stop_reason")
     texts = [block["text"] for block in blocks if block["type"] == "text"]
     message: Message = {"role": "assistant", "content": "".join(texts) if texts else None}
     if thinking := [block for block in blocks if block["type"] in _THINKING]:
         message["thinking_blocks"] = thinking
-    if calls := [to_tool_call(block) for block in blocks if block["type"] == "tool_use"]:
+    if calls := [_tool_call(block) for block in blocks if block["type"] == "tool_use"]:
         message["tool_calls"] = calls
     choice = {"index": 0, "message": message, "finish_reason": reason and FINISH_REASONS.get(reason, reason)}
     completion = {"id": reply.get("id"), "object": "chat.completion", "model": reply.get("model")}
@@ -71,7 +71,7 @@ def to_completion(reply: Json) -> Json:
     return completion | {"choices": [choice]} | usage
 
 
-def to_tool_call(block: Json) -> Json:
+def _tool_call(block: Json) -> Json:
     function = {"name": block["name"], "arguments": json.dumps(block["input"], ensure_ascii=False)}
     return {"id": block["id"], "type": "function", "function": function}
 
@@ -89,14 +89,6 @@ def to_usage(usage: Json) -> Json:
         "total_tokens": sent + received,
         "prompt_tokens_details": details,
     } | ({"cost": usage["cost"]} if "cost" in usage else {})
-
-
-def to_error(body: Json) -> Json:
-    """The chat completions error body for a Messages one."""
-    error = body["error"] if isinstance(body.get("error"), dict) else {"message": body.get("error")}
-    message = str(error.get("message") or "no reason given")
-    code = "context_length_exceeded" if message.startswith("prompt is too long") else None
-    return {"error": {"message": message, "type": error.get("type"), "param": None, "code": code}}
 
 
 def _request(chat: Json) -> Json:
@@ -174,8 +166,8 @@ def _blocks_by_message(messages: list[Message]) -> Iterator[tuple[str, list[Json
         if (role := message["role"]) == "tool":
             id = message["tool_call_id"]
             result: Json = {"type": "tool_result", "tool_use_id": ids.get(id, id)}
-            markers = [block.pop(_MARKER) for block in blocks if _MARKER in block]
-            result |= {_MARKER: markers[-1]} if markers else {}
+            markers = [block.pop(MARKER) for block in blocks if MARKER in block]
+            result |= {MARKER: markers[-1]} if markers else {}
             result |= {"is_error": True} if message.get("is_error") else {}
             blocks = [result | ({"content": blocks} if blocks else {})]
         elif role == "assistant":
@@ -229,6 +221,78 @@ def _text(text: str) -> list[Json]:
 
 def _marked(blocks: list[Json], owner: Json) -> list[Json]:
     """The blocks, with the cache marker of their message, part or tool on the last."""
-    if blocks and owner.get(_MARKER):
-        return [*blocks[:-1], blocks[-1] | {_MARKER: owner[_MARKER]}]
+    if blocks and owner.get(MARKER):
+        return [*blocks[:-1], blocks[-1] | {MARKER: owner[MARKER]}]
     return blocks
+
+
+class MessagesReader(StreamReader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._block: Json = {}
+        self._thinking: list[Json] = []
+        self._calls = 0
+        self._has_arguments = False
+        self._stop_reason: str | None = None
+        self._usage: Json = {}
+
+    def chunks(self, event: Json) -> list[Json]:
+        match event:
+            case {"type": "content_block_delta", "delta": delta}:
+                return self._add(delta)
+            case {"type": "message_start", "message": message}:
+                self._usage = message.get("usage") or {}
+                return self._begin(message)
+            case {"type": "content_block_start", "content_block": block}:
+                return self._start(block)
+            case {"type": "content_block_stop"} if self._is_call and not self._has_arguments:
+                return self._arguments(encode(self._block.get("input") or {}).decode())
+            case {"type": "message_delta", "delta": delta}:
+                self._stop_reason = delta.get("stop_reason")
+                self._usage |= {name: count for name, count in (event.get("usage") or {}).items() if count}
+            case {"type": "message_stop"}:
+                reason = FINISH_REASONS.get(self._stop_reason or "", self._stop_reason)
+                return self._end(self._signed(), reason, self._usage and to_usage(self._usage))
+            case {"error": _}:
+                return [event]
+        return []
+
+    @property
+    def _is_call(self) -> bool:
+        return self._block.get("type") == "tool_use"
+
+    def _start(self, block: Json) -> list[Json]:
+        self._block, self._has_arguments = block, False
+        if block["type"] in ("thinking", "redacted_thinking"):
+            self._thinking.append(block)
+            return []
+        chunks = self._delta(signed) if (signed := self._signed()) else []
+        if self._is_call:
+            self._calls += 1
+            call = {"index": self._calls - 1, "id": block["id"], "type": "function"}
+            chunks += self._delta(
+                {"tool_calls": [call | {"function": {"name": block["name"], "arguments": ""}}]}
+            )
+        return chunks + (self._delta({"content": block["text"]}) if block.get("text") else [])
+
+    def _add(self, delta: Json) -> list[Json]:
+        match delta:
+            case {"text": text}:
+                return self._delta({"content": text})
+            case {"partial_json": piece} if piece and self._is_call:
+                return self._arguments(piece)
+            case {"thinking": text}:
+                self._block["thinking"] = self._block.get("thinking", "") + text
+                return self._delta({"reasoning_content": text})
+            case {"signature": signature}:
+                self._block["signature"] = signature
+        return []
+
+    def _arguments(self, piece: str) -> list[Json]:
+        self._has_arguments = True
+        return self._delta({"tool_calls": [{"index": self._calls - 1, "function": {"arguments": piece}}]})
+
+    def _signed(self) -> Json:
+        """The thinking so far, in one delta: the openai SDK cannot join lists that have no indexes."""
+        blocks, self._thinking = self._thinking, []
+        return {"thinking_blocks": blocks} if blocks else {}
