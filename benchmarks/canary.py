@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clawloop.config.serve import ServeConfig
-from clawloop.core.sequential import Tally, running_interval
+from clawloop.measure.live_gains import Tally, running_interval
 
 RUNS = 1000
 HORIZON = 5000

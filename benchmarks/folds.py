@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 import clawloop
 from clawloop.core.digest import digest, seed_from
-from clawloop.learn.held_out import FOLDS_WIDENING
+from clawloop.measure.held_out import FOLDS_WIDENING
 from tests.world import scripted, world_config
 
 WEIGHTS = [1 / rank for rank in range(1, 31)]

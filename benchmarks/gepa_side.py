@@ -17,10 +17,10 @@ from clawloop.core.episode import Episode
 from clawloop.core.messages import text_of
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import set_up
-from clawloop.learn.measure import EpisodeSummary, Measurement
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
+from clawloop.measure.scores import EpisodeSummary, Measurement
 from clawloop.rollout.engine import Engine, Job
 from clawloop.rollout.local import open_local_engine
 

@@ -14,7 +14,7 @@ from statistics import quantiles
 
 import clawloop
 from clawloop.agent.policy import Policy
-from clawloop.agent.pool import nearest_examples
+from clawloop.learn.examples.learner import nearest_examples
 
 K, TRAIN, TEST, POOL = 4, 1500, 200, 10_000
 

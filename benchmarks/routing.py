@@ -20,7 +20,7 @@ from sklearn.linear_model import Ridge
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, is_above
 from clawloop.learn.routing.fitting import fit_scorer
-from clawloop.learn.routing.tradeoff import Case, choose_threshold, curve
+from clawloop.learn.routing.measuring import Case, choose_threshold, curve
 from clawloop.runs.stored import to_json
 
 DESIGN_SEED, DESIGN_ROWS = 1000, 3600

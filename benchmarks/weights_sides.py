@@ -22,7 +22,7 @@ from clawloop.data.values import inline_image
 from clawloop.envs.waa.episode import INSTRUCTIONS
 from clawloop.grading.answers import NoAnswer
 from clawloop.grading.text import NumberGrader
-from clawloop.learn.weights import advantages
+from clawloop.learn.weights import learner as learner as advantages
 from clawloop.llm.local.engine import limit_spinning
 from examples.desktop import desktop
 from tests.commands import REPO, read_lines

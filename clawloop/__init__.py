@@ -10,7 +10,7 @@ from clawloop.envs.registry import ENV_BUILDERS, register_env
 from clawloop.launch.compare import compare
 from clawloop.launch.evaluate import evaluate
 from clawloop.launch.validation import load_config, validate_config
-from clawloop.runs.comparison import Comparison
+from clawloop.measure.comparison import Comparison
 from clawloop.runs.directory import load
 from clawloop.runs.result import Evaluation, Result
 from clawloop.train import atrain, train

@@ -9,7 +9,7 @@ import pytest
 
 from clawloop import TrainConfig, compare, evaluate, train
 from clawloop.core.errors import EpisodeError
-from clawloop.core.stats import paired_interval
+from clawloop.measure.intervals import paired_interval
 from clawloop.runs.directory import RunDir
 from tests.commands import clawloop, write_config
 from tests.report.runs import Page

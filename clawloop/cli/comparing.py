@@ -14,8 +14,8 @@ from clawloop.core.concurrency import run_blocking
 from clawloop.core.files import expand_home
 from clawloop.core.messages import counted, one_line
 from clawloop.launch.compare import compare_into, load_side
+from clawloop.measure.comparison import Comparison, Flip, Side
 from clawloop.report.pair import HEADLINES, describe_check
-from clawloop.runs.comparison import Comparison, Flip, Side
 
 commands = typer.Typer()
 

@@ -25,11 +25,10 @@ from clawloop.launch.evaluate import (
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
 from clawloop.launch.resume import stored_setup
-from clawloop.learn.difference import check_drop, error_note, flips, side_of, verdict_on
 from clawloop.llm.ledger import Ledger
+from clawloop.measure.comparison import Comparison, check_drop, error_note, flips, side_of, verdict_on
 from clawloop.report import check_page_path
 from clawloop.report.pair import SideData, grading_notes, write_pair
-from clawloop.runs.comparison import Comparison
 from clawloop.runs.evaluation import SavedEvaluation, is_evaluation
 from clawloop.runs.result import Agreement, Evaluation
 

@@ -13,16 +13,16 @@ from clawloop.core.files import expand_home
 from clawloop.core.messages import counted
 from clawloop.core.task import SPLITS, Task
 from clawloop.grading.config import GRADERS_VERSION
-from clawloop.launch.dry_run import uses_mocks
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
 from clawloop.launch.program import watching_program
+from clawloop.launch.settling import uses_mocks
 from clawloop.launch.validation import Setup
-from clawloop.learn.difference import reward_range, with_errors_as
-from clawloop.learn.measure import Measurement, measure
 from clawloop.llm.default_budget import default_budget_notice
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_process_group
+from clawloop.measure.comparison import reward_range, with_errors_as
+from clawloop.measure.scores import Measurement, measure
 from clawloop.rollout.engine import Engine
 from clawloop.runs.episodes import episode_key
 from clawloop.runs.evaluation import EvaluationManifest, check_output, open_evaluation, saving

@@ -14,10 +14,10 @@ from clawloop.llm.default_budget import default_budget
 from clawloop.llm.factory import Clients, open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.prices import assumed_price_notice, usd_for
+from clawloop.measure.comparison import Comparison
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.local import open_local_engine
 from clawloop.rollout.runner import Runner
-from clawloop.runs.comparison import Comparison
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Record, read_records
 from clawloop.runs.result import Evaluation, Result

@@ -21,9 +21,8 @@ from clawloop.core.imports import loaded_function, source_of
 from clawloop.core.messages import counted
 from clawloop.core.task import SPLITS, Split, Task
 from clawloop.grading.config import GRADERS_VERSION
-from clawloop.launch.dtypes import settle_dtypes
-from clawloop.launch.grader import settle_grader
 from clawloop.launch.resume import as_built, changed_keys, stored_setup
+from clawloop.launch.settling import settle_dtypes, settle_grader
 from clawloop.launch.splitting import learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, load_config, set_up
 from clawloop.runs.directory import RunDir

@@ -14,7 +14,7 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError, describe
 from clawloop.envs.remote.pool import REMEDY, RemoteAdapter
-from clawloop.launch.dry_run import as_dry_run
+from clawloop.launch.settling import as_dry_run
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, set_up
 from clawloop.llm.factory import open_clients

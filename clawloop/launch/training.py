@@ -1,6 +1,6 @@
 """A training run, from its config to its stored result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from clawloop.agent.examples import answered_chat
 from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
-from clawloop.agent.pool import nearest_examples
+from clawloop.agent.protection import refuse_unmatched
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError, RunFailed, require_extra
 from clawloop.core.events import Listener, Notice, Planned
@@ -19,30 +19,28 @@ from clawloop.core.messages import count_message_tokens, count_tokens, counted
 from clawloop.core.task import Split, Task
 from clawloop.data.splits import Splits, clusters_of, target_sizes
 from clawloop.envs.stub import build_stub
-from clawloop.launch.dry_run import NOTICE, as_dry_run, uses_mocks
-from clawloop.launch.dtypes import settle_dtypes
-from clawloop.launch.grader import settle_grader
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.program import watching_program
-from clawloop.launch.protecting import check_protect
 from clawloop.launch.regrade import regrade
 from clawloop.launch.resume import latest_run_of, refuse_changes, resumed_splits
+from clawloop.launch.settling import NOTICE, as_dry_run, settle_dtypes, settle_grader, uses_mocks
 from clawloop.launch.splitting import folds_of, learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, fold_conflicts, set_up
 from clawloop.learn.advice import advice_for
-from clawloop.learn.agreement import check_judge, withhold_unfounded_gain
 from clawloop.learn.budget import Budget
-from clawloop.learn.dollars import dollar_estimate
+from clawloop.learn.examples.learner import nearest_examples
 from clawloop.learn.experience import Experience, logged_failures
 from clawloop.learn.folds import cross_validate
 from clawloop.learn.learner import Learner
 from clawloop.learn.loop import learn
-from clawloop.learn.plan import Plan
+from clawloop.learn.plan import Plan, dollar_estimate
 from clawloop.learn.registry import LEARNERS, learners_of
+from clawloop.learn.rules.texts import own_texts_in
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.labels import label
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_process_group
+from clawloop.measure.agreement import check_judge, withhold_unfounded_gain
 from clawloop.report import try_to_report
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.runner import Runner
@@ -52,6 +50,17 @@ from clawloop.runs.result import Result
 from clawloop.runs.starting import starting_policy
 from clawloop.runs.tracking import tracking
 from clawloop.runs.writer import RunWriter, new_run_path
+
+_SEND_ONLY_THEIR_TASKS = ("dataset", "math", "traces")
+"""Any other environment may add prompts and tools, so its first episodes are checked instead."""
+
+
+def check_protect(config: TrainConfig, tasks: Iterable[Task]) -> None:
+    """Raise `ConfigError` for a protected passage that no request of the run can hold."""
+    if config.env_type in _SEND_ONLY_THEIR_TASKS:
+        sent = (own_texts_in(t.input, t.metadata.get("tools") if t.is_logged else None) for t in tasks)
+        refuse_unmatched(config.playbook.protect, chain([config.system_prompt], chain.from_iterable(sent)))
+
 
 _GUESSED_TASKS = 100
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean, mode
 
-from clawloop.agent.pool import nearest_examples
-from clawloop.core.stats import sign_flip_z
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
+from clawloop.learn.examples.learner import nearest_examples
 from clawloop.learn.plan import Plan
+from clawloop.measure.intervals import sign_flip_z
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import read_records
 from clawloop.runs.layout import EPISODES

@@ -9,9 +9,9 @@ from statistics import pstdev
 from clawloop.agent.policy import Policy
 from clawloop.core.episode import Usage
 from clawloop.core.errors import BudgetExhausted
-from clawloop.learn.measure import Measurement
 from clawloop.llm.client import LLMClient
 from clawloop.llm.ledger import Cost, Ledger
+from clawloop.measure.scores import Measurement
 from clawloop.rollout.engine import Job
 from clawloop.rollout.runner import Runner
 from clawloop.runs.checkpoint import Checkpoint

@@ -6,20 +6,20 @@ from itertools import chain
 from operator import add
 
 from clawloop.agent.policy import Policy
-from clawloop.agent.pool import nearest_examples
 from clawloop.core.episode import Usage
 from clawloop.core.events import Event, Notice
 from clawloop.core.files import make_private_folder
 from clawloop.data.splits import Splits, clusters_of
 from clawloop.learn.budget import Budget
+from clawloop.learn.examples.learner import nearest_examples
 from clawloop.learn.experience import Experience
-from clawloop.learn.held_out import HeldOutTest
 from clawloop.learn.learner import Learner
 from clawloop.learn.loop import improve
-from clawloop.learn.measure import Measurement
 from clawloop.learn.plan import Plan
 from clawloop.learn.state import RunState
 from clawloop.llm.ledger import Cost
+from clawloop.measure.held_out import HeldOutTest
+from clawloop.measure.scores import Measurement
 from clawloop.runs.layout import RESULT, fold_path
 from clawloop.runs.result import Result
 from clawloop.runs.writer import RunWriter, claim

@@ -10,11 +10,11 @@ from clawloop.core.events import Notice, PhaseStarted, StepFinished
 from clawloop.core.messages import counted
 from clawloop.core.task import Task
 from clawloop.learn.experience import Experience
-from clawloop.learn.held_out import HeldOutTest
 from clawloop.learn.learner import Learner
 from clawloop.learn.plan import Plan
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.nearest import find_nearest_examples
+from clawloop.measure.held_out import HeldOutTest
 from clawloop.runs.result import Result
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from clawloop.agent.policy import Policy
 from clawloop.core.events import EditJudged, Listener
-from clawloop.learn.verdict import Verdict
+from clawloop.learn.comparison import Verdict
 from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.writer import RunWriter
 

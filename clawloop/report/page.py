@@ -15,8 +15,8 @@ from markupsafe import Markup
 from clawloop.core.files import write_atomically
 from clawloop.core.messages import counted, shorten
 from clawloop.report import comparison, single, transcripts
-from clawloop.report.live import live_context
 from clawloop.report.run_data import RunData
+from clawloop.report.single import live_context
 from clawloop.runs.export.diff import as_diff
 
 _TEMPLATES = Path(__file__).with_name("templates")

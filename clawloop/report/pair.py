@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clawloop.core.task import Task
-from clawloop.learn.measure import EpisodeSummary, Measurement
+from clawloop.measure.comparison import Comparison, DropCheck
+from clawloop.measure.scores import EpisodeSummary, Measurement
 from clawloop.report.comparison import affecting_rewards, differing_settings
 from clawloop.report.run_data import Trials
 from clawloop.report.single import Headline, gain_axis
 from clawloop.report.transcripts import AgentEpisodes, changes_between
-from clawloop.runs.comparison import Comparison, DropCheck
 from clawloop.runs.evaluation import SavedEvaluation
 
 HEADLINES = {

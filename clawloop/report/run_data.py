@@ -14,9 +14,9 @@ from clawloop.config.document import read_document
 from clawloop.core.episode import Episode, Usage
 from clawloop.core.messages import Message
 from clawloop.core.task import Split
-from clawloop.grading.metrics import Metrics, summarisable
-from clawloop.learn.measure import EpisodeSummary, Measurement
-from clawloop.learn.verdict import ALREADY_PROPOSED, Verdict
+from clawloop.learn.comparison import ALREADY_PROPOSED, Verdict
+from clawloop.measure.metrics import Metrics, summarisable
+from clawloop.measure.scores import EpisodeSummary, Measurement
 from clawloop.runs import layout as names
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import read_as

@@ -1,13 +1,14 @@
 """The content of a single run's page."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from clawloop.report.charts import Axis, Chart, Point, Series
-from clawloop.report.confusion import Row, matrix, most_confused
+from clawloop.report.charts import Axis, Chart, Point, Row, Series, matrix, most_confused
 from clawloop.report.run_data import RunData
 from clawloop.report.transcripts import AgentEpisodes, changes_between
 from clawloop.runs.result import CurvePoint, Gain, Routing
+from clawloop.traces.store import TRAFFIC
 
 MAX_NOTES = 8
 
@@ -121,3 +122,17 @@ def page_context(run: RunData) -> dict[str, Any]:
         "notes": notes_of(run),
         "changes": gain and run.after and changes_between(run.tasks, *sides),
     }
+
+
+def live_context(path: Path) -> dict[str, Any]:
+    """Where conversations were held out, their feedback gives the headline."""
+    if not (path / TRAFFIC).is_file():
+        return {"live": None}
+    from clawloop.measure import live_gains as gains  # it imports numpy, which other pages do without
+
+    if (live := gains.stored(path / TRAFFIC, gains.over_holdout)) is None:
+        return {"live": None}
+    if live.overall.mean is None:
+        return {"live": live, "headline": Headline("plain", "The live gain is not known yet")}
+    gain = Gain.model_validate(live.overall._asdict())
+    return {"live": live, "headline": gain_headline(gain), "live_axis": gain_axis([gain])}

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from clawloop.core.episode import Usage
-from clawloop.grading.metrics import FieldScore, GraderHint, LabelScores
+from clawloop.core.messages import counted
 
 FORMAT = 1
 """Version of the run directory and of result.json."""
@@ -15,6 +15,50 @@ Status = Literal["completed", "budget_exhausted", "interrupted", "failed"]
 
 class Stored(BaseModel):
     model_config = ConfigDict(defer_build=True)
+
+
+class LabelScore(Stored):
+    precision: float
+    """0 for a label that was never chosen."""
+    recall: float
+    f1: float
+    n: int
+    """Episodes whose answer is this label."""
+
+
+class Confusion(Stored):
+    expected: str
+    chosen: str | None
+    count: int
+
+
+class LabelScores(Stored):
+    """The means are over the labels that were expected or chosen, as in scikit-learn's macro average."""
+
+    precision: float
+    recall: float
+    macro_f1: float
+    by_label: dict[str, LabelScore]
+    confusions: list[Confusion]
+    """Every kind of mistake, commonest first."""
+
+
+class FieldScore(Stored):
+    score: float
+    n: int
+    """Episodes in which the answer or the reply has this field."""
+
+
+class GraderHint(Stored):
+    grader: str
+    passes: int
+    failures: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.passes:,} of {counted(self.failures, 'failure')} would pass under grader: {self.grader}. "
+            f"Unless the exact form matters, set env_config.grader={self.grader} in a new run."
+        )
 
 
 class CategoryScore(Stored):

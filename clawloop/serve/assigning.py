@@ -4,8 +4,8 @@ import random
 from typing import Literal
 
 from clawloop.config.serve import ServeConfig
+from clawloop.measure.live_gains import LiveGain
 from clawloop.runs.versions import BARE, Version, Versions
-from clawloop.traces.gains import LiveGain
 from clawloop.traces.turns import Assignment, Earlier, LiveTurn
 
 

@@ -21,6 +21,7 @@ from clawloop.core.files import expand_home, write_atomically
 from clawloop.launch.invocation import Invocation
 from clawloop.learn.state import RunState
 from clawloop.learn.weights.learner import WeightsLearner
+from clawloop.measure import live_gains as gains
 from clawloop.runs.directory import RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
@@ -34,7 +35,7 @@ from clawloop.serve.config import LiveConfig
 from clawloop.serve.judging import UNCHECKED
 from clawloop.serve.releases import Releases, needs_of
 from clawloop.serve.status import versions_status
-from clawloop.traces import gains, samples
+from clawloop.traces import samples
 from clawloop.traces.store import Store, stored_bytes
 
 

@@ -15,12 +15,12 @@ from clawloop.core.messages import Message, one_line, render, shorten, text_of
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.traces import BLIND
 from clawloop.grading.judge import judge
-from clawloop.learn.agreement import CHANCE, agreement_of
 from clawloop.learn.experience import Experience
 from clawloop.learn.rules.texts import Texts
 from clawloop.llm.client import LLMClient
 from clawloop.llm.protocol import TransientError
 from clawloop.llm.quirks import without_developer_role
+from clawloop.measure.agreement import CHANCE, agreement_of
 from clawloop.rollout.engine import Job
 from clawloop.rollout.local import LocalEngine
 from clawloop.runs.versions import Versions

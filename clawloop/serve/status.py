@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from clawloop.measure.live_gains import HoldoutGains, LiveGain, of_canaries, over_holdout, stored
 from clawloop.runs.directory import RunDir
 from clawloop.runs.layout import VERSIONS
 from clawloop.runs.policies import part_file
 from clawloop.runs.versions import StoredVersions
-from clawloop.traces.gains import HoldoutGains, LiveGain, of_canaries, over_holdout, stored
 from clawloop.traces.store import TRAFFIC
 
 

@@ -12,10 +12,11 @@ from clawloop.core.errors import ClawloopError, describe
 from clawloop.core.events import Listener, Notice
 from clawloop.core.files import expand_home
 from clawloop.core.messages import Json
-from clawloop.launch.dtypes import settle_dtypes
 from clawloop.launch.invocation import Invocation
+from clawloop.launch.settling import settle_dtypes
 from clawloop.learn.learner import Metrics
 from clawloop.learn.registry import LEARNERS
+from clawloop.measure import live_gains as gains
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.versions import Version, now
 from clawloop.serve.assigning import canary_verdict, trial_share
@@ -31,7 +32,7 @@ from clawloop.serve.wording import (
     describe_outcome,
     describe_rollback,
 )
-from clawloop.traces import gains, samples
+from clawloop.traces import samples
 
 SUCCESS = 0.5
 """The reward from which an episode counts as a success."""

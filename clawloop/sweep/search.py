@@ -12,7 +12,7 @@ from clawloop.core.events import Listener, Notice
 from clawloop.core.files import check_replaceable, make_private_folder, write_atomically, writing
 from clawloop.core.imports import module_folders
 from clawloop.core.messages import counted
-from clawloop.launch.dry_run import uses_mocks
+from clawloop.launch.settling import uses_mocks
 from clawloop.sweep.definition import Definition, input_digests
 from clawloop.sweep.records import StudyState, SweepResult, Trial, caps_of, ranked, winner_of
 from clawloop.sweep.training import check_machine, score_run

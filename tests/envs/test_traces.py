@@ -9,7 +9,7 @@ import clawloop
 from benchmarks.simulated_traces import SYSTEM, TOPICS, conversations
 from clawloop import TrainConfig, train
 from clawloop.cli.output import summarise_run
-from clawloop.learn.agreement import agreement_of
+from clawloop.measure.agreement import agreement_of
 from tests.commands import read_lines
 from tests.traces.recorded.record import CALL, TOOLS
 from tests.world import scripted

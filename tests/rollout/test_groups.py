@@ -89,7 +89,7 @@ def test_rewards_that_differed_even_in_an_earlier_sitting_are_not_reported():
 
 
 def test_slow_episodes_are_reported_before_their_list_ends(monkeypatch):
-    monkeypatch.setattr("clawloop.rollout.watch.PATIENCE", -1)
+    monkeypatch.setattr("clawloop.rollout.runner.PATIENCE", -1)
     assert "all 4 rewards" in play([1] * 8)[1]
 
 

@@ -19,8 +19,7 @@ from clawloop.core.messages import counted
 from clawloop.core.task import Split, Task
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics
-from clawloop.learn.routing.measuring import ModelPair, cases_of, run_pairs
-from clawloop.learn.routing.tradeoff import choose_threshold, fewest_cases
+from clawloop.learn.routing.measuring import ModelPair, cases_of, choose_threshold, fewest_cases, run_pairs
 from clawloop.learn.state import RunState
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Cost

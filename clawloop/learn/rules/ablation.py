@@ -10,11 +10,10 @@ from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from clawloop.core.errors import BudgetExhausted
-from clawloop.learn.comparison import FIRST_SAMPLE
+from clawloop.learn.comparison import FIRST_SAMPLE, Verdict
 from clawloop.learn.experience import Experience
 from clawloop.learn.rules.candidates import Candidate, prerequisites
 from clawloop.learn.rules.schedule import FEWEST_COMPARED
-from clawloop.learn.verdict import Verdict
 from clawloop.rollout.engine import Job
 
 if TYPE_CHECKING:

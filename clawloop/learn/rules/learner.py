@@ -16,7 +16,7 @@ from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted
 from clawloop.core.task import FULL_REWARD, Split
-from clawloop.learn.comparison import compare, paired
+from clawloop.learn.comparison import Verdict, compare, paired
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics, train_metrics
 from clawloop.learn.rules import schedule
@@ -25,7 +25,6 @@ from clawloop.learn.rules.edits import edits_between
 from clawloop.learn.rules.memory import Observation, PlaybookMemory, ReflectorRecord
 from clawloop.learn.rules.proposer import MAX_UNUSABLE, Proposer
 from clawloop.learn.state import RunState
-from clawloop.learn.verdict import Verdict
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Cost
 

@@ -15,7 +15,7 @@ from clawloop.core.digest import seed_from
 from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.task import Task
-from clawloop.grading.metrics import describe_mistakes
+from clawloop.learn.comparison import ALREADY_PROPOSED
 from clawloop.learn.experience import Experience
 from clawloop.learn.rules.candidates import Candidate, fits, playbook_with, prerequisites
 from clawloop.learn.rules.edits import Edit, problem_with, with_merges
@@ -26,8 +26,8 @@ from clawloop.learn.rules.reflector import Briefing, failures_per_reflection, re
 from clawloop.learn.rules.texts import Texts, Unplaceable, own_texts_in
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.successes import call_teacher, teacher_successes
-from clawloop.learn.verdict import ALREADY_PROPOSED
 from clawloop.llm.client import LLMClient
+from clawloop.measure.metrics import describe_mistakes
 
 if TYPE_CHECKING:
     from clawloop.learn.rules.search import Search

@@ -15,6 +15,7 @@ from clawloop.config.train import AgentConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.stats import grouped
 from clawloop.core.task import FULL_REWARD, Task
+from clawloop.learn.comparison import Finding, Verdict
 from clawloop.learn.rules.arrays import Array, positions
 from clawloop.learn.rules.candidates import Candidate, fits, playbook_with, prerequisites
 from clawloop.learn.rules.design import Designer, Trial
@@ -23,7 +24,6 @@ from clawloop.learn.rules.explanations import TaskHistory
 from clawloop.learn.rules.forecast import Forecast, best_forecast
 from clawloop.learn.rules.memory import Observation
 from clawloop.learn.rules.relevance import Relevance
-from clawloop.learn.verdict import Finding, Verdict
 from clawloop.rollout.engine import Job
 
 COST_OF_A_RULE, TOKENS_OF_A_RULE = 0.002, 15

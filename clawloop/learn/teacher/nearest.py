@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from clawloop.agent.examples import example_from, example_of
-from clawloop.agent.pool import nearest_examples
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.data.splits import clusters_of
+from clawloop.learn.examples.learner import nearest_examples
 from clawloop.learn.experience import Experience
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.successes import successes

@@ -3,8 +3,8 @@
 from statistics import fmean
 
 from clawloop.config.train import AgentConfig
-from clawloop.core.stats import paired_interval
-from clawloop.learn.measure import Measurement
+from clawloop.measure.intervals import paired_interval
+from clawloop.measure.scores import Measurement
 from clawloop.runs.result import Costs, Gain, TeacherScore
 
 

@@ -4,7 +4,8 @@ One step changes too little for val to see. So a training run tests only the ada
 and a server goes on training an adapter until it beats the served one.
 """
 
-from collections.abc import Collection, Iterator
+import statistics
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import ceil
@@ -14,20 +15,45 @@ from pydantic import BaseModel, Field
 
 from clawloop.agent.policy import Policy
 from clawloop.config.train import AgentConfig, TrainConfig
+from clawloop.config.weights import LossType
+from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.task import FULL_REWARD, Split
-from clawloop.learn.comparison import FIRST_SAMPLE, LARGEST_BATCH, compare
+from clawloop.learn.comparison import FIRST_SAMPLE, LARGEST_BATCH, Verdict, compare
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics, train_metrics
 from clawloop.learn.state import RunState
-from clawloop.learn.verdict import Verdict
-from clawloop.learn.weights.advantages import samples_of
 from clawloop.learn.weights.warm_start import warm_start
 from clawloop.llm.checkpoints import retire
 from clawloop.llm.factory import Clients
+from clawloop.llm.trainer import Sample
 from clawloop.rollout.engine import Job
 from clawloop.runs.layout import CHECKPOINTS, LIVE_ADAPTERS
+
+_SPREAD_FLOOR = 1e-4
+
+
+def advantages(rewards: Sequence[float], loss: LossType) -> list[float]:
+    """Each reward against its group's. dr_grpo does not divide by the spread, as in its paper."""
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean = statistics.mean(rewards)
+    spread = 1.0 if loss == "dr_grpo" else statistics.stdev(rewards) + _SPREAD_FLOOR
+    return [(reward - mean) / spread for reward in rewards]
+
+
+def samples_of(group: Sequence[Episode], policy: Policy, loss: LossType) -> list[Sample]:
+    """Episodes that errored, or were played with another playbook or other weights, are left out whole."""
+    scored = [
+        (episode.turns, episode.reward)
+        for episode in group
+        if episode.reward is not None
+        and (episode.playbook, episode.weights) == (policy.playbook_version, policy.weights)
+    ]
+    worth = advantages([reward for _, reward in scored], loss)
+    return [Sample(turns, advantage) for (turns, _), advantage in zip(scored, worth, strict=True)]
+
 
 CHOOSING_SAMPLE = 8
 """The draw of val on which checkpoints are scored. Stored runs have their episodes under it."""

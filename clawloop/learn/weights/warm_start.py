@@ -1,25 +1,62 @@
 """Supervised training before GRPO. It goes in parts, each a checkpoint that a resumed run goes on from."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from math import ceil
 
 from pydantic import BaseModel
 
+from clawloop.agent.agent import with_policy
+from clawloop.agent.examples import answered_chat
+from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.digest import seed_from
+from clawloop.core.episode import Episode
 from clawloop.core.errors import RunFailed
 from clawloop.core.events import Notice, PhaseStarted
-from clawloop.core.messages import counted
+from clawloop.core.messages import Message, Tool, counted
+from clawloop.core.task import Task
 from clawloop.learn.experience import Experience
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.successes import successes
-from clawloop.learn.weights.demonstrations import from_answer, from_episode
 from clawloop.llm.checkpoints import retire
-from clawloop.llm.trainer import Demonstration, SupervisedUpdate, Trainer
+from clawloop.llm.protocol import Request
+from clawloop.llm.trainer import Demonstration, Exchange, SupervisedUpdate, Trainer
 from clawloop.rollout.engine import Job
 from clawloop.runs.layout import WARM_ADAPTERS
+
+
+def from_answer(task: Task, policy: Policy) -> Demonstration | None:
+    """Only the last reply is taught: earlier ones in a task's chat are context, and may be wrong."""
+    chat = answered_chat(task)
+    return [_exchange(chat, None, policy, task.id)] if chat else None
+
+
+def from_episode(episode: Episode, policy: Policy) -> Demonstration | None:
+    """Of any model. The very tokens are taken where `policy` sampled them, and else the conversation."""
+    if not episode.is_success:
+        return None
+    if episode.turns and episode.policy == policy.version:
+        return episode.turns
+    return [
+        _exchange(chat, episode.tools, policy, episode.task_id) for chat in _chats(episode.messages)
+    ] or None
+
+
+def _chats(messages: list[Message]) -> Iterator[list[Message]]:
+    """The conversation up to each reply. A greeting that nobody asked for is the environment's."""
+    was_asked = False
+    for n, message in enumerate(messages, 1):
+        was_asked |= message.get("role") == "user"
+        if was_asked and message.get("role") == "assistant":
+            yield messages[:n]
+
+
+def _exchange(chat: list[Message], tools: list[Tool] | None, policy: Policy, task_id: str) -> Exchange:
+    request = with_policy(Request(chat[:-1], tools), policy, task_id=task_id)
+    return Exchange([*request.messages, chat[-1]], request.tools)
+
 
 PART_UPDATES = 50
 RISING_SHARE = 0.05

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from clawloop.agent.router import is_above
-from clawloop.learn.routing.tradeoff import Case, choose_threshold, curve, fewest_cases, lead_over_random
+from clawloop.learn.routing.measuring import Case, choose_threshold, curve, fewest_cases, lead_over_random
 
 
 def cases(count, needs_teacher):

@@ -3,7 +3,7 @@ import pytest
 from clawloop.agent.playbook import Playbook, Rule
 from clawloop.agent.policy import Policy
 from clawloop.core.episode import Episode, Turn
-from clawloop.learn.weights.advantages import advantages, samples_of
+from clawloop.learn.weights.learner import advantages, samples_of
 from clawloop.llm.local.training.weighting import weigh
 from clawloop.llm.trainer import Sample
 

@@ -6,8 +6,7 @@ from clawloop import Task, TrainConfig, validate_config
 from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.episode import Episode, Turn
-from clawloop.learn.weights.demonstrations import from_answer, from_episode
-from clawloop.learn.weights.warm_start import schedule
+from clawloop.learn.weights.warm_start import from_answer, from_episode, schedule
 from tests.learn.weights.test_learner import run, settings_for
 
 WARM = {"warm_start": True, "group_size": 4}

@@ -11,12 +11,13 @@ from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest, seed_from
 from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.events import Notice, PhaseStarted
-from clawloop.core.stats import Interval, grouped
+from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.envs.protocol import History
 from clawloop.learn.state import RunState
 from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import TransientError
+from clawloop.measure.intervals import Interval
 from clawloop.runs.journal import Journal, read_as
 from clawloop.runs.layout import JUDGE_CHECKS
 from clawloop.runs.result import Agreement, Result, Stored

@@ -2,7 +2,7 @@ import pytest
 
 from clawloop import Needs, Outcome, Task, TrainConfig, register_env, train
 from clawloop.cli.output import summarise_evaluation, summarise_run
-from clawloop.learn.measure import pass_hat_k
+from clawloop.measure.scores import pass_hat_k
 from tests.envs.scoring import evaluate
 
 CONFIG = {"env_type": "quiz", "llm_clients": {"task": {"model": "m", "dry_run_role": "task"}}}

@@ -3,9 +3,8 @@ import pytest
 
 from benchmarks import canary
 from clawloop.config.serve import ServeConfig
-from clawloop.core.sequential import Tally, running_interval
+from clawloop.measure.live_gains import LiveGain, Tally, running_interval
 from clawloop.serve.assigning import canary_verdict
-from clawloop.traces.gains import LiveGain
 
 
 def thumbs(n, up):

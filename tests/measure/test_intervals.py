@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from clawloop.core.stats import paired_interval, sign_flip_z, t_975
+from clawloop.measure.intervals import paired_interval, sign_flip_z, t_975
 
 
 def test_z_is_mcnemars_for_wins_and_losses():

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from clawloop.core.episode import Episode
-from clawloop.grading.metrics import (
+from clawloop.measure.metrics import (
     describe_mistakes,
     field_scores,
     grader_hint,

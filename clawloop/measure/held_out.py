@@ -12,12 +12,12 @@ from clawloop.core.errors import BudgetExhausted, RunFailed
 from clawloop.core.events import Notice, PhaseStarted, Scored
 from clawloop.core.task import Task
 from clawloop.learn.budget import Budget
-from clawloop.learn.measure import Measurement, measure
 from clawloop.learn.plan import Plan
 from clawloop.learn.routing.measuring import measure_routed
 from clawloop.learn.state import RunState
 from clawloop.learn.teacher.score import teacher_score
 from clawloop.llm.ledger import Cost
+from clawloop.measure.scores import Measurement, measure
 from clawloop.rollout.engine import Job
 from clawloop.runs.result import Gain, Result, Score
 

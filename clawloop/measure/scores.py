@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from clawloop.agent.policy import Policy
 from clawloop.core.episode import Episode, Usage
-from clawloop.core.stats import grouped, means_by, paired_interval
+from clawloop.core.stats import grouped, means_by
 from clawloop.core.task import FULL_REWARD, Task
 from clawloop.data.splits import clusters_of
-from clawloop.grading.metrics import (
+from clawloop.measure.intervals import paired_interval
+from clawloop.measure.metrics import (
     Metrics,
     field_scores,
     grader_hint,

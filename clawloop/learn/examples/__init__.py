@@ -1,0 +1,1 @@
+"""Showing each request the train tasks that are most like it."""

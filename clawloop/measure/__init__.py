@@ -1,0 +1,1 @@
+"""Every figure that a user is shown: scores, gains, intervals and comparisons."""
