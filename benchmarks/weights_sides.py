@@ -22,7 +22,7 @@ from clawloop.data.values import inline_image
 from clawloop.envs.waa.episode import INSTRUCTIONS
 from clawloop.grading.answers import NoAnswer
 from clawloop.grading.text import NumberGrader
-from clawloop.learn.weights import learner as learner as advantages
+from clawloop.learn.weights import learner as weights_learner
 from clawloop.llm.local.engine import limit_spinning
 from examples.desktop import desktop
 from tests.commands import REPO, read_lines
@@ -154,9 +154,9 @@ def run_clawloop(job: Job, folder: Path) -> tuple[list[float], list]:
 
 def run_clawloop_unskipped(job: Job, folder: Path) -> tuple[list[float], list]:
     """An advantage too small to matter in place of 0, so that every group takes the backward pass."""
-    exact = advantages.advantages
+    exact = weights_learner.advantages
     with mock.patch.object(
-        advantages, "advantages", lambda *args: [value or 1e-12 for value in exact(*args)]
+        weights_learner, "advantages", lambda *args: [value or 1e-12 for value in exact(*args)]
     ):
         return run_clawloop(job, folder)
 
