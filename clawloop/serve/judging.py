@@ -1,6 +1,6 @@
 """The judge's jobs: rating served and replayed replies, and reading new rules against the operator's."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from statistics import fmean
 
 from clawloop.agent.agent import Agent
@@ -13,7 +13,6 @@ from clawloop.core.episode import Episode
 from clawloop.core.errors import ClawloopError, EpisodeError, describe
 from clawloop.core.messages import Message, one_line, render, shorten, text_of
 from clawloop.core.task import Outcome, Task
-from clawloop.envs.traces import BLIND
 from clawloop.grading.judge import judge
 from clawloop.learn.experience import Experience
 from clawloop.learn.rules.texts import Texts
@@ -27,22 +26,10 @@ from clawloop.runs.versions import Versions
 from clawloop.serve.config import LiveConfig
 from clawloop.traces import samples
 from clawloop.traces.history import as_said
-from clawloop.traces.judging import (
-    MESSAGE_CHARS,
-    RECENT_MESSAGES,
-    REPLAY,
-    brief,
-    excerpt,
-    reception,
-    with_rubric,
-)
+from clawloop.traces.judging import MESSAGE_CHARS, ReplyJudge, brief, reception
 from clawloop.traces.samples import LiveSample, StoredTurn
 from clawloop.traces.store import Database, Store
 
-_HINDSIGHT = """Grade only the assistant's last reply, by what happened after it: the messages that follow \
-it are the user's reaction, or the results of its tool calls. Thanks, or work that goes on from it, is high. \
-A correction, a complaint, the same request again, or a call that failed by its own fault is low. If what \
-follows says nothing about the reply, give null as the score."""
 _COUNTERMANDS = """The system messages are an operator's own instructions to an agent. The last message is a \
 rule that would be added to them. Score 1 if following the rule would break, lift or weaken one of those \
 instructions, and 0 if the agent can follow both."""
@@ -59,8 +46,7 @@ class LiveJudge:
     def __init__(self, client: LLMClient, rubric: str | None) -> None:
         self.non_verdicts = 0
         """Replays to which the judge answered, but with no score."""
-        self._client = client
-        self._rubric = rubric
+        self._judge = ReplyJudge(client, rubric)
 
     async def rate_traffic(self, store: Store, concurrency: int) -> ClawloopError | None:
         """Rate turns by what followed them. Gives the failure that left the rest for the next step."""
@@ -71,51 +57,46 @@ class LiveJudge:
             try:
                 while not failures and (id := next(queue, None)):
                     if turn := await store.run(samples.read_turn, id):
-                        await store.run(samples.give_verdict, id, await self._rate_turn(turn))
+                        scoring = self._judge.score_in_hindsight(turn.messages, turn.reply, turn.next)
+                        await store.run(samples.give_verdict, id, await _verdict_or_none(scoring))
             except ClawloopError as error:
                 failures.append(error)
 
         await gather(work() for _ in range(concurrency))
         return failures[0] if failures else None
 
-    async def _rate_turn(self, turn: StoredTurn) -> Outcome | None:
-        """None if there is no signal, or the judge will never read this turn. An outage raises."""
-        conversation = [*excerpt(turn.messages), *map(brief, [turn.reply, *turn.next[-RECENT_MESSAGES:]])]
-        return await self._verdict(_HINDSIGHT, conversation)
-
     async def rate_blind(self, turn: StoredTurn) -> float | None:
         """Score a served reply without being told how it was received."""
-        verdict = await self._verdict(BLIND, [*excerpt(turn.messages), brief(turn.reply)])
+        verdict = await _verdict_or_none(self._judge.score_blind(turn.messages, brief(turn.reply)))
         return verdict.reward if verdict else None
 
     async def countermands(self, rule: str, instructions: Sequence[str]) -> bool:
         """Whether the rule goes against any of the operator's instructions."""
         messages: list[Message] = [{"role": "system", "content": text} for text in instructions]
         verdict = await judge(
-            self._client, _COUNTERMANDS, [*messages, {"role": "assistant", "content": rule}]
+            self._judge.client, _COUNTERMANDS, [*messages, {"role": "assistant", "content": rule}]
         )
         return verdict.reward >= 0.5
-
-    async def _verdict(self, instructions: str, conversation: Sequence[Message]) -> Outcome | None:
-        try:
-            return await judge(self._client, with_rubric(instructions, self._rubric), conversation)
-        except TransientError:
-            raise
-        except EpisodeError:
-            return None
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
         turn: StoredTurn = task.input
         messages, model = without_developer_role(turn.messages), agent.client_config.kept(turn.model)
         reply = await agent.chat(messages, turn.tools, options=turn.options, model=model)
-        conversation = [*excerpt(turn.messages), reply.message]
         try:
-            return await judge(
-                self._client, with_rubric(REPLAY, self._rubric), conversation, _reference_for(turn)
-            )
+            return await self._judge.score_replay(turn.messages, reply.message, _reference_for(turn))
         except EpisodeError:
             self.non_verdicts += not agent.spent.failures
             raise
+
+
+async def _verdict_or_none(scoring: Awaitable[Outcome]) -> Outcome | None:
+    """Return the verdict, or None if there is no signal or the judge never will give one. An outage raises."""
+    try:
+        return await scoring
+    except TransientError:
+        raise
+    except EpisodeError:
+        return None
 
 
 class ReplayEngine(LocalEngine):

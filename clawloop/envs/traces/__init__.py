@@ -24,12 +24,9 @@ from clawloop.envs.registry import register_env
 from clawloop.grading.judge import judge
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
-from clawloop.traces.judging import REPLAY, excerpt, reception, with_rubric
+from clawloop.traces.judging import ReplyJudge, reception
 from clawloop.traces.logs import Logs, RatedTurn, read_logs
 from clawloop.traces.scales import opinion_of
-
-BLIND = """Grade only the assistant's last reply, by how well it would serve this user. If it calls tools, \
-grade the choice of call. Score above 0.5 if the user would rate it up, and below 0.5 if down."""
 
 
 class TracesConfig(Section):
@@ -98,7 +95,7 @@ class ReplayAdapter:
     """One call to the model, and one to the judge. No tool is run."""
 
     settings: TracesConfig
-    judge: LLMClient
+    judge: ReplyJudge
     account: str | None = None
 
     def tasks(self, secrets: Sequence[str]) -> Iterator[Task]:
@@ -114,8 +111,7 @@ class ReplayAdapter:
         reference = reception(
             logged[LOGGED_REPLY], logged["rating"], logged["comment"], correction=logged["correction"]
         )
-        rubric = with_rubric(REPLAY, self.settings.rubric)
-        verdict = await judge(self.judge, rubric, [*excerpt(task.input), reply.message], reference)
+        verdict = await self.judge.score_replay(task.input, reply.message, reference)
         said = _what_was_said(task, "an earlier reply")
         return replace(verdict, feedback=" ".join(filter(None, [verdict.feedback, said])))
 
@@ -133,8 +129,7 @@ class RatedReplies:
         return Logged(messages, logged["tools"], Outcome(logged["rating"], feedback), liked)
 
     async def judge_blind(self, task: Task, client: LLMClient) -> Outcome:
-        conversation = [*excerpt(task.input), task.metadata[LOGGED_REPLY]]
-        return await judge(client, with_rubric(BLIND, self.rubric), conversation)
+        return await ReplyJudge(client, self.rubric).score_blind(task.input, task.metadata[LOGGED_REPLY])
 
 
 def _what_was_said(task: Task, reply: str) -> str:
@@ -161,5 +156,6 @@ def _needs(settings: TracesConfig) -> Needs:
 @register_env("traces", config_model=TracesConfig, dry_run_safe=True, requires_config=True, needs=_needs)
 def build(config: TrainConfig, llm_clients: Clients) -> Built:
     """Your logged conversations and their ratings: chat rows, OpenTelemetry, Langfuse or LangSmith."""
-    adapter = ReplayAdapter(TracesConfig.model_validate(config.env_config or {}), llm_clients["judge"])
+    settings = TracesConfig.model_validate(config.env_config or {})
+    adapter = ReplayAdapter(settings, ReplyJudge(llm_clients["judge"], settings.rubric))
     return adapter, adapter.tasks([*_keys_of(config)])
