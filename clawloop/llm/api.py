@@ -1,4 +1,4 @@
-"""Any model server, through the openai SDK's transport."""
+"""The backend for a model behind an API: builds each request, and reads its reply or its error."""
 
 import asyncio
 import json
@@ -121,7 +121,10 @@ class ApiBackend(Backend):
         return chat | dict.fromkeys(own or ["max_completion_tokens" if is_openai else "max_tokens"], cap)
 
     def _translated(self, chat: Json, api: Api, shared: int = 0) -> Json:
-        """A field of `extra_body` that has no translation is taken to be the server's own."""
+        """Return a chat request in the format of `api`.
+
+        A field of `extra_body` that has no translation is taken to be the server's own.
+        """
         if api == "chat_completions":
             return chat
         own = {key: value for key, value in self._extra_body.items() if key not in _TRANSLATED}
@@ -130,7 +133,10 @@ class ApiBackend(Backend):
         return format.render_request({key: chat[key] for key in chat if key not in own}) | own
 
     def _untranslated(self, native: NativeRequest, chat: Json, request: Request) -> Json:
-        """The program's own request, unstreamed. Only what the config overrides in it is translated."""
+        """Return the program's own request, unstreamed.
+
+        Only what the config overrides in it is translated.
+        """
         bare = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": request.max_tokens}
         overrides = {
             k: v for k, v in chat.items() if k not in ("messages", "tools") and v != request.options.get(k)
@@ -198,7 +204,7 @@ def reply_in(completion: Json) -> Reply:
 
 
 def with_usage(reply: Reply, usage: object) -> Reply:
-    """The reply with the tokens and dollars that its server reported."""
+    """Return the reply with the tokens and dollars that its server reported."""
     sent, received, total = (_count(usage, f"{kind}_tokens") for kind in ("prompt", "completion", "total"))
     if sent is not None and total is not None and total - sent > (received or 0):
         received = total - sent  # Gemini bills thinking, but leaves it out of completion_tokens

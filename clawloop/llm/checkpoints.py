@@ -1,4 +1,4 @@
-"""A checkpoint is a PEFT folder with the optimiser's state beside it. It appears whole or not at all."""
+"""Writes and removes checkpoints: PEFT folders with the optimiser's state, written atomically."""
 
 import shutil
 from collections.abc import Mapping

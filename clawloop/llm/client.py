@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 _HELLO = Request([{"role": "user", "content": "Say OK."}])
 _MAX_OUTAGES = 3
-"""That one request waits out. A request that itself brings the server down must not do so for ever."""
+"""The most outages that one request waits out. The request may itself be what brings the server down."""
 _LONG_WAIT = 10.0
 
 log = logging.getLogger(__name__)
@@ -60,10 +60,10 @@ class EpisodeUsage:
     seed: int = 0
     usage: Usage = field(default_factory=Usage)
     own: Usage = field(default_factory=Usage)
-    """The part that the agent spent, and not a judge or a simulated user."""
+    """The usage of the agent itself, without that of a judge or a simulated user."""
     failures: dict[str, ClawloopError] = field(default_factory=dict)
     last_failure: ClawloopError | None = None
-    """Kept even after a later success."""
+    """The latest failure, kept even after a later success."""
 
     def add(self, role: str, usage: Usage) -> None:
         self.usage += usage
@@ -83,7 +83,7 @@ _episode: ContextVar[EpisodeUsage | None] = ContextVar("episode", default=None)
 
 
 class LLMClient:
-    """A model in one role. Make it on the event loop that it is to run on."""
+    """The client of one role's model. Create it on the event loop that it will run on."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class LLMClient:
         meter: Meter,
         answered: set[str] | None = None,
     ) -> None:
-        """`answered` holds the servers that have answered, and is shared by the clients of one run."""
+        """Create the client. `answered` holds the servers that have answered, and is shared within a run."""
         self.role = role
         self.config = config
         self.backend = backend
@@ -117,7 +117,7 @@ class LLMClient:
         return await self.send(Request(list(messages), list(tools) if tools else None, seed))
 
     def chat_sync(self, messages: Sequence[Message], tools: Sequence[Tool] | None = None) -> Reply:
-        """`chat`, for code that runs in a thread."""
+        """Call `chat` from code that runs in a thread."""
         return self.wait_for(self.chat(messages, tools))
 
     async def send(self, request: Request) -> Reply:

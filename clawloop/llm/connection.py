@@ -1,4 +1,4 @@
-"""How a failed HTTP request is classified and worded, for models and environments alike."""
+"""The one connection to a model's server, for training and the proxy, and the wording of its failures."""
 
 import json
 import os
@@ -70,7 +70,7 @@ class Connection:
 
 
 def find_key(role: str, config: LLMClientConfig) -> str:
-    """The client's own key; else the provider's, if requests go to the provider; else none."""
+    """Return the client's own key; else the provider's, if requests go to the provider; else none."""
     if config.api_key is not None:
         return reveal(config.api_key, f"llm_clients.{role}.api_key")
     if (variable := config.endpoint.key_variable) is None:
@@ -109,7 +109,7 @@ def _tls_context() -> ssl.SSLContext:
 
 
 def _proxy_for(address: str) -> str | None:
-    """Looked up once: aiohttp's own `trust_env` would do it for every request."""
+    """Return the environment's HTTP proxy for an address. aiohttp's `trust_env` would look on every request."""
     parts = urlsplit(address)
     if is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
         return None
@@ -120,7 +120,10 @@ def _proxy_for(address: str) -> str | None:
 def connection_error(
     error: BaseException, server: str, seconds: float, *, route: str = "", role: str = ""
 ) -> TransientError:
-    """`Unreachable` if nothing was sent. With a model's `role`, the message names the setting to change."""
+    """Return the error for a failed connection: `Unreachable` if nothing was sent.
+
+    With a model's `role`, the message names the setting to change.
+    """
     cause: BaseException | None = error
     while cause and not isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
         cause = cause.__cause__
@@ -137,7 +140,7 @@ def connection_error(
 
 
 def error_message(body: bytes, secrets: Iterable[str] = ()) -> str:
-    """The message in an error body, or else the body, as one short line without `secrets`."""
+    """Return the message in an error body, or else the body, as one short line without `secrets`."""
     text = body.decode(errors="replace")
     with suppress(RecursionError):
         text = _cause(text)
@@ -147,7 +150,10 @@ def error_message(body: bytes, secrets: Iterable[str] = ()) -> str:
 
 
 def _cause(error: object) -> str:
-    """The innermost message. Gemini wraps an error in a list, and OpenRouter a provider's in its own."""
+    """Return the innermost message.
+
+    Gemini wraps an error in a list, and OpenRouter a provider's in its own.
+    """
     match error:
         case str() if error.lstrip().startswith(("{", "[")) and (parsed := json_or(error, None)):
             return _cause(parsed)
@@ -161,7 +167,7 @@ def _cause(error: object) -> str:
 
 
 def no_completion(server: str, role: str, body: bytes, secrets: Iterable[str] = ()) -> str:
-    """The problem with a successful answer that holds no reply."""
+    """Return the problem with a successful answer that holds no reply."""
     if body.lstrip()[:1] == b"<":
         remedy = f"check that llm_clients.{role}.api_base is the address of the API (it often ends in /v1)"
         return f"{server} sent a web page and no completion: {error_message(body, secrets)}; {remedy}"

@@ -11,7 +11,7 @@ from clawloop.llm.prices import has_price, usd_for
 
 DEFAULT_USD = 50
 DEFAULT_TOKENS = 100_000_000
-"""Stands in for dollars where a price is unknown."""
+"""The limit on tokens, which replaces the one on dollars where a price is unknown."""
 DEFAULT_CALLS = 50_000
 CALLS_PER_EXPECTED = 10
 

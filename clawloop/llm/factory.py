@@ -1,4 +1,4 @@
-"""From a client's config to the backend that serves it."""
+"""Creates the client and backend for each role's config."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,7 +15,7 @@ Clients = Mapping[str, LLMClient]
 
 @asynccontextmanager
 async def open_clients(configs: Mapping[Role, LLMClientConfig], meter: Meter) -> AsyncIterator[Clients]:
-    """A live client for each role. Makes no call, and loads no model before its first request."""
+    """Return a live client for each role. Makes no call, and loads no model before its first request."""
     clients: dict[str, LLMClient] = {}
     answered: set[str] = set()
     async with AsyncExitStack() as stack:
@@ -27,7 +27,10 @@ async def open_clients(configs: Mapping[Role, LLMClientConfig], meter: Meter) ->
 
 
 def make_backend(role: str, config: LLMClientConfig, others: list[Backend]) -> Backend:
-    """Roles that name the same local model share its weights through `others`."""
+    """Return the backend for a client's config.
+
+    Roles that name the same local model share its weights through `others`.
+    """
     if config.dry_run_role is not None:
         return MockBackend(config.dry_run_role)
     if config.provider == "local":

@@ -19,14 +19,14 @@ from clawloop.core.errors import BudgetExhausted
 Record = dict[str, Any]
 
 SHARES = 32
-"""A call may hold one such part of the free budget, or more if its reply needs it."""
+"""The number of parts that the free budget is divided into. A call reserves one, or more if it must."""
 LARGEST_SHARE = 32_768
-"""In output tokens. Providers count a request's limit against their rate limits."""
+"""The most output tokens in a share. Providers count a request's limit against their rate limits."""
 FIRST_ALLOWANCE = 16_384
-"""For a role's first replies. Less is added to each later one, as their lengths become known."""
+"""The extra output tokens allowed for a role's first reply. Later ones get less, as lengths become known."""
 FIRST_LOST_REPLY = 4096
 GROWTH = 4
-"""A reply is given room for this many times the longest so far."""
+"""The room given to a reply, as a multiple of the longest so far."""
 
 
 class Cost(NamedTuple):
@@ -57,7 +57,7 @@ class Call(BaseModel, defer_build=True):
     at_risk: tuple[FiniteFloat, FiniteFloat] = (0.0, 0.0)
     """The tokens and dollars that a call may be billed if its reply is lost. A reply takes them back."""
     mark: tuple[int, int] | None = None
-    """See `Ledger.mark`: the cap on calls, and the calls that were spent outside recorded episodes."""
+    """The cap on calls, and the calls spent outside recorded episodes. See `Ledger.mark`."""
 
 
 class Demand(NamedTuple):
@@ -67,11 +67,11 @@ class Demand(NamedTuple):
     prompt: Cost
     per_token: Cost = Cost()
     least: int = 0
-    """With less room, the call is not worth sending."""
+    """The shortest reply for which the call is worth sending."""
     most: int = 0
     """The longest reply that the request allows as it stands."""
     was_cut: bool = False
-    """Its last reply was cut by a cap of ours."""
+    """Whether the request's last reply was cut off by the client's own cap."""
 
     def cost(self, output: int) -> Cost:
         prompt, each = self.prompt, self.per_token
@@ -85,7 +85,7 @@ class Demand(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """Leave to send one call, whose reply may be `output` tokens long."""
+    """Permission to send one call, whose reply may be `output` tokens long."""
 
     id: int
     output: int
@@ -107,7 +107,7 @@ class _Hold(NamedTuple):
 
 @dataclass
 class _Lengths:
-    """Of one role's replies so far."""
+    """Statistics of the lengths of one role's replies."""
 
     count: int = 0
     total: int = 0
@@ -135,12 +135,17 @@ class Ledger:
     def __init__(self, budget: BudgetConfig, default: BudgetConfig | None = None) -> None:
         self.budget = budget
         self.default = default
-        """Stands in for an empty `budget`, from the last `attach` on. No learner plans for it."""
+        """The caps used in place of an empty `budget`, counted from the last `attach`.
+
+        No learner plans for them.
+        """
         self.usage = Usage()
         self.reserve = Cost()
         """Budget kept for later: a call that would need it is refused."""
         self.unplanned_stop: BudgetExhausted | None = None
-        """Set once work is refused that no plan gave up: under the default, or after a reply was cut."""
+        """The error, once work was refused that no plan had given up: under the default caps, or after a cut
+        reply.
+        """
         self._paid = self._paid_before = self._lost = self._held = Cost()
         self._holds: dict[int, _Hold] = {}
         self._lengths: dict[str, _Lengths] = defaultdict(_Lengths)
@@ -183,7 +188,7 @@ class Ledger:
 
     @property
     def spent(self) -> Cost:
-        """What plans are made from."""
+        """The spending that plans are based on. It leaves out calls that a kill wasted."""
         minutes = (time.monotonic() - self._started) / 60
         return self._paid.plus(self._lost).plus(Cost(calls=-self._written_off, minutes=minutes))
 
@@ -199,7 +204,7 @@ class Ledger:
         return BudgetExhausted(f"{key} ({cap:,.15g}) is spent")
 
     async def admit(self, demand: Demand) -> Grant:
-        """Calls are admitted in order. One that fits but for the others in flight waits for them."""
+        """Admit calls in order. One that would fit without the calls in flight waits for them."""
         async with self._queue:
             while (output := self._allowance(demand)) is None:
                 self._released.clear()

@@ -21,7 +21,10 @@ _REPLIES = {
 
 
 class MockBackend(Backend):
-    """Plays one role. The task mock responds to learning, so a dry run reaches the code that keeps it."""
+    """A mock of one role's model.
+
+    The task mock responds to learning, so a dry run reaches the code that keeps it.
+    """
 
     def __init__(self, role: str) -> None:
         self.role = role
@@ -39,7 +42,7 @@ class MockBackend(Backend):
 
 
 class MockTrainer(Trainer):
-    """Always makes a checkpoint, so that a dry run reaches the code that judges one."""
+    """A trainer that always makes a checkpoint, so that a dry run reaches the code that judges one."""
 
     async def _train(self, samples: Sequence[Sample], source: Path | None, target: Path) -> TrainOutput:
         return TrainOutput(files={"README.md": b"A dry run trains no weights.\n"})

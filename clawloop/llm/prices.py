@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _CLOSED_MODEL = re.compile(
     r"(?:openai/|anthropic/|google/)?((?:gpt-(?!oss)|chatgpt-|o\d|claude-|gemini-|text-embedding-(?:3|ada)).*)"
 )
-"""Nobody can host these, so any other server that offers one is a gateway to its maker."""
+"""Matches models that only their maker hosts. Any other server that offers one is a gateway to the maker."""
 _OWN_DEPLOYMENTS = ("azure", "databricks", "modal")
 """Providers at which the customer names the model, or rents the machine."""
 _CACHE_READ, _CACHE_WRITE, _HOUR_CACHE_WRITE = 0.1, 1.25, 2
@@ -24,7 +24,7 @@ class Listing(NamedTuple):
     provider: "Provider"
     model: "ModelInfo"
     is_assumed: bool
-    """Requests go to another address than the provider's."""
+    """Whether the price is assumed, because requests go to another address than the provider's."""
 
 
 class Rates(NamedTuple):
@@ -128,7 +128,10 @@ def _look_up(model: str, address: str) -> Listing | None:
 
 
 def _is_at(provider: "Provider", address: str) -> bool:
-    """The table's patterns also match a host that only starts like the provider's."""
+    """Whether the address is the provider's own.
+
+    The table's patterns also match a host that only starts like the provider's.
+    """
     match = re.match(provider.api_pattern, address)
     is_whole_host = match is not None and urlsplit(match[0]).hostname == urlsplit(address).hostname
     return is_whole_host and provider.id not in _OWN_DEPLOYMENTS

@@ -1,4 +1,4 @@
-"""What a backend is asked, what it answers, and how it may fail."""
+"""The `Backend` protocol, with its requests, replies and errors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from clawloop.wire.completions import ToolCall, calls_in, for_history
 
 LENGTH_OPTIONS = ("max_completion_tokens", "max_tokens")
 LENGTH_FIELDS = (*LENGTH_OPTIONS, "max_output_tokens")
-"""Under the names of every protocol."""
+"""The names of the limit on a reply's length, in every API format."""
 
 
 class NativeRequest(NamedTuple):
@@ -24,7 +24,7 @@ class NativeRequest(NamedTuple):
 
     api: Api
     body: Callable[[dict[str, Any]], dict[str, Any]]
-    """Given the chat request that would be sent, it gives the program's own with the same changes."""
+    """A function from the chat request that would be sent to the program's own, with the same changes."""
     headers: dict[str, str]
 
 
@@ -33,13 +33,13 @@ class Request:
     messages: list[Message]
     tools: list[Tool] | None = None
     seed: int | None = None
-    """A local model draws the same reply from the same seed, whatever else is in its batch."""
+    """The sampling seed. A local model draws the same reply from it, whatever else is in its batch."""
     adapter: Path | None = None
     """The PEFT folder that a local model answers with. Its contents never change."""
     options: dict[str, Any] = field(default_factory=dict)
     """The caller's other fields, like `response_format`. What the client's config sets comes first."""
     own_sampling: bool = False
-    """A local model takes its temperature and length limit from `options` first, as a server would."""
+    """Whether a local model prefers the temperature and length limit in `options`, as a server would."""
     shared: int = field(default=0, compare=False)
     """How many of the first messages other requests begin with too, and so are worth caching."""
     native: NativeRequest | None = None
@@ -70,13 +70,13 @@ class Reply:
     cached_tokens: int = 0
     """The input tokens that the server read from its cache, at a lower price."""
     cache_write_tokens: int = 0
-    """The input tokens that it wrote to its cache, at a higher one."""
+    """The input tokens that the server wrote to its cache, at a higher price."""
     hour_cache_write_tokens: int = 0
-    """Those of them that it keeps for an hour, at a higher price still."""
+    """The written tokens that the cache keeps for an hour, at a higher price still."""
     usd: float | None = None
     """What the server says that the call cost."""
     logprobs: Any = field(default=None, repr=False)
-    """As the server sent them, if the request asked."""
+    """The log probabilities as the server sent them, if the request asked for them."""
     native: dict[str, Any] | None = field(default=None, repr=False, compare=False)
     """The server's whole reply, if it was sent a `NativeRequest`."""
 

@@ -13,15 +13,15 @@ log = logging.getLogger(__name__)
 class Quirk(NamedTuple):
     field: str
     refusal: str
-    """Matches the error of a server that refuses the field."""
+    """A pattern that matches the error of a server that refuses the field."""
     replace: Callable[[Any], Json] | None = None
-    """Gives equivalent fields to send instead. Without it the field is left out."""
+    """A function that returns equivalent fields to send instead. Without it the field is left out."""
     warning: str = ""
-    """Said after the model's name, if the change may affect its replies."""
+    """The warning to log after the model's name, if the change may affect its replies."""
 
 
 def without_developer_role(messages: list[Message]) -> list[Message]:
-    """Every server knows `system`, and only some its newer name."""
+    """Return the messages with `developer` renamed to `system`, which every server knows."""
     return [m | {"role": "system"} if m.get("role") == "developer" else m for m in messages]
 
 
@@ -30,13 +30,13 @@ def _without_reasoning(messages: list[Message]) -> Json:
 
 
 def _with_reasoning(messages: list[Message]) -> Json:
-    """Worked examples and an environment's own turns never had any."""
+    """Add blank reasoning to assistant messages that have none, such as worked examples."""
     blank = {"reasoning_content": ""}
     return {"messages": [blank | m if m.get("role") == "assistant" else m for m in messages]}
 
 
 SAMPLING_FIELDS = frozenset({"temperature", "top_p"})
-"""Reasoning models refuse these."""
+"""The sampling fields, which reasoning models refuse."""
 _WANTS_REASONING = r"reasoning_content.{0,60}(must be passed back|is missing)|missing .?reasoning_content"
 _REFUSES = r"(unsupported|not support|not allowed|deprecated|unrecognized|only|\"param\")"
 QUIRKS = (
@@ -73,7 +73,7 @@ QUIRKS = (
 
 
 def adapt(body: Json, quirks: Collection[Quirk], required: Collection[str]) -> Json:
-    """The request for a server with these quirks. A field in `required` is never left out."""
+    """Return the request for a server with these quirks. A field in `required` is never left out."""
     for field, _, replace, _ in quirks:
         if field in body and (replace or field not in required):
             others = {key: value for key, value in body.items() if key != field}
@@ -82,7 +82,7 @@ def adapt(body: Json, quirks: Collection[Quirk], required: Collection[str]) -> J
 
 
 def quirks_shown(status: int, error: bytes, sent: Json, required: Collection[str]) -> set[Quirk]:
-    """The quirks that explain why `sent` was refused, and that `adapt` can work around."""
+    """Return the quirks that explain why `sent` was refused, and that `adapt` can work around."""
     text = error[:10_000].decode(errors="replace") if status in (400, 422, 500) else ""
     named = [quirk for quirk in QUIRKS if re.search(quirk.refusal, text, re.IGNORECASE)]
     return {quirk for quirk in named if adapt(sent, [quirk], required) != sent}

@@ -1,4 +1,4 @@
-"""What a model server's refusal means: try again, give up on this request, or end the run."""
+"""Classifies a server's refusal: retry, give up on this request, or end the run."""
 
 import re
 from collections.abc import Mapping
@@ -57,12 +57,12 @@ class Refusal(NamedTuple):
 
     @property
     def is_cut_off(self) -> bool:
-        """OpenAI reports as a 400 that the model reached its output limit."""
+        """Whether the model reached its output limit, which OpenAI reports as a 400."""
         return self.status == 400 and self._says(_CUT_OFF)
 
     @property
     def retry_after(self) -> float | None:
-        """Seconds to wait, from wherever the server put them."""
+        """The seconds to wait before a retry, from the headers or else the body."""
         if (milliseconds := parse_retry_after(self.headers.get("retry-after-ms"))) is not None:
             return milliseconds / 1000
         if (seconds := parse_retry_after(self.headers.get("retry-after"))) is not None:
@@ -83,7 +83,10 @@ class Refusal(NamedTuple):
         return CapRefused(problem, cap, most, counts_prompt)
 
     def as_error(self, problem: str, role: str, *, has_answered: bool) -> ClawloopError:
-        """`problem` with its remedy. Once the server `has_answered`, a doubtful case is this request's."""
+        """Return `problem` with its remedy.
+
+        Once the server `has_answered`, a doubtful case is this request's.
+        """
         status, key = self.status, f"llm_clients.{role}"
         if status == 402 and self._says(_IN_FLIGHT):
             return RateLimited(problem, self.retry_after)

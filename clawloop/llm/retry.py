@@ -1,4 +1,4 @@
-"""The one retry policy: bounded, jittered exponential backoff that honours Retry-After."""
+"""When to send again: backoff that honours Retry-After, waiting out an outage, and throttling."""
 
 import asyncio
 import logging
@@ -29,7 +29,10 @@ _CHECK_SECONDS = 10.0
 _LONGEST_PAUSE = 15.0
 log = logging.getLogger(__name__)
 MAX_PAUSES = 3
-"""Consecutive pauses. After them requests use up their retries, so a server that refuses all fails fast."""
+"""The most pauses in a row.
+
+After them requests use their retries, so a server that refuses all fails fast.
+"""
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], max_retries: int) -> T:
@@ -53,7 +56,7 @@ def backoff(retries: int) -> float:
 
 
 def parse_retry_after(header: str | None) -> float | None:
-    """Seconds to wait, from either form of the header: a number or a date."""
+    """Return seconds to wait, from either form of the header: a number or a date."""
     with suppress(ValueError):
         return max(0.0, float(header or ""))
     with suppress(ValueError):
@@ -64,12 +67,15 @@ def parse_retry_after(header: str | None) -> float | None:
 class Health(Enum):
     UP = auto()
     BACK = auto()
-    """It was down, so the requests that failed meanwhile deserve another go."""
+    """The server was down and has recovered, so requests that failed meanwhile should be retried."""
     DOWN = auto()
 
 
 def patience_of(config: LLMClientConfig) -> float:
-    """Seconds of outage to wait out. Whoever lowers `max_retries` wants to hear of a failure soon."""
+    """Return the seconds of outage to wait out.
+
+    Whoever lowers `max_retries` wants to hear of a failure soon.
+    """
     if config.outage_timeout is not None:
         return config.outage_timeout
     is_hurried = config.max_retries < LLMClientConfig.model_fields["max_retries"].default
@@ -114,7 +120,9 @@ async def wait_out(probe: Callable[[], Awaitable[object]], role: str, seconds: f
 
 
 class Throttle:
-    """Open until the first rate limit; then halved at each one, and raised by one per round of successes.
+    """An adaptive limit on requests in flight.
+
+    Open until the first rate limit; then halved at each one, and raised by one per round of successes.
 
     If even a lone request is refused, the limit is on the rate, and everyone waits as long as asked.
     """

@@ -1,4 +1,4 @@
-"""How much of the budget a client's calls ask for, and which limit their requests carry."""
+"""Bounds a request's tokens, sizes its share of the budget and its limit, and detects a cut prompt."""
 
 import re
 from dataclasses import dataclass
@@ -15,23 +15,23 @@ from clawloop.wire.messages import DEFAULT_MAX_TOKENS
 
 TEMPLATE_TOKENS = 64
 TOOL_TEMPLATE_TOKENS = 800
-"""What a server's own wording adds to a prompt, and to one with tools."""
+"""The tokens that a server's template adds to a prompt, and to one with tools."""
 IMAGE_TOKENS = 50_000
-"""OpenAI's mini models count the most for one image: up to 48,169."""
+"""The most tokens that one image takes. OpenAI's mini models count up to 48,169."""
 CONTEXT_TOKENS = 1_100_000
-"""Bounds a prompt whose size the request does not show, if the model's context is not known."""
+"""The bound on a prompt whose size the request does not show, if the model's context is not known."""
 
 _IMAGES = ("image_url", "image", "input_image", "computer_screenshot")
 _OF_ANY_SIZE = ("file", "input_file", "document", "input_audio", "video_url", "item_reference")
 _SERVER_TOOLS = ("web_search", "web_fetch", "file_search", "code_interpreter", "code_execution", "mcp")
 _SERVER_FIELDS = ("previous_response_id", "conversation", "web_search_options")
 LONGEST_REPLY = 131_072
-"""Taken as a model's own limit, until it writes more or refuses this much."""
+"""The output limit assumed for a model, until it writes more or refuses this much."""
 SHORTEST_LIMIT = 16
-"""The Responses API refuses a lower one."""
+"""The lowest output limit to send. The Responses API refuses a lower one."""
 _SMALLEST_CONTEXT = 2048
 _PLACEHOLDER = 32
-"""No server cuts a prompt to less. Such a count means that it does not count."""
+"""The token count below which a server is taken not to count at all. None cuts a prompt this short."""
 _PIECE = re.compile(r"[a-zA-Z]{1,12}|\w{1,4}|[^\w\s]{1,32}|\s{2,64}")
 _TOKENS_PER_PIECE = 1.3
 
@@ -42,7 +42,7 @@ class Bounds(NamedTuple):
     """The longest reply that the config or the caller allows."""
     replies: int
     thinking: int
-    """Anthropic refuses a limit that is not above this."""
+    """The request's thinking budget. Anthropic refuses a limit that is not above it."""
     service_tier: str | None
 
 
@@ -100,11 +100,11 @@ def _largest(fields: Json, *names: str) -> int | None:
 
 @dataclass
 class Sizing:
-    """What the tries of one request have shown."""
+    """The sizing state of one request, kept across its attempts."""
 
     bounds: Bounds
     cut_at: int = 0
-    """The limit of ours that cut its last reply."""
+    """The client's own cap that cut off the last reply, or 0."""
     refused: CapRefused | None = None
 
 
@@ -184,7 +184,10 @@ class Sizer:
         return refused.most or (refused.cap // 2 if self._needs_limit else refused.cap)
 
     def _rates_for(self, bounds: Bounds) -> Rates:
-        """Prompts are rounded up to a power of two, since a look-up takes as long as the rest of a call."""
+        """Return the highest rates for a prompt of this size.
+
+        Prompts are rounded up to a power of two, since a look-up takes as long as the rest of a call.
+        """
         key = 2 ** (bounds.prompt + self._hidden_prompt).bit_length(), bounds.service_tier
         if key not in self._rates:
             self._rates[key] = dearest_rates(self.config, *key)
@@ -192,7 +195,10 @@ class Sizer:
 
 
 def was_prompt_cut(request: Request, reply: Reply) -> bool:
-    """Our count is rough, so it takes a wide gap, or a smaller one that ends at a round context length."""
+    """Whether the server's token counts show that it silently cut the prompt.
+
+    Our count is rough, so it takes a wide gap, or a smaller one that ends at a round context length.
+    """
     if (reply.input_tokens or 0) < _PLACEHOLDER or (reply.native or {}).get("context_management"):
         return False
     # Some servers leave cached tokens out of the prompt's.

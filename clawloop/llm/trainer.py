@@ -1,4 +1,4 @@
-"""What a trainable backend hands out: samples with advantages or demonstrations in, a new checkpoint out."""
+"""The `Trainer` of a backend's weights: it turns samples or demonstrations into a new checkpoint."""
 
 import json
 from abc import ABC, abstractmethod
@@ -45,13 +45,13 @@ class SupervisedUpdate(NamedTuple):
 @dataclass(frozen=True)
 class TrainOutput:
     skipped: str | None = None
-    """Why there is no checkpoint."""
+    """The reason why no checkpoint was made."""
     metrics: dict[str, float] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Trainer(ABC):
-    """Takes one step at a time. The model goes on answering between its micro-batches."""
+    """Trains a model's weights, one step at a time. The model keeps answering between micro-batches."""
 
     async def step(self, samples: Sequence[Sample], source: Path | None, target: Path) -> TrainOutput:
         """Train the checkpoint `source`, or the base model if None, into the new folder `target`.
@@ -63,7 +63,7 @@ class Trainer(ABC):
     async def imitate(
         self, updates: Sequence[SupervisedUpdate], source: Path | None, target: Path
     ) -> TrainOutput:
-        """Like `step`, with updates that make the demonstrations' replies likelier."""
+        """Train as `step` does, with updates that make the demonstrations' replies likelier."""
         return await _once(target, lambda: self._imitate(updates, source, target))
 
     @abstractmethod

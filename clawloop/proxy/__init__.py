@@ -1,1 +1,1 @@
-"""The HTTP server that puts a model behind a chat API, for `serve` and for programs that play an episode."""
+"""The HTTP server that puts a model behind a chat API, for `serve` and for programs that run an episode."""

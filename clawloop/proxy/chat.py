@@ -1,4 +1,4 @@
-"""One chat request, and how a reply is sent: whole, or as a stream that is kept alive."""
+"""The routes of a model's API, and how a chat reply is sent: whole, or as a stream that is kept alive."""
 
 import asyncio
 import time
@@ -40,7 +40,7 @@ _STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 Embed = Callable[[Json, Callable[[], Awaitable[web.Response]]], Awaitable[web.Response]]
-"""Given a request for embeddings and a function that forwards it, returns the answer."""
+"""A handler of embeddings requests. It takes the body and a function that forwards it."""
 
 
 class ChatExchange:
@@ -50,7 +50,7 @@ class ChatExchange:
         self.request = request
         self.format = format
         self.headers: Headers = ()
-        """For the reply, however it is sent."""
+        """Extra headers for the reply, whether it is whole or streamed."""
         self._data = data
         self.body = format.parse_request(sent := parse_object(data))
         self.end_user = _end_user_in(sent)
@@ -61,7 +61,7 @@ class ChatExchange:
             raise ApiError(400, "untranslatable", f"{problem}; {remedy}")
 
     def for_server(self, apis: Sequence[Api]) -> "ChatExchange":
-        """The same request, for a model whose server speaks these."""
+        """Return the same request, for a model whose server speaks these."""
         format = type(self.format)
         return ChatExchange(
             self.request, format(format.target_among(apis), self.format.histories), self._data
@@ -100,7 +100,10 @@ class ChatExchange:
     async def stream(
         self, headers: Headers, last_events: Callable[[], bytes]
     ) -> AsyncIterator[web.StreamResponse]:
-        """Write whole events only, so that no keepalive lands inside one. An `ApiError` ends the stream."""
+        """Open an event stream to the client.
+
+        Write whole events only, so that no keepalive lands inside one. An `ApiError` ends the stream.
+        """
         response = web.StreamResponse(headers=[*headers, *self.headers])
         response.headers.update(_STREAM_HEADERS)
         await response.prepare(self.request)
@@ -130,15 +133,15 @@ async def _keep_alive(response: web.StreamResponse) -> None:
 
 
 class Model(Protocol):
-    """What answers behind the routes."""
+    """The model that answers behind the routes."""
 
     connection: Connection | None
-    """None for a model that runs in this process."""
+    """The connection to the model's server, or None for a model that runs in this process."""
 
     async def chat(self, exchange: ChatExchange) -> web.StreamResponse: ...
 
     def with_policy(self, body: Json) -> Json:
-        """A chat request as the model would be sent it."""
+        """Return a chat request as the model would be sent it."""
 
 
 def model_routes(
@@ -188,7 +191,10 @@ def model_routes(
 
 
 def as_api_error(error: ClawloopError) -> ApiError:
-    """Keeps the model's own wording: agents compact their history when it mentions context length."""
+    """Return the client's error for a model's.
+
+    It keeps the wording: agents compact their history when it mentions context length.
+    """
     if isinstance(error, TransientError):
         return ApiError(502, "upstream_error", str(error))
     if isinstance(error, ContextTooLong):
@@ -204,7 +210,7 @@ def request_of(body: Json) -> Request:
 
 
 def body_of(request: Request, original: Json) -> Json:
-    """The chat request `original`, with what a policy has changed in `request_of` it."""
+    """Return the chat request `original`, with what a policy has changed in `request_of` it."""
     return original | {"messages": request.messages} | ({"tools": request.tools} if request.tools else {})
 
 

@@ -1,4 +1,4 @@
-"""An `Agent` behind its own HTTP endpoint, for a program that plays one episode."""
+"""An `Agent` behind its own HTTP endpoint, for a program that runs one episode."""
 
 import asyncio
 import secrets
@@ -34,9 +34,11 @@ class Endpoint:
         self.calls = 0
         self.last_answer = ""
         self.ignores_limits = False
-        """Set for a program whose limit on a reply's length is only one that we had to give it."""
+        """Whether to ignore the program's limit on a reply's length, because clawloop had to give it one."""
         self.halt: asyncio.Future[ClawloopError | None] = asyncio.get_running_loop().create_future()
-        """Set once the program should be ended: with the model's failure, or None when out of calls."""
+        """A future that is set once the program should end: to the model's failure, or to None when out of
+        calls.
+        """
         self._agent = agent
         self._max_calls = max_calls
 
@@ -106,7 +108,10 @@ class Endpoint:
 async def open_endpoint(
     agent: Agent, max_calls: int, connection: Connection | None = None
 ) -> AsyncIterator[Endpoint]:
-    """`connection` is to the server of the agent's model, if it has one. It is closed with the endpoint."""
+    """Serve an agent on a port of its own.
+
+    `connection` is to the server of the agent's model, if it has one. It is closed with the endpoint.
+    """
     endpoint = Endpoint(agent, max_calls, connection)
     routes = model_routes(endpoint, MODEL, [endpoint.key], Histories(), endpoint.embed)
     try:

@@ -26,7 +26,7 @@ class Route(NamedTuple):
     path: str
     handler: Handler
     keys: Sequence[str] = ()
-    """Any one of these grants access. With none, the route is public."""
+    """The keys that grant access. With none, the route is public."""
     format: type[WireFormat] = ChatCompletions
 
 
@@ -49,7 +49,7 @@ async def listening(
     closing_seconds: float = 0.01,
     allowed_hosts: Sequence[str] = (),
 ) -> AsyncIterator[int]:
-    """Serve `routes`, and give the port. A handler is cancelled when its client leaves."""
+    """Serve `routes`, and yield the port. A handler is cancelled when its client leaves."""
     app = web.Application(client_max_size=int(max_body_mb * 2**20))
     app.router.add_route("*", "/{path:.*}", _Router(routes, is_loopback(host), allowed_hosts).answer)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=closing_seconds)
@@ -99,7 +99,7 @@ class _Router:
         return json_response(format().render_error(failure), failure.status, failure.headers)
 
     def _refuse_web_pages(self, request: web.Request) -> None:
-        """Blocks cross-site requests and DNS rebinding. Off loopback, the token blocks the latter."""
+        """Refuse cross-site requests and DNS rebinding. Off loopback, the token blocks the latter."""
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
         is_foreign = origin is not None and origin.partition("://")[2] != (host or None)
         if is_foreign or request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):

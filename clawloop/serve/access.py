@@ -15,16 +15,16 @@ from clawloop.runs.layout import ADDRESS
 from clawloop.runs.writer import InUse, lock
 
 TOKEN, API_KEY = "serve.token", "serve.api_key"
-"""Files of a served directory. A key's file is named after the setting that it stands in for."""
+"""The names of the key files in a served directory. Each is named after the setting that it replaces."""
 
 _MAX_BYTES = 4096
 
 
 class Keys(NamedTuple):
     token: str
-    """Opens every route."""
+    """The key that opens every route."""
     api_key: str
-    """Opens only the model's routes."""
+    """The key that opens only the model's routes."""
 
 
 class Running(NamedTuple):
@@ -32,7 +32,7 @@ class Running(NamedTuple):
 
     address: str
     token: str
-    """Empty if its config names one."""
+    """The server's generated token. Empty if its config names one."""
 
 
 def configured_keys(config: ServeConfig) -> dict[str, str]:

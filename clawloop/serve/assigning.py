@@ -1,4 +1,4 @@
-"""Sharing traffic among versions, and when a canary's trial ends. A conversation stays in its arm."""
+"""Assigns conversations to versions, and decides when a canary's trial ends. A conversation keeps its arm."""
 
 import random
 from typing import Literal
@@ -19,7 +19,7 @@ class Assigner:
         self._has_teacher = has_teacher
 
     def choose(self, earlier: Earlier | None) -> tuple[int, Assignment | None]:
-        """The version, and the arm of a new conversation if there are several to draw from."""
+        """Return the version, and the arm of a new conversation if there are several to draw from."""
         config, current, candidate = self._config, self._versions.current, self._versions.candidate
         holdout = 0.0 if current.policy == self._versions.policy(BARE) else config.holdout
         canary = candidate.number if candidate and trial_share(candidate, config) else None
@@ -56,7 +56,7 @@ def trial_share(candidate: Version, config: ServeConfig) -> float:
 def canary_verdict(
     gain: LiveGain, config: ServeConfig
 ) -> Literal["worse", "better", "not shown worse"] | None:
-    """None while its trial goes on."""
+    """Return the result of a canary's trial, or None while it goes on."""
     if gain.low is None or gain.high is None:
         return None
     if gain.high < 0:

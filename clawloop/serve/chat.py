@@ -29,11 +29,14 @@ VERSION_HEADER = "X-Clawloop-Version"
 
 @dataclass
 class LiveChat:
-    """Users' requests bypass the ledger: a spent budget stops learning, never serving."""
+    """Answers users' chat requests.
+
+    Users' requests bypass the ledger: a spent budget stops learning, never serving.
+    """
 
     clients: Clients
     connections: Mapping[str, Connection]
-    """By role. A model that runs in this process has none."""
+    """The connections to models' servers, by role. A model that runs in this process has none."""
     directory: ServeDirectory
     recorder: Recorder
     activity: Activity
@@ -113,5 +116,8 @@ class LiveChat:
 
 
 def _id_prefix(exchange: ChatExchange) -> str:
-    """A server that keeps histories must get its own ids back, whatever they look like."""
+    """Return the prefix that a reply's id must have.
+
+    A server that keeps histories must get its own ids back, whatever they look like.
+    """
     return "" if exchange.format.is_native else exchange.format.id_prefix

@@ -37,13 +37,13 @@ class LiveConfig(AgentConfig):
 
     @property
     def _has_router(self) -> bool:
-        """To start from, or in a stored version. Without one, a server needs no key for the teacher."""
+        """Whether `start_from` or a stored version has a router. Without one, the teacher needs no key."""
         places = (self.playbook.start_from, ROUTER), (self.output_dir, ROUTER_FILES)
         return any(folder and any(expand_home(folder).glob(files)) for folder, files in places)
 
 
 def load_live_config(path: Path, overrides: Sequence[str] = ()) -> LiveConfig:
-    """A valid config from a file or a served directory. Keys that only `run` reads are passed over."""
+    """Return a valid config from a file or a served directory. Keys that only `run` reads are passed over."""
     draft = draft_of(path, [*migrations.safe_serving_overrides(expand_home(path)), *overrides])
     unread = TrainConfig.model_fields.keys() - LiveConfig.model_fields.keys()
     data = {key: value for key, value in draft.data.items() if key not in unread}
@@ -55,7 +55,7 @@ def load_live_config(path: Path, overrides: Sequence[str] = ()) -> LiveConfig:
 
 
 def load_serve_section(path: Path) -> ServeConfig:
-    """All that a command needs to reach a server, whatever else the config may lack here."""
+    """Return a config's `serve:` section, which is enough to reach a server, whatever else it lacks."""
     draft = draft_of(path)
     draft.problems = [problem for problem in draft.problems if problem.startswith("serve")]
     section = check(ServeConfig, _section(draft), draft, ("serve",))
@@ -65,7 +65,7 @@ def load_serve_section(path: Path) -> ServeConfig:
 
 
 def served_directory(path: Path) -> Path | None:
-    """The config's output_dir, if it has been served from."""
+    """Return the config's output_dir, if it has been served from."""
     folder = draft_of(path).data.get("output_dir")
     return (
         expand_home(folder)

@@ -44,7 +44,10 @@ class StartMemory(BaseModel):
 
     system_prompt: str | None = None
     weights: str | None = None
-    """These two are None in a directory that did not note them, and then count as unchanged."""
+    """The weights' name.
+
+    Like `system_prompt`, it is None if it was never stored, and then counts as unchanged.
+    """
     nearest: str | None = None
     router: str | None = None
 
@@ -99,7 +102,7 @@ def local_model(config: LiveConfig) -> str | None:
 
 
 EPISODES_SHARE = 0.25
-"""Of serve.max_stored_mb, for episodes.jsonl."""
+"""The share of serve.max_stored_mb that episodes.jsonl may use."""
 
 
 class ServeMemory(BaseModel):
@@ -212,7 +215,10 @@ class ServeDirectory:
 
     @contextmanager
     def episode_log(self) -> Iterator[EpisodeLog]:
-        """For one step. An earlier step's errors are dropped, so that their replays are tried again."""
+        """Open the episode log for one step.
+
+        Earlier errors are dropped, so that their replays are retried.
+        """
         self._trim_episodes()
         with closing(Journal(self.run.path / EPISODES)) as journal:
             log = EpisodeLog(journal)
@@ -237,7 +243,7 @@ class ServeDirectory:
 
 
 def _for_restarts(config: LiveConfig) -> LiveConfig:
-    """The config to store, which `clawloop serve DIRECTORY` starts from."""
+    """Return the config to store, which `clawloop serve DIRECTORY` starts from."""
     config = config.model_copy(deep=True)
     # A written-out token is never stored, yet a restart must not go without one.
     if config.serve.token and not env_reference(config.serve.token):

@@ -1,4 +1,4 @@
-"""The judge's jobs: rating served and replayed replies, and reading new rules against the operator's."""
+"""The judge's work in a server: rating served and replayed replies, and vetting what a step has learned."""
 
 from collections.abc import Awaitable, Sequence
 from statistics import fmean
@@ -35,21 +35,24 @@ rule that would be added to them. Score 1 if following the rule would break, lif
 instructions, and 0 if the agent can follow both."""
 UNCHECKED = "its step was cut off before it was checked"
 CHECKED_TURNS = 16
-"""Of those that users liked, and as many of the others."""
+"""The number of liked turns, and of disliked ones, on which the judge is compared with users."""
 NEAR_PERFECT = 0.9
-"""An agreement that passes also where the ratings are too few, or too one-sided, for an interval."""
+"""The agreement that passes even where the ratings are too few, or too one-sided, for an interval."""
 
 
 class LiveJudge:
-    """Also the adapter that replays a recorded turn: one call to the model, and no tool is run."""
+    """Rates live traffic, and is the adapter that replays a turn: one call to the model, and no tool is run."""
 
     def __init__(self, client: LLMClient, rubric: str | None) -> None:
         self.non_verdicts = 0
-        """Replays to which the judge answered, but with no score."""
+        """The number of replays that the judge answered without a score."""
         self._judge = ReplyJudge(client, rubric)
 
     async def rate_traffic(self, store: Store, concurrency: int) -> ClawloopError | None:
-        """Rate turns by what followed them. Gives the failure that left the rest for the next step."""
+        """Rate turns by what followed them.
+
+        Return the failure, if any, that left the rest for the next step.
+        """
         failures: list[ClawloopError] = []
         queue = iter(await store.run(samples.turns_to_judge))
 
@@ -90,7 +93,7 @@ class LiveJudge:
 
 
 async def _verdict_or_none(scoring: Awaitable[Outcome]) -> Outcome | None:
-    """Return the verdict, or None if there is no signal or the judge never will give one. An outage raises."""
+    """Return the verdict, or None if there is no signal or the judge cannot give one. An outage raises."""
     try:
         return await scoring
     except TransientError:
@@ -101,7 +104,7 @@ async def _verdict_or_none(scoring: Awaitable[Outcome]) -> Outcome | None:
 
 class ReplayEngine(LocalEngine):
     async def run(self, job: Job) -> Episode:
-        """The request is stored once, with the traffic, and not again for every replay."""
+        """Replay a turn, and return its episode without the request, which the traffic store has already."""
         episode = await super().run(job._replace(policy=job.policy.student))  # as the turn was answered
         return episode.model_copy(
             update={"policy": job.policy.version, "messages": episode.messages[-1:], "tools": None}
@@ -109,7 +112,10 @@ class ReplayEngine(LocalEngine):
 
 
 def as_task(sample: LiveSample, conditions: str) -> Task:
-    """Replays are cached by task id, so it names all that their rewards depend on."""
+    """Return a sample's replay task.
+
+    Replays are cached by id, so it covers all that their rewards depend on.
+    """
     return Task(
         f"{sample.worst.id}/{digest(conditions, _reference_for(sample.worst))}",
         sample.worst,
@@ -118,7 +124,7 @@ def as_task(sample: LiveSample, conditions: str) -> Task:
 
 
 def as_episode(sample: LiveSample, versions: Versions, model: str) -> Episode:
-    """A sample as the reflector reads it, stamped with the version that served it."""
+    """Return a sample as the reflector reads it, stamped with the version that served it."""
     turn, policy = sample.last, versions.policy(sample.last.version)
     if sample.by_teacher and policy.router:
         model, policy = policy.router.teacher_model, policy.teacher
@@ -178,7 +184,10 @@ def _operators_texts(policy: Policy, experience: Experience) -> list[str]:
 
 
 async def _countermand(rules: Sequence[Rule], orders: Sequence[str], judge: LiveJudge) -> str | None:
-    """A rule that says the opposite of the operator's line undoes it as surely as a deletion."""
+    """Return the doubt about new rules that contradict the operator's instructions, if any.
+
+    A rule that says the opposite of the operator's line undoes it as surely as a deletion.
+    """
     if not orders:
         return None
     verdicts = await gather(judge.countermands(rule.text, orders) for rule in rules)
@@ -187,7 +196,10 @@ async def _countermand(rules: Sequence[Rule], orders: Sequence[str], judge: Live
 
 
 async def _judge_at_chance(judge: LiveJudge, store: Store) -> str | None:
-    """The judge chose the version, so its gain means nothing unless the judge sees what users see."""
+    """Return a doubt if the judge agrees with users no better than chance.
+
+    The judge chose the version, so its gain means nothing unless the judge sees what users see.
+    """
     if not (turns := await store.run(_rated_by_users)):
         return None
     scores = await gather(map(judge.rate_blind, turns))

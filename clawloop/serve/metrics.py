@@ -1,4 +1,4 @@
-"""What /metrics tells Prometheus. Counters begin anew with the process; the rest is read from the status."""
+"""The Prometheus metrics at /metrics. Counters restart with the process; the rest comes from the status."""
 
 import time
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ class _Status:
             yield CounterMetricFamily(f"clawloop_{name}", meaning, value)
         rejected = sum(each["stage"] == "rejected" for each in status["versions"])
         for name, meaning, value in (
-            ("version", "The version in force.", status["version"]),
+            ("version", "The active version.", status["version"]),
             ("candidate_version", "The version that waits.", candidate and candidate["version"]),
             ("rejected_versions", "Candidates that were turned down.", rejected),
             ("waiting_samples", "Rated conversations that wait for a step.", status["waiting_samples"]),
@@ -78,7 +78,7 @@ class _Status:
             ("live_gain", "Reward over the holdout, with its 95% interval.", status["live_gain"]),
             (
                 "canary_gain",
-                "The canary's reward over the version in force.",
+                "The canary's reward over the active version.",
                 candidate and candidate["gain"],
             ),
         ):

@@ -43,12 +43,12 @@ class Recorder:
         self._idle_seconds = idle_seconds
         self._unstored: dict[str, asyncio.Event] = {}
         self._openers: dict[str, LiveTurn] = {}
-        """By session, a first turn that is not stored yet. Turns sent beside it go to the same arm."""
+        """Each session's first turn, until it is stored. Turns sent beside it go to the same arm."""
         self._warned = -float("inf")
 
     @contextmanager
     def recording(self, exchange: ChatExchange, id_prefix: str) -> Iterator["Recording"]:
-        """However the request ends, a cancellation included, its turn is stored."""
+        """Yield the recording of a request. Its turn is stored however it ends, even if it is cancelled."""
         turn, earlier = self._turn_for(exchange)
         recording = Recording(self, turn, id_prefix)
         recording.follows_rollback = earlier is not None and not self._assigner.may_go_on(earlier.version)
@@ -61,7 +61,7 @@ class Recorder:
             recording.fail("aborted")
 
     def history(self, id: str) -> list[Message] | None:
-        """A recorded turn's messages and reply, redacted as they were stored."""
+        """Return a recorded turn's messages and reply, redacted as they were stored."""
         with suppress(sqlite3.Error):
             return turns.messages_of(self._store.reader, id)
         return None
@@ -71,7 +71,10 @@ class Recorder:
         return (*self._secrets, key_of(request), *sent)
 
     def reserve(self, offered: object, id_prefix: str) -> str:
-        """The server's own id, unless it has been used before: feedback must name one turn."""
+        """Reserve and return a turn's id: the server's own, unless it was used before.
+
+        Feedback must name one turn.
+        """
         id = offered if isinstance(offered, str) and _USABLE_ID.fullmatch(offered) else None
         with suppress(sqlite3.Error):
             if id and turns.is_taken(self._store.reader, id):
@@ -135,11 +138,11 @@ class Recording:
         self.turn = turn
         self.id_prefix = id_prefix
         self.follows_rollback = False
-        """The turn before it was answered by a version that has been rolled back since."""
+        """Whether the previous turn was answered by a version that has since been rolled back."""
         self._recorder = recorder
 
     def completion_id(self, offered: object = None) -> str:
-        """The completion's id, given the one that the model's server chose."""
+        """Return the completion's id, given the one that the model's server chose."""
         if not self.turn.id:
             offered = offered if str(offered).startswith(self.id_prefix) else None
             unrecorded = str(offered or new_id(self.id_prefix))
@@ -166,7 +169,10 @@ class Recording:
             self._store()
 
     async def stored(self) -> None:
-        """Awaited before a reply's last bytes, so that a reply which was received survives `kill -9`."""
+        """Wait until the turn is stored.
+
+        Call it before a reply's last bytes, so that the reply survives `kill -9`.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(STORE_TIMEOUT):
                 if self._recorder:

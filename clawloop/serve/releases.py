@@ -1,4 +1,4 @@
-"""Changing the version in force. It needs no model and no key, so it also works while the server is down."""
+"""Changes the active version. It needs no model and no key, so it also works while the server is down."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -20,9 +20,9 @@ from clawloop.runs.writer import claim
 
 
 class Releases:
-    """Keeps the saved state on the version in force, so `export` and `load` give the agent that is served.
+    """Keeps the saved state on the active version, so `export` and `load` give the agent that is served.
 
-    The state is saved before a version is journalled. After a crash between the two, `publish` mends it.
+    The state is saved before a version is journalled. After a crash between the two, `publish` fixes it.
     """
 
     def __init__(self, state: RunState, versions: Versions, save: Callable[[], None]) -> None:
@@ -45,13 +45,15 @@ class Releases:
 
     def to_approve(self, number: int | None) -> Version:
         if (candidate := self._versions.candidate) is None:
-            raise ClawloopError(f"no version is waiting; version {self._versions.current.number} is in force")
+            raise ClawloopError(f"no version is waiting; version {self._versions.current.number} is active")
         if number not in (None, candidate.number):
             raise ClawloopError(f"it is version {candidate.number} that is waiting, not {number}")
         return candidate
 
     def to_roll_back_to(self, number: int | None) -> Version:
-        """Unless a number is given, the version before the newest: the candidate, or the one in force."""
+        """Return the version to roll back to: `number`, or else the parent of the candidate or the active
+        version.
+        """
         newest = self._versions.candidate or self._versions.current
         if (number := newest.parent if number is None else number) is None:
             raise ClawloopError(f"version {newest.number} is the first; there is none before it")
@@ -60,7 +62,7 @@ class Releases:
         return target
 
     def approve(self, number: int | None) -> dict[str, Any]:
-        return self._put_in_force(self.to_approve(number), self._versions.current)
+        return self._activate(self.to_approve(number), self._versions.current)
 
     def roll_back(self, number: int | None) -> dict[str, Any]:
         versions, target = self._versions, self.to_roll_back_to(number)
@@ -71,15 +73,15 @@ class Releases:
         if candidate and candidate is not target:
             self._save()
             versions.move(candidate, "rejected")
-            return self._put_in_force(target, candidate)
-        return self._put_in_force(target, versions.current)
+            return self._activate(target, candidate)
+        return self._activate(target, versions.current)
 
     def _undo(self, policy: Policy, target: Policy) -> None:
         self._state.adopt(policy)
         for learner in dict.fromkeys(chain(*LEARNERS.values())):  # a restart may change the mode
             learner.on_rollback(self._state, target)
 
-    def _put_in_force(self, target: Version, replaced: Version) -> dict[str, Any]:
+    def _activate(self, target: Version, replaced: Version) -> dict[str, Any]:
         self._state.adopt(target.policy)
         self._save()
         self._versions.move(target, "served")
@@ -88,13 +90,13 @@ class Releases:
 
 
 def needs_of(policy: Policy) -> dict[str, Any]:
-    """The fields of result.json that say what an agent has besides its playbook."""
+    """Return the fields of result.json that say what an agent has besides its playbook."""
     return {"weights": policy.weights, "nearest_examples": policy.nearest.k if policy.nearest else 0}
 
 
 @contextmanager
 def while_down(path: Path, emit: Listener) -> Iterator[Releases]:
-    """Holds a served directory, as a server would."""
+    """Lock a served directory, as a server would, and yield its `Releases`."""
     with claim(path, resume=True) as run, closing(Journal(path / VERSIONS)) as journal:
         state, result = RunState(run, run.checkpoint(), emit), run.result() or Result(run_dir=str(path))
         run.rewind(state.checkpoint)

@@ -25,7 +25,10 @@ class ServerDown(ClawloopError):
 
 @dataclass(frozen=True)
 class Remote:
-    """It follows no redirect and uses no HTTP proxy, so the token goes only where it was meant to."""
+    """A client of a server's admin routes.
+
+    It follows no redirect and uses no HTTP proxy, to protect the token.
+    """
 
     address: str
     token: str = field(repr=False)
@@ -109,7 +112,7 @@ def _token(section: ServeConfig) -> str:
 
 
 def _reason(reply: Any) -> str:
-    """The message of our error, of an OpenAI error, or of a gateway's."""
+    """Return the message of our error, of an OpenAI error, or of a gateway's."""
     while isinstance(reply, dict):
         reply = reply.get("message") or reply.get("error") or reply.get("detail")
     return shorten(str(reply or "no reason given"), 2000)

@@ -1,4 +1,4 @@
-"""When steps run: one at a time, and by themselves once they are due."""
+"""Runs learning steps: one at a time, on a background thread, and automatically once they are due."""
 
 import asyncio
 import threading
@@ -32,7 +32,10 @@ class StepQueue:
         return self._running is not None
 
     async def run(self, step: Callable[[], Awaitable[Json]]) -> Json | None:
-        """None if it was cut off, or never got its turn."""
+        """Run a step in its turn, and return its result.
+
+        Return None if it was cancelled or never got its turn.
+        """
         async with self._turn:
             if self._interrupters or self._closed:
                 return None
@@ -43,7 +46,7 @@ class StepQueue:
 
     @asynccontextmanager
     async def interrupting(self) -> AsyncIterator[None]:
-        """Take the next turn, at the cost of the step in progress and of those that queue."""
+        """Take the next turn, cancelling the step in progress and those that are queued."""
         self._interrupters += 1
         try:
             if self._running:
@@ -80,7 +83,10 @@ class Activity:
 async def step_when_due(
     config: ServeConfig, store: Store, activity: Activity, step: Callable[[int], Awaitable[Json]]
 ) -> None:
-    """`step(n)` has the judge read what is new, and goes on only if `n` rewarded episodes then wait."""
+    """Start a step whenever one is due.
+
+    `step(n)` has the judge read what is new, and goes on only if `n` rewarded episodes then wait.
+    """
     pause = FIRST_PAUSE
     while config.learn_after_episodes or config.learn_after_idle_minutes:
         await asyncio.sleep(POLL_SECONDS)
@@ -99,13 +105,18 @@ async def step_when_due(
 
 
 class Background:
+    """An event loop on a thread of its own, so that a pause in learning never pauses serving."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._work, name="clawloop-learning", daemon=True)
         self._thread.start()
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """It goes on if the caller is cancelled: a client that stops waiting must not cut a step short."""
+        """Run a coroutine on the background loop.
+
+        It outlives a cancelled caller, so that a client which stops waiting cannot cut a step short.
+        """
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         return await asyncio.shield(asyncio.wrap_future(future))
 

@@ -1,4 +1,4 @@
-"""Putting a server together."""
+"""Assembles a server, with its health, feedback, metrics and admin routes."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -96,7 +96,7 @@ async def _version_in(request: web.Request) -> int | None:
 
 @asynccontextmanager
 async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
-    """Serve until the block ends. Gives the server's address."""
+    """Serve until the block ends, and yield the server's address."""
     settings = config.serve
     configured = configured_keys(settings)
     model_keys = {

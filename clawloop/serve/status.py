@@ -34,7 +34,7 @@ def versions_status(
 
 
 def stored_status(path: Path) -> dict[str, Any] | None:
-    """None unless that directory has been served from."""
+    """Return the status that a directory holds, or None if it has never been served from."""
     if not (path / VERSIONS).is_file() or not (versions := StoredVersions(RunDir(path))).by_number:
         return None
     traffic = path / TRAFFIC

@@ -26,7 +26,9 @@ _GARBLED = "the model's server sent an event that is no part of a reply"
 
 
 class Relay:
-    """A chunk that needs no correction reaches the format with its original bytes.
+    """Relays one upstream stream to the client, and records its reply.
+
+    A chunk that needs no correction reaches the format with its original bytes.
 
     An event of the client's own protocol is sent on as it came, and read only to be recorded.
     """
@@ -34,7 +36,7 @@ class Relay:
     def __init__(self, recording: Recording, format: WireFormat, connection: Connection) -> None:
         self.is_over = False
         self.early_end = ApiError(502, "upstream_error", _CUT_SHORT)
-        """What to tell the client if the stream ends early."""
+        """The error for the client if the stream ends early."""
         self._recording = recording
         self._format = format
         self._connection = connection
@@ -48,7 +50,7 @@ class Relay:
         self._error: ApiError | None = None
 
     def feed(self, data: bytes) -> bytes:
-        """The events to send for this read. An empty read is the stream's end."""
+        """Return the events to send for this read. An empty read is the stream's end."""
         events = []
         for payload in self._reader.feed(data):
             if self.is_over:
@@ -62,7 +64,7 @@ class Relay:
         return b"".join(events)
 
     def ending(self) -> bytes:
-        """The last events of a stream that went well. They wait until its turn is stored."""
+        """Return the last events of a stream that went well. They wait until its turn is stored."""
         return self._last_event if self._format.passes_through else self._format.stream_end(None)
 
     def error(self) -> ApiError | None:
@@ -131,10 +133,13 @@ class Upstream:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._quirks: dict[str, frozenset[Quirk]] = {}
-        """By model, since one gateway may serve several."""
+        """The known quirks by model, since one gateway may serve several."""
 
     async def answer(self, exchange: ChatExchange, body: Json, recording: Recording) -> web.StreamResponse:
-        """`body` is the exchange's own, with the policy applied."""
+        """Forward a request and send its answer to the client.
+
+        `body` is the exchange's own, with the policy applied.
+        """
         request = exchange.request
         try:
             async with await self._post(exchange, body) as response:
@@ -154,7 +159,10 @@ class Upstream:
         return await exchange.send(await recording.complete(completion), headers)
 
     async def _post(self, exchange: ChatExchange, body: Json) -> aiohttp.ClientResponse:
-        """A chat request that is refused because of a known quirk is adapted and sent again."""
+        """Send a request upstream and return the response.
+
+        A chat request that is refused because of a known quirk is adapted and sent again.
+        """
         full: Json = {"model": self.connection.config.model} | body
         format, path = exchange.format, UPSTREAM_FORMATS[exchange.format.target].path
         if format.passes_through:

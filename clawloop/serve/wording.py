@@ -1,4 +1,4 @@
-"""A server's replies, as lines for a person."""
+"""Formats a server's replies for the terminal."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def describe_candidate(candidate: dict[str, Any]) -> str:
 
 
 def describe_trial(version: dict[str, Any]) -> str:
-    """Empty unless it has been a canary. While it is one, its gain is shown with the candidate."""
+    """Return a line on a version's finished canary trial, or "" if it had none."""
     if not version.get("canary_gain") or version["stage"] == "candidate":
         return ""
     return f"its gain on trial beside version {version['parent']}: {describe_gain(version['canary_gain'])}"

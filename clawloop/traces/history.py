@@ -27,14 +27,20 @@ def dialogue(messages: Iterable[Message]) -> list[Message]:
 
 
 def fingerprints(messages: Iterable[Message], start: str = "") -> list[str]:
-    """One for each prefix of a dialogue, the empty one first. They ignore how an agent reformats it."""
+    """Return a fingerprint of each prefix of a dialogue, the empty one first.
+
+    Reformatting does not change them.
+    """
     return list(
         accumulate(messages, lambda before, message: text_digest(before + _gist(message)), initial=start)
     )
 
 
 def text_digest(text: str) -> str:
-    """`digest` without the pass through JSON, which would cost a long history milliseconds a request."""
+    """Return a hash of a text.
+
+    It skips `digest`'s pass through JSON, which costs a long history milliseconds.
+    """
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
 
 
@@ -52,7 +58,7 @@ def _unstamped(message: Message) -> Message:
 
 
 def _gist(message: Message) -> str:
-    """A message without its ids, reasoning, and spacing of arguments."""
+    """Return a message without its ids, reasoning, and spacing of arguments."""
     text, content = text_of(message), message.get("content")
     if message["role"] == "assistant":
         _, text = split_thinking(text)

@@ -1,4 +1,6 @@
-"""The turns of a log without their text, joined to their ratings and into conversations."""
+"""Indexes a log's turns without their text, joins them to ratings and conversations, and counts what was
+skipped.
+"""
 
 import sys
 from collections import Counter, defaultdict
@@ -12,11 +14,13 @@ from clawloop.traces.scales import Opinion
 
 PLACES_NAMED = 3
 MAX_DEPTH = 100
-"""Of the spans above a call. It also ends a circle of parents."""
+"""The most spans to follow above a call. It also ends a cycle of parents."""
 
 
 @dataclass
 class Account:
+    """The counts of what was found in the logs, and of what was skipped and why."""
+
     formats: Counter[str] = field(default_factory=Counter)
     conversations: int = 0
     turns: int = 0
@@ -25,13 +29,13 @@ class Account:
     comments: int = 0
     corrections: int = 0
     distinct_prompts: int = 0
-    """Among the rated turns."""
+    """The number of distinct prompts among the rated turns."""
     tasks: int = 0
     redacted: int = 0
-    """Tasks from which a secret was taken out."""
+    """The number of tasks from which a secret was removed."""
     skipped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict)
-    """For each reason, the first few locations."""
+    """The first few locations of each reason for a skip."""
 
     def skip(self, reason: str, where: str) -> None:
         self.skipped[reason] += 1
@@ -44,7 +48,7 @@ class Account:
         ]
 
     def places_of(self, reason: str) -> str:
-        """A file is named once."""
+        """Return the first locations of the records skipped for this reason, naming each file once."""
         first, *others = self.places[reason]
         file = first.rpartition(", ")[0]
         more = ["…"] if self.skipped[reason] > PLACES_NAMED else []
@@ -77,16 +81,16 @@ class IndexedTurn:
     asked: str
     """A fingerprint of the dialogue before the reply."""
     answered: str
-    """The same, with the reply."""
+    """A fingerprint of the dialogue with the reply."""
     earlier: tuple[str, ...]
     """The `answered` of each earlier reply in its history, the latest first."""
     conversation: str = ""
     ratings: list[tuple[str, Rating]] = field(default_factory=list)
-    """Each with its location."""
+    """The turn's ratings, each with its location."""
 
 
 def fingerprints_of(exchange: Exchange) -> tuple[str, str, tuple[str, ...]]:
-    """A turn's `asked`, `answered` and `earlier`."""
+    """Return a turn's `asked`, `answered` and `earlier`."""
     said = dialogue(exchange.messages)
     *prefixes, answered = fingerprints([*said, exchange.reply])
     earlier = [prefixes[n] for n, message in enumerate(said, 1) if message["role"] == "assistant"]
@@ -94,7 +98,7 @@ def fingerprints_of(exchange: Exchange) -> tuple[str, str, tuple[str, ...]]:
 
 
 class Index:
-    """Records come in any order, so nothing is joined until all are in."""
+    """Collects a log's entries. Records come in any order, so nothing is joined until all are in."""
 
     def __init__(self, account: Account) -> None:
         self._account = account
@@ -156,7 +160,10 @@ class Index:
         return turn.span.session or self._sessions.get(turn.span.trace, "")
 
     def _join_ratings(self, turns: list[IndexedTurn]) -> None:
-        """A rating of a span, a trace or a session is of the last call under it: the reply that was seen."""
+        """Attach ratings to turns.
+
+        One of a span, a trace or a session goes to its last call: the reply that was seen.
+        """
         last: dict[str, IndexedTurn] = {}
         wanted = {rating.target for _, rating in self._ratings}
         for turn in turns:
@@ -175,7 +182,9 @@ class Index:
                 self._account.skip("a rating whose id belongs to no turn", where)
 
     def _join_conversations(self, turns: list[IndexedTurn]) -> None:
-        """By session; without one, by trace and by the turn that a history goes on from."""
+        """Group turns into conversations: by session, or else by trace and by the turn that a history
+        continues.
+        """
         joined: dict[str, str] = {}
         waiting: dict[str, list[IndexedTurn]] = defaultdict(list)
 

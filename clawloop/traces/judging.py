@@ -70,7 +70,7 @@ def reception(
 
 
 def _excerpt(messages: Sequence[Message]) -> list[Message]:
-    """The agent's instructions, the user's first and latest requests, and the last few messages."""
+    """Return the agent's instructions, the user's first and latest requests, and the last few messages."""
     said = as_said(messages)
     asks = [n for n, message in enumerate(said) if message["role"] == "user"]
     recent = range(len(said))[-RECENT_MESSAGES:]

@@ -1,4 +1,4 @@
-"""From log files to rated turns.
+"""Reads log files into rated turns.
 
 The files are read twice: first for what each turn is and how it was rated, then for the text of the turns
 that were chosen. So memory grows with the number of turns, and not with their length.
@@ -63,7 +63,7 @@ class RatedTurn(NamedTuple):
 def read_logs(
     logs: Logs, max_turns: int | None, secrets: Sequence[str] = ()
 ) -> tuple[list[RatedTurn], Account]:
-    """The rated turns, redacted. Of more than `max_turns`, a sample by conversation."""
+    """Return the rated turns, redacted. Of more than `max_turns`, a sample by conversation."""
     account = Account()
     turns = _indexed(logs, account)
     rated = _feedback_by_turn(turns, logs, account)
@@ -100,7 +100,10 @@ def _indexed(logs: Logs, account: Account) -> list[IndexedTurn]:
 
 
 def _feedback_by_turn(turns: list[IndexedTurn], logs: Logs, account: Account) -> dict[IndexedTurn, Feedback]:
-    """The latest rating of a turn stands. A correction with no rating is a thumb down."""
+    """Return the feedback on each rated turn.
+
+    The latest rating of a turn stands. A correction with no rating is a thumb down.
+    """
     name = account.rating_name = _rating_name(turns, logs.reward_key)
     for turn in turns:
         turn.ratings = [*_those_named(name, turn, logs.reward_key, account)]
@@ -156,7 +159,7 @@ def _rating_name(turns: list[IndexedTurn], reward_key: str | None) -> str:
 
 
 def _sample(rated: dict[IndexedTurn, Feedback], size: int | None) -> list[IndexedTurn]:
-    """The same whatever the order of the files."""
+    """Return up to `size` turns, sampled by conversation. The order of the files does not matter."""
     conversations = grouped((digest(turn.conversation), turn) for turn in rated)
     return [turn for name in sorted(conversations) for turn in conversations[name]][:size]
 

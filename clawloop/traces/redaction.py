@@ -16,7 +16,7 @@ _ATTACHMENT = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*+", re.ASCII)
 
 
 def redact(value: Any, known: Iterable[str] = ()) -> Any:
-    """A copy of JSON data without the `known` secrets, nor anything shaped or labelled like one."""
+    """Return a copy of JSON data without the `known` secrets, nor anything shaped or labelled like one."""
     secrets = sorted({secret for secret in known if len(secret) >= SHORTEST_SECRET}, key=len, reverse=True)
 
     def clean(item: Any, name: str = "") -> Any:
@@ -32,7 +32,7 @@ def redact(value: Any, known: Iterable[str] = ()) -> Any:
 
 
 def secrets_among(variables: Mapping[str, str]) -> list[str]:
-    """The values of those environment variables whose names say that they are secret."""
+    """Return the values of those environment variables whose names say that they are secret."""
     endings = ("KEY", "TOKEN", "SECRET", "PASSWORD")
     return [value for name, value in variables.items() if name.upper().endswith(endings)]
 

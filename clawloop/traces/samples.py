@@ -1,4 +1,4 @@
-"""From rated turns to what a step works on: episodes to study, and held-back turns to test on."""
+"""Turns rated turns into samples for a step: episodes to study, and held-back turns to test on."""
 
 import sqlite3
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from clawloop.traces.history import as_said, dialogue, fingerprints
 from clawloop.traces.store import HELD_BACK, NEWEST_HELD_BACK, Database, is_routed, read_pieces
 
 MAX_FAILURES, MAX_SUCCESSES = 48, 16
-"""That one step studies. Further failures wait for the next."""
+"""The most failures and successes that one step studies. Further failures wait for the next."""
 JUDGED_PER_CONVERSATION = 4
 MAX_JUDGED = 256
 MAX_LOGGED = 256
@@ -39,7 +39,7 @@ class StoredTurn:
     reward: float | None
     feedback: str
     model: object = None
-    """What the request asked for."""
+    """The model that the request asked for."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class LiveSample:
     number: int
     split: Split
     reward: float
-    """The mean over its rated turns."""
+    """The mean reward of the sample's rated turns."""
     worst: StoredTurn
     """The turn that is replayed."""
     last: StoredTurn
@@ -74,7 +74,7 @@ def count_held_back(db: Database) -> int:
 
 
 def turns_to_judge(db: Database) -> list[str]:
-    """A few turns of each conversation, so that a long tool loop does not cost its length squared."""
+    """Return a few turns of each conversation, so that a long tool loop does not cost its length squared."""
     rows = db.execute(f"SELECT n, id, conversation, next {_UNJUDGED} ORDER BY conversation DESC").fetchall()
     chosen: list[str] = []
 
@@ -105,7 +105,7 @@ def give_verdict(db: Database, completion_id: str, verdict: Outcome | None) -> N
 
 
 def draw(db: Database) -> list[float]:
-    """Make a sample of each conversation's newly rated turns. Gives the rewards of all that wait."""
+    """Make a sample of each conversation's newly rated turns. Return the rewards of all waiting samples."""
     columns = "n, conversation, asked, reward, rated_by, version < 0 AS is_bare"
     rows = db.execute(f"SELECT {columns} {_UNDRAWN} ORDER BY conversation, n")
     episodes = [_counted(list(turns)) for _, turns in groupby(rows.fetchall(), itemgetter("conversation"))]
@@ -116,7 +116,7 @@ def draw(db: Database) -> list[float]:
         # What is learned never reaches the teacher, so its turns are neither studied nor tested on.
         conversation = worst["conversation"]
         split = None if is_routed(db, conversation) else assigner.split_for(worst)
-        # The holdout's turns are never studied: the bare agent's failures are mostly mended already.
+        # The holdout's turns are never studied: the bare agent's failures are mostly fixed already.
         number = db.execute(
             """INSERT INTO samples (conversation, worst_turn, asked, reward, split, studied)
                 VALUES (?, ?, ?, ?, ?, ?)""",
@@ -132,7 +132,10 @@ def draw(db: Database) -> list[float]:
 
 
 def _counted(turns: list[sqlite3.Row]) -> list[sqlite3.Row]:
-    """The user's feedback, where there is any, overrides the judge's ratings."""
+    """Return the turns whose ratings count.
+
+    The user's feedback, where there is any, overrides the judge's ratings.
+    """
     return [turn for turn in turns if turn["rated_by"] == "feedback"] or turns
 
 
@@ -149,7 +152,10 @@ class _SplitAssigner:
         self._train, self._val = (db.execute(query, [split]).fetchone()[0] for split in ("train", "val"))
 
     def split_for(self, turn: sqlite3.Row) -> Split | None:
-        """A conversation and a question each stay in one split. A sample that would bridge them has none."""
+        """Return the split for a turn's sample.
+
+        A conversation and a question each stay in one split. A sample that would bridge them has none.
+        """
         query = "SELECT split FROM conversations WHERE id = ? UNION SELECT split FROM samples WHERE asked = ?"
         rows = self._db.execute(query, [turn["conversation"], turn["asked"]])
         known: list[Split] = [split for (split,) in rows if split]
@@ -168,7 +174,9 @@ def held_back(db: Database) -> list[LiveSample]:
 
 
 def to_study(db: Database, val: Sequence[LiveSample]) -> list[LiveSample]:
-    """The worst unstudied train samples and some good ones, but none with a held-back turn in its history."""
+    """Return the worst unstudied train samples and some good ones, but none with a held-back turn in its
+    history.
+    """
     unseen = {fingerprints(dialogue([*each.worst.messages, each.worst.reply]))[-1] for each in val}
     chosen: list[LiveSample] = []
     for comparison, limit in (("<", MAX_FAILURES), (">=", MAX_SUCCESSES)):
@@ -181,7 +189,7 @@ def to_study(db: Database, val: Sequence[LiveSample]) -> list[LiveSample]:
 
 
 def unrated_prompts(db: Database) -> list[str]:
-    """The system prompts of the newest requests that have no reward."""
+    """Return the system prompts of the newest requests that have no reward."""
     query = (
         f"SELECT conversation, request FROM turns WHERE reward IS NULL ORDER BY n DESC LIMIT {MAX_UNRATED}"
     )
@@ -197,7 +205,10 @@ def waiting(db: Database) -> list[LiveSample]:
 
 
 def close_step(db: Database, step: int, studied: Sequence[LiveSample]) -> None:
-    """Successes that the step passed over are not kept for the next, which will have its own."""
+    """Mark the waiting samples as used by this step.
+
+    Successes that the step passed over are not kept for the next, which will have its own.
+    """
     db.execute("UPDATE samples SET step = ? WHERE step IS NULL", [step])
     db.executemany("UPDATE samples SET studied = 1 WHERE n = ?", [[each.number] for each in studied])
     if studied:

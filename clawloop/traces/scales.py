@@ -1,4 +1,4 @@
-"""From ratings as people log them to rewards from 0 to 1."""
+"""Converts ratings, as people log them, to rewards from 0 to 1."""
 
 import math
 import unicodedata
@@ -43,7 +43,10 @@ def is_rating(value: Any) -> bool:
 
 
 def scale_of(values: Collection[Any]) -> Scale:
-    """Only 0 to 1, and thumbs written as -1 and 1, go without saying."""
+    """Return the ratings' scale, if it is 0 to 1 or thumbs written as -1 and 1.
+
+    Any other must be configured.
+    """
     numbers = {number for value in values if (number := number_of(value)) is not None}
     if all(0 <= number <= 1 for number in numbers):
         return 0, 1
@@ -56,7 +59,7 @@ def scale_of(values: Collection[Any]) -> Scale:
 
 
 def reward_of(value: Any, scale: Scale) -> float | None:
-    """None for what is neither a thumb nor a number on the scale."""
+    """Return a rating's reward, or None if it is neither a thumb nor a number on the scale."""
     if (number := number_of(value)) is None:
         return thumb_of(value)
     worst, best = scale

@@ -19,7 +19,7 @@ Database = sqlite3.Connection
 
 TRAFFIC = "traffic.db"
 HELD_BACK = 64
-"""Changes are tested on this many of the newest held-back turns."""
+"""The number of newest held-back turns on which changes are tested."""
 
 PAGE_BYTES = 4096
 _PROTECTED_SHARE = 0.75
@@ -130,7 +130,10 @@ NEWEST_HELD_BACK = f"""
 
 
 class Store:
-    """Jobs run in order, on one thread, each as a transaction: once done, it survives `kill -9`."""
+    """The traffic database.
+
+    Jobs run in order, on one thread, each as a transaction: once done, it survives `kill -9`.
+    """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.path = folder / TRAFFIC
@@ -147,7 +150,7 @@ class Store:
                 PRAGMA wal_autocheckpoint = {min(4000, max_bytes // 8 // PAGE_BYTES)};
                 BEGIN; {_SCHEMA} COMMIT;""")
             self.reader = self._connect()
-            """For the serving thread's quick look-ups, which never wait for a job."""
+            """A connection for the serving thread's quick look-ups, which never wait for a job."""
         except sqlite3.Error as error:
             raise ConfigError(f"{self.path}: {error}; move it away to go on without that traffic") from None
 
@@ -166,7 +169,7 @@ class Store:
         return self._thread.submit(transaction)
 
     async def run(self, job: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A job that is awaited. It is done even if the caller is cancelled."""
+        """Run a job and return its result. It completes even if the caller is cancelled."""
         return await asyncio.shield(asyncio.wrap_future(self.submit(job, *args, **kwargs)))
 
     def close(self) -> None:
@@ -190,7 +193,7 @@ class Store:
 
 @contextmanager
 def reading(database: Path) -> Iterator[Database]:
-    """One snapshot of a store, whatever its server writes or drops meanwhile."""
+    """Yield a read-only snapshot of a store, whatever its server writes or drops meanwhile."""
     try:
         with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as db:
             db.row_factory = sqlite3.Row
@@ -206,7 +209,10 @@ def stored_bytes(db: Database) -> int:
 
 
 def _drop_oldest(db: Database, room: int) -> None:
-    """Conversations that learning still needs go last, unless they would leave no room for new ones."""
+    """Drop the oldest conversations until the store fits in `room`.
+
+    Conversations that learning still needs go last, unless they would leave no room for new ones.
+    """
     needed = db.execute(f"""
         SELECT id, bytes FROM conversations WHERE id IN (
             SELECT conversation FROM turns WHERE reward IS NOT NULL AND sample IS NULL

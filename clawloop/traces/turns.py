@@ -1,4 +1,4 @@
-"""Recording turns, joining them into conversations, and rating them."""
+"""Records turns, joins them into conversations, and totals users' feedback in each arm."""
 
 import json
 import sqlite3
@@ -24,7 +24,7 @@ _TURNS = """SELECT n, conversation, version, asked, next, seen, done
 class Assignment(NamedTuple):
     arm: Arm
     version: int
-    """The one in force. With the other fields, it names the period in which arms are comparable."""
+    """The active version. With the other fields, it names the period in which arms are comparable."""
     holdout_share: float
     canary: int | None
     """The version on trial."""
@@ -42,7 +42,10 @@ def assign(db: Database, conversation: int, assignment: Assignment, rater: str |
 
 
 def recount(db: Database, conversation: int) -> None:
-    """A conversation counts once, as the mean of its feedback. The judge's ratings never count."""
+    """Update the totals of a conversation's arm.
+
+    A conversation counts once, as the mean of its feedback. The judge's ratings never count.
+    """
     if not (row := db.execute("SELECT * FROM assignments WHERE conversation = ?", [conversation]).fetchone()):
         return
     # A conversation that was moved to another version no longer speaks for its arm.
@@ -59,7 +62,10 @@ def recount(db: Database, conversation: int) -> None:
 
 
 def _has_vote(db: Database, conversation: int, arm: int) -> bool:
-    """In a trial, each end user counts once in an arm, with the first conversation that they rate."""
+    """Whether this conversation counts in its arm.
+
+    In a trial, each end user counts once in an arm, with the first conversation that they rate.
+    """
     if not (
         known := db.execute("SELECT rater FROM raters WHERE conversation = ?", [conversation]).fetchone()
     ):
@@ -102,12 +108,12 @@ class LiveTurn:
 
     @cached_property
     def known(self) -> int:
-        """How much of the dialogue is history: up to the last reply in it."""
+        """The number of messages that are history: those up to the dialogue's last reply."""
         return next((n for n in range(len(self.said), 0, -1) if self.said[n - 1]["role"] == "assistant"), 0)
 
 
 class Earlier(NamedTuple):
-    """Of a conversation that has begun."""
+    """The state of a conversation that has already begun."""
 
     version: int
     goes_on: bool
@@ -122,7 +128,7 @@ def earlier(db: Database, turn: LiveTurn, max_silence: float) -> Earlier | None:
 
 
 def count_ever(db: Database) -> int:
-    """With the turns that have been dropped."""
+    """Return the number of turns ever recorded, including those that have been dropped."""
     return int(db.execute("SELECT coalesce(max(n), 0) FROM turns").fetchall()[0][0])
 
 
@@ -131,7 +137,7 @@ def is_taken(db: Database, completion_id: str) -> bool:
 
 
 def messages_of(db: Database, completion_id: str) -> list[Message] | None:
-    """A finished turn's request messages, and then its reply."""
+    """Return a finished turn's request messages, and then its reply."""
     query = "SELECT conversation, request || ' ' || reply FROM turns WHERE id = ? AND reply IS NOT NULL"
     rows = db.execute(query, [completion_id]).fetchall()
     return read_pieces(db, *rows[0])[2:] if rows else None
@@ -189,7 +195,7 @@ class _Pieces:
         self._stored = set((db.execute(query, [conversation]).fetchone()[0] or "").split())
 
     def keep(self, pieces: list[Any]) -> str:
-        """Their digests, by which `read_pieces` finds them."""
+        """Store the pieces, and return the digests by which `read_pieces` finds them."""
         digests = []
         for text in map(json.dumps, pieces):
             digests.append(name := text_digest(text))
@@ -210,7 +216,10 @@ _redacted_often = lru_cache(maxsize=64)(_redacted)  # every conversation brings 
 
 
 def give_feedback(db: Database, completion_id: str, reward: float, text: str) -> None:
-    """The latest feedback on a turn stands, over the judge's too. Sending the same again changes nothing."""
+    """Store a user's rating of a turn, replacing any earlier one or the judge's.
+
+    Repeating it changes nothing.
+    """
     turn = db.execute("SELECT * FROM turns WHERE id = ?", [completion_id]).fetchone()
     if turn is None:
         raise ApiError(
@@ -230,7 +239,9 @@ def give_feedback(db: Database, completion_id: str, reward: float, text: str) ->
 
 
 def _previous(db: Database, turn: LiveTurn, max_silence: float) -> sqlite3.Row | None:
-    """The turn that this one follows: by its history, else by its session, else by the last reply alone."""
+    """Return the turn that this one follows: by its history, else by its session, else by the last reply
+    alone.
+    """
 
     def find(condition: str, *values: object, limit: int = 1) -> list[sqlite3.Row]:
         return db.execute(f"{_TURNS} WHERE {condition} LIMIT {limit}", values).fetchall()

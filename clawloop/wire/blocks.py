@@ -13,7 +13,7 @@ Kind = Literal["reasoning", "text", "refusal"]
 
 
 def texts_in(message: Message) -> Iterator[tuple[Kind, str]]:
-    """The texts of a message, or of a chunk's delta."""
+    """Return the texts of a message, or of a chunk's delta."""
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if (reasoning := reasoning if isinstance(reasoning, str) else "") or message.get("thinking_blocks"):
         yield "reasoning", reasoning
@@ -24,7 +24,10 @@ def texts_in(message: Message) -> Iterator[tuple[Kind, str]]:
 
 
 class BlockFormat(WireFormat):
-    """Text is sent as it comes. Tool calls may interleave in chunks, so each is sent whole at the end."""
+    """A format that streams a reply block by block.
+
+    Text is sent as it comes. Tool calls may interleave in chunks, so each is sent whole at the end.
+    """
 
     _reply: StreamAssembler | None = None
     _open: tuple[Kind, list[str]] | None = None

@@ -18,7 +18,7 @@ class ChatCompletions(WireFormat):
     api = "chat_completions"
 
     def parse_request(self, body: Json) -> Json:
-        """Checks only what clawloop itself reads. The model's server judges the rest."""
+        """Check the parts of a request that clawloop itself reads. The model's server judges the rest."""
         if not (body.get("messages") and _is_objects(body["messages"])):
             raise malformed('messages must be a list like [{"role": "user", "content": "Hi"}]')
         for position, message in enumerate(body["messages"]):
@@ -64,7 +64,10 @@ def _is_objects(value: object) -> bool:
 
 
 def fix_finish_reason(choice: Json, message: Message) -> bool:
-    """Some servers end tool calls with `stop`, and some agents then drop them. True if it was changed."""
+    """Set the finish reason of a reply with tool calls, and return whether it changed.
+
+    Some servers end such a reply with `stop`, and some agents then drop its calls.
+    """
     if choice.get("finish_reason") not in (None, "stop") or not message.get("tool_calls"):
         return False
     if any(call.arguments is None for call in calls_in(message)):
@@ -126,7 +129,10 @@ class _PartialChoice:
         return index != given
 
     def _index_for(self, given: int | None, id: str | None, function: Json) -> int:
-        """Some servers leave the index out, and some give every call the same one."""
+        """Return the index of the call that a chunk's part belongs to.
+
+        Some servers leave the index out, and some give every call the same one.
+        """
         if given is None and id:
             for index, call in self._calls.items():
                 if call.fields.get("id") == id:
@@ -158,6 +164,6 @@ class StreamAssembler:
         return changed
 
     def missing_ends(self) -> list[Json]:
-        """For a stream that the server declared done: the ends of whole tool calls that it left open."""
+        """Return the finish reasons that a stream, though declared done, never sent for its whole tool calls."""
         ends: list[Json] = [{"index": n, "delta": {}} for n, c in self.choices.items() if not c.finish_reason]
         return [end for end in ends if fix_finish_reason(end, self.choices[end["index"]].message)]

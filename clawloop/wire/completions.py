@@ -1,4 +1,4 @@
-"""Reading a chat completion: whether it is the model's own reply, why it ended, and what it cost."""
+"""Reads a chat completion: its message and tool calls, why it ended, and whether it reports a failure."""
 
 import json
 import re
@@ -24,13 +24,16 @@ _NOT_KEPT = frozenset({"role", "content", "tool_calls", "refusal", "annotations"
 
 
 def finish_of(word: object) -> str | None:
-    """OpenAI's word for a server's finish reason. None if it gave none, and `error` for any unknown one."""
+    """Return OpenAI's word for a server's finish reason.
+
+    None if it gave none, and `error` for any unknown one.
+    """
     name = re.split("[:.]", str(word or ""))[0].strip().lower()  # Gemini adds a detail after a colon
     return None if name in ("", "none", "null") else _FINISH_REASONS.get(name, "error")
 
 
 def embedded_error(reply: Json) -> Fault | None:
-    """The failure that a completion or a chunk reports, though its status was 200."""
+    """Return the failure that a completion or a chunk reports, though its status was 200."""
     if reply.get("object") == "error" and not reply.get("error"):
         reply = {"error": reply}
     if error := reply.get("error"):
@@ -45,7 +48,10 @@ def embedded_error(reply: Json) -> Fault | None:
 
 
 def fault_in(completion: Json) -> Fault | None:
-    """Why a whole completion is not known to be the model's own. A blocked choice gets an empty message."""
+    """Return why a whole completion is not known to be the model's own.
+
+    A blocked choice gets an empty message.
+    """
     if fault := embedded_error(completion):
         return fault
     for choice in completion["choices"]:
@@ -67,7 +73,10 @@ def field_of(value: object, name: str) -> Any:
 
 
 def _native_failure(choice: Json) -> str | None:
-    """OpenRouter may say `stop` where the provider behind it said that it failed."""
+    """Return the provider's own finish reason, if that is a failure.
+
+    OpenRouter may say `stop` where the provider behind it said that it failed.
+    """
     word = str(choice.get("native_finish_reason"))
     return word if re.search("error|abort|insufficient|time.?out", word, re.IGNORECASE) else None
 
@@ -89,7 +98,10 @@ class ToolCall:
 
     @property
     def arguments(self) -> dict[str, Any] | None:
-        """None if the model wrote something other than a JSON object: its failure, not an error."""
+        """The parsed arguments, or None if they are no JSON object.
+
+        That is the model's failure, not an error.
+        """
         parsed = json_or(self.raw_arguments.strip() or "{}", None, strict=False)
         return parsed if isinstance(parsed, dict) else None
 

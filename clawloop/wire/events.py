@@ -13,7 +13,7 @@ def event(data: bytes | Json) -> bytes:
 
 
 def typed_event(kind: str, fields: Json) -> bytes:
-    """An event of the Messages or Responses API, which states its type twice."""
+    """Return an event of the Messages or Responses API, which states its type twice."""
     return named_event(kind, encode({"type": kind, **fields}))
 
 
@@ -22,13 +22,19 @@ def named_event(name: str, data: bytes) -> bytes:
 
 
 class EventReader:
-    """Works on bytes: a read may end inside a character, and U+2028 inside JSON is no line break."""
+    """Splits a stream into server-sent events.
+
+    Works on bytes: a read may end inside a character, and U+2028 inside JSON is no line break.
+    """
 
     def __init__(self) -> None:
         self._rest = b""
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The data of each event that is now whole. Comments have none. Empty `data` ends the stream."""
+        """Return the data of each event that is now whole.
+
+        Comments have none. Empty `data` ends the stream.
+        """
         text = self._rest + (data or b"\n\n")
         held = b"\r" if text.endswith(b"\r") else b""  # perhaps half of a CRLF
         if b"\r" in text:

@@ -1,4 +1,4 @@
-"""Requests, replies and errors inside the proxy, in chat completions' shape, and the `WireFormat` seam."""
+"""The `WireFormat` seam, with the errors, JSON parsing and stored histories that all formats share."""
 
 import json
 import secrets
@@ -21,7 +21,7 @@ NATIVE = "native"
 """The key under which a completion carries the reply that it was read from, if that passes through."""
 
 MAX_DEPTH = 100
-"""Of objects and arrays in a request. Whatever is within it can also be redacted, stored and read back."""
+"""The deepest nesting allowed in a request. Whatever is within it can be redacted, stored and read back."""
 
 _NOT_OPTIONS = frozenset({"model", "messages", "tools", "stream", "stream_options", "n"})
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -53,7 +53,10 @@ class History(NamedTuple):
 
 
 class Histories:
-    """Keeps the newest in memory. `recall` is asked for any other."""
+    """The conversations behind recent replies, for clients that send a reply's id in place of its history.
+
+    The newest are kept in memory, and `recall` is asked for any other.
+    """
 
     def __init__(self, recall: Callable[[str], list[Message] | None] = lambda id: None) -> None:
         self._recall = recall
@@ -73,14 +76,16 @@ class Histories:
 
 
 class StreamReader(ABC):
+    """Reads the events of an upstream's stream as chat completions chunks."""
+
     def __init__(self) -> None:
         self.is_done = False
-        """The stream's last event has been read."""
+        """Whether the stream's last event has been read."""
         self._frame: Json = {}
 
     @abstractmethod
     def chunks(self, event: Json) -> list[Json]:
-        """A failure gives a chunk with an `error`."""
+        """Return the chat chunks for one event. A failure gives a chunk with an `error`."""
 
     def _begin(self, reply: Json) -> list[Json]:
         self._frame = {"id": reply.get("id"), "object": "chat.completion.chunk", "model": reply.get("model")}
@@ -97,13 +102,16 @@ class StreamReader(ABC):
 
 
 class WireFormat(ABC):
-    """Translates a client's protocol to and from chat completions. Each request gets a new instance."""
+    """Translates one API to and from chat completions.
+
+    Each client's request gets a new instance, and the static methods serve upstreams.
+    """
 
     path: ClassVar[str]
     api: ClassVar[Api | None] = None
-    """Its name among the protocols that a model's server may speak."""
+    """The format's name in `llm_clients.ROLE.api`, if a model's server may speak it."""
     key_header: ClassVar[KeyHeader | None] = None
-    """Where its clients send the key, besides `Authorization: Bearer`."""
+    """The header in which its clients send the key, besides `Authorization: Bearer`."""
     id_prefix: ClassVar[str] = ""
     """The prefix that its clients expect on a reply's id."""
     stream_reader: ClassVar[type[StreamReader] | None] = None
@@ -114,7 +122,7 @@ class WireFormat(ABC):
         """The protocol in which the model will be asked."""
         self.histories = histories or Histories()
         self.untranslatable: list[str] = []
-        """What `parse_request` had to leave out, by name."""
+        """The names of the parts that `parse_request` had to leave out."""
 
     @classmethod
     def target_among(cls, apis: Sequence[Api]) -> Api:
@@ -146,10 +154,10 @@ class WireFormat(ABC):
 
     @abstractmethod
     def parse_request(self, body: Json) -> Json:
-        """The nearest chat completions request. Raises `ApiError` for a malformed one."""
+        """Return the nearest chat completions request. Raises `ApiError` for a malformed one."""
 
     def native_request(self, changed: Json) -> Json:
-        """The client's own request, with what a policy changed in the result of `parse_request`."""
+        """Return the client's own request, with what a policy changed in the result of `parse_request`."""
         return changed
 
     def with_own_history(self) -> Json | None:
@@ -157,7 +165,7 @@ class WireFormat(ABC):
         return None
 
     def remember(self, id: str, reply: Message) -> None:
-        """Told of a streamed reply that passed through, in case a later request names it."""
+        """Remember a streamed reply that passed through, in case a later request names it."""
         return
 
     @abstractmethod
@@ -168,16 +176,19 @@ class WireFormat(ABC):
 
     @abstractmethod
     def stream_chunk(self, chunk: Json, original: bytes | None) -> bytes:
-        """The events for one chunk, if any. `original` is its JSON as the upstream sent it, if unchanged."""
+        """Return the events for one chunk, if any.
+
+        `original` is its JSON as the upstream sent it, if unchanged.
+        """
 
     def stream_whole(self, completion: Json) -> bytes:
-        """All the events for a reply that came in one piece, the last included."""
+        """Return all the events for a reply that came in one piece, the last included."""
         events = [self.stream_chunk(chunk, None) for chunk in chunks_of(completion)]
         return b"".join([*events, self.stream_end(None)])
 
     @abstractmethod
     def stream_end(self, error: ApiError | None) -> bytes:
-        """The last events. A stream that failed must say so, or it would look like a finished one."""
+        """Return the last events. A stream that failed must say so, or it would look like a finished one."""
 
 
 def malformed(message: str) -> ApiError:
@@ -219,7 +230,7 @@ def is_too_deep(value: Json) -> bool:
 
 
 def options_of(body: Json) -> Json:
-    """The fields that shape the reply, besides the messages and tools."""
+    """Return the fields that shape the reply, besides the messages and tools."""
     return {key: value for key, value in body.items() if key not in _NOT_OPTIONS}
 
 
@@ -228,7 +239,7 @@ def new_id(prefix: str = "") -> str:
 
 
 def chunks_of(completion: Json) -> list[Json]:
-    """A whole completion as the chunks of a stream."""
+    """Return a whole completion as the chunks of a stream."""
     frame = {key: value for key, value in completion.items() if key != "usage"}
     frame["object"] = "chat.completion.chunk"
     chunks = []
@@ -245,7 +256,7 @@ def chunks_of(completion: Json) -> list[Json]:
 
 
 def openai_error(body: Json) -> Json:
-    """The chat completions error body for a Messages one."""
+    """Return the chat completions error body for a Messages one."""
     error = body["error"] if isinstance(body.get("error"), dict) else {"message": body.get("error")}
     message = str(error.get("message") or "no reason given")
     code = "context_length_exceeded" if message.startswith("prompt is too long") else None

@@ -1,4 +1,4 @@
-"""The chat protocols that clients may speak. `serve` and each episode's endpoint offer all of them."""
+"""The registry of formats. `serve` and each episode's endpoint offer all of them."""
 
 from clawloop.wire.chat_completions import ChatCompletions
 from clawloop.wire.format import WireFormat

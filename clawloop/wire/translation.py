@@ -1,4 +1,4 @@
-"""What the Messages and Responses formats share in reading a request, and in writing a policy back."""
+"""What the Messages and Responses formats share: translating requests, and writing a policy's changes back."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from clawloop.wire.format import malformed
 
 @contextmanager
 def reading(place: str) -> Iterator[None]:
-    """Turns a wrong shape into an error that says where it is."""
+    """Turn a wrong shape into an error that says where it is."""
     try:
         yield
     except KeyError as error:
@@ -22,7 +22,7 @@ def reading(place: str) -> Iterator[None]:
 
 
 def checked(chat: Json) -> Json:
-    """The request without unset fields, once it is known to hold the types that clawloop reads."""
+    """Return the request without unset fields, once it is known to hold the types that clawloop reads."""
     return ChatCompletions().parse_request({name: value for name, value in chat.items() if value is not None})
 
 
@@ -35,12 +35,15 @@ def text_part(text: object) -> Json:
 
 
 def flattened(parts: list[Json]) -> str | list[Json]:
-    """Every server takes a string, and only some a list of texts."""
+    """Return the parts as one string if all are text. Only some servers take a list of texts."""
     return "\n\n".join(p["text"] for p in parts) if all(p["type"] == "text" for p in parts) else parts
 
 
 def with_text_only_results(messages: list[Message]) -> list[Message]:
-    """Chat servers take no image from a tool, so it follows the turn's results as the user's."""
+    """Move the images in tool results to a user message after them.
+
+    Chat servers take no image from a tool.
+    """
     result: list[Message] = []
     attached: list[Json] = []
     for message in messages:
@@ -74,7 +77,10 @@ class Changes(NamedTuple):
 
     @classmethod
     def between(cls, before: Json, after: Json) -> "Changes":
-        """A policy rewrites system messages in place, and adds messages only at the front."""
+        """Return the changes from one request to the other.
+
+        A policy rewrites system messages in place, and adds messages only at the front.
+        """
         (old, dialogue), (new, longer) = (_split(chat["messages"]) for chat in (before, after))
         added = len(new) - len(old)
         prompts = {n: m["content"] for n, m in enumerate(new[added:]) if m["content"] != old[n]["content"]}
@@ -85,7 +91,9 @@ class Changes(NamedTuple):
         return cls(prompts, new[:added], longer[: len(longer) - len(dialogue)], functions, model)
 
     def applied_to_tools(self, body: Json, schema_key: str) -> Json:
-        """The native request with the new model, and the new descriptions of tools and their parameters."""
+        """Return the native request with the new model, and the new descriptions of tools and their
+        parameters.
+        """
 
         def described(tool: Json) -> Json:
             if not (function := self.functions.get(str(tool.get("name")))):
@@ -111,12 +119,12 @@ _CHAT_ONLY = ("audio", "functions", "logit_bias", "logprobs", "web_search_option
 
 
 class Untranslatable(Exception):
-    """Its message names the part."""
+    """Raised for a part of a chat request that another API has no place for. The message names the part."""
 
 
 @contextmanager
 def translating(chat: dict[str, Any], api: str, lacks: Iterable[str] = ()) -> Iterator[None]:
-    """Raises `EpisodeError` if `chat` cannot be translated. `lacks` are further fields that `api` lacks."""
+    """Raise `EpisodeError` if `chat` cannot be translated. `lacks` are further fields that `api` lacks."""
     try:
         if refused := [name for name in (*_CHAT_ONLY, *lacks) if chat.get(name)]:
             raise Untranslatable(refused[0])

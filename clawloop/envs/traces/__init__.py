@@ -21,7 +21,6 @@ from clawloop.core.task import LOGGED_REPLY, Outcome, Task
 from clawloop.data.sources import Encoding, numbered
 from clawloop.envs.protocol import Built, Logged, Needs
 from clawloop.envs.registry import register_env
-from clawloop.grading.judge import judge
 from clawloop.llm.client import LLMClient
 from clawloop.llm.factory import Clients
 from clawloop.traces.judging import ReplyJudge, reception
@@ -64,7 +63,7 @@ class TracesConfig(Section):
 
 
 def tasks_of(turns: list[RatedTurn]) -> list[Task]:
-    """Ids depend on content alone."""
+    """Return a task for each rated turn. Ids depend on content alone."""
     repeats = grouped((digest(turn.exchange, turn.feedback), _task(turn)) for turn in turns)
     return [task for name, tasks in repeats.items() for task in numbered(name, tasks)]
 
@@ -92,14 +91,17 @@ def _task(turn: RatedTurn) -> Task:
 
 @dataclass
 class ReplayAdapter:
-    """One call to the model, and one to the judge. No tool is run."""
+    """Answers a logged request with one call to the model, and scores it with one to the judge.
+
+    No tool is run.
+    """
 
     settings: TracesConfig
     judge: ReplyJudge
     account: str | None = None
 
     def tasks(self, secrets: Sequence[str]) -> Iterator[Task]:
-        """Reads nothing until the first task is asked for."""
+        """Yield the tasks. The logs are not read until the first is asked for."""
         turns, account = read_logs(self.settings.logs, self.settings.max_tasks, secrets)
         self.account = str(account)
         yield from tasks_of(turns)
@@ -138,7 +140,7 @@ def _what_was_said(task: Task, reply: str) -> str:
 
 
 def _keys_of(config: TrainConfig) -> Iterator[str]:
-    """The run's own API keys, which may have no telling shape. A dry run needs none to be set."""
+    """Yield the run's own API keys, which may have no telling shape. A dry run needs none to be set."""
     for role, client in config.llm_clients.items():
         if client.provider != "local" and (variable := client.endpoint.key_variable):
             yield os.environ.get(variable, "")

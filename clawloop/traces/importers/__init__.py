@@ -1,4 +1,4 @@
-"""Reading other systems' logs. Each record is told by its own content, so one folder may hold several."""
+"""Reads other systems' logs. Each record's format is detected from its content, so a folder may mix them."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,14 +26,14 @@ CHAT, SERVED, SCORES = "chat rows", "served traffic", "scores"
 UNKNOWN = "a record in no known format"
 
 _ODD = (AttributeError, IndexError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
-"""What an importer meets where a field is not of the type that its format gives it."""
+"""The errors that an importer raises when a field has another type than its format specifies."""
 _BUNDLED = ("trace", "observations", "scores", "data", "traces", "runs", "childruns", "spans")
 
 
 class Skip(NamedTuple):
     reason: str
     span_id: str = ""
-    """Another record may yet hold this span's content."""
+    """The id of the skipped span. Another record may yet hold its content."""
 
 
 Found = tuple[str, Entry | Skip]
@@ -43,7 +43,7 @@ Found = tuple[str, Entry | Skip]
 def records_in(
     source: Path, encoding: str | None, on_broken: Callable[[str], object]
 ) -> Iterator[tuple[str, Any]]:
-    """Each record of a file, a folder or a served directory, with its location."""
+    """Yield each record of a file, a folder or a served directory, with its location."""
     if (database := source if source.name == TRAFFIC else source / TRAFFIC).is_file():
         yield from records_of(database)
         return
@@ -59,7 +59,10 @@ def entries_in(record: Any, reward_key: str | None) -> Iterator[Found]:
 
 
 def scores_in(record: Any, reward_key: str | None) -> Iterator[Found]:
-    """A file of scores may repeat the prompt and the reply, which are not turns of their own."""
+    """Yield the ratings in a record of a scores file.
+
+    A file of scores may repeat the prompt and the reply, which are not turns of their own.
+    """
     fields = fields_of(record)
     try:
         ratings = ratings_in(fields, reward_key) if is_row(fields) else []
@@ -95,7 +98,7 @@ def _entries(record: Any, reward_key: str | None) -> Iterator[Found]:
 
 
 def _bundled(fields: Fields) -> Iterator[dict[str, Any]]:
-    """The records inside a download, or inside a page of an API's results."""
+    """Return the records inside a download, or inside a page of an API's results."""
     for name in _BUNDLED:
         if value := fields.get(name):
             yield from (

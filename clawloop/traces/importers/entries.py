@@ -16,7 +16,7 @@ NO_REPLY = "a model call that failed or has no reply"
 
 
 class Unusable(Exception):
-    """A record is skipped. The message says why, and quotes nothing of it."""
+    """Raised to skip a record. The message says why, and quotes nothing of it."""
 
 
 class Exchange(NamedTuple):
@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
 class Rating(NamedTuple):
     name: str = ""
     value: Any = None
-    """As logged: a thumb, a boolean or a number."""
+    """The rating as logged: a thumb, a boolean or a number."""
     comment: str = ""
     correction: Message | None = None
     target: str = ""
@@ -55,23 +55,24 @@ class Call(NamedTuple):
     exchange: Exchange
     response_id: str = ""
     ratings: tuple[Rating, ...] = ()
-    """Those written on the call itself."""
+    """The ratings written on the call itself."""
     is_whole_trace: bool = False
-    """The application's own input and output, which count only if no model call of the trace was logged."""
+    """Whether this is the application's own input and output, which count only if no model call was logged.
+    """
 
 
 Entry = Call | Rating | Span
 
 
 def fields_of(record: Any) -> Fields:
-    """Empty for anything but a mapping, or JSON text of one."""
+    """Return the filled fields of a mapping, or of JSON text of one. Anything else has none."""
     if not isinstance(record := parsed(record), Mapping):
         return {}
     return {fold_name(name): value for name, value in record.items() if value is not None and value != ""}
 
 
 def parsed(value: Any) -> Any:
-    """Exports hold JSON as text, and some encode it twice."""
+    """Return a value with any JSON text decoded. Exports hold JSON as text, and some encode it twice."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "[", '"'):
         inner = json_or(value, value, strict=False)
         return inner if inner is value else parsed(inner)
@@ -93,7 +94,7 @@ def id_in(fields: Mapping[str, Any], *names: str) -> str:
 
 
 def time_of(value: Any) -> float:
-    """A number that orders the records of one log."""
+    """Return a number that orders the records of one log."""
     with suppress(TypeError, ValueError, OverflowError):
         return float(value)
     with suppress(TypeError, ValueError, OverflowError):

@@ -25,7 +25,10 @@ _HIDDEN = "__REDACTED__"
 
 
 def exchange_of(request: Any, response: Any, tools: Any = None, system: Any = None) -> Exchange:
-    """`request` is a whole body, its messages or a prompt. `tools` and `system` were logged beside it."""
+    """Return a logged request and reply as an `Exchange`.
+
+    `request` is a whole body, its messages or a prompt. `tools` and `system` were logged beside it.
+    """
     body = found if isinstance(found := parsed(request), dict) else {}
     if isinstance(prompt := first(body, "messages", "contents", "input", "prompt"), list | str):
         request, system = prompt, system or first(body, "system", "instructions")
@@ -43,7 +46,7 @@ def exchange_of(request: Any, response: Any, tools: Any = None, system: Any = No
 
 
 def messages_of(value: Any) -> list[Message]:
-    """Anything that is no list of messages is what the user said."""
+    """Return a logged value as chat messages. Anything but a list of messages is what the user said."""
     match parsed(value):
         case [[*items]] | [*items] if is_chat(items):  # LangChain logs a batch of one
             return _joined([message for item in items for message in _messages(item)])
@@ -103,7 +106,7 @@ def role_of(item: Any) -> str | None:
 
 
 def _is_item(item: Any) -> bool:
-    """Of the Responses API, where calls and results stand between the messages."""
+    """Whether this is a Responses API call, result or reasoning item, which stand between the messages."""
     return isinstance(item, dict) and item.get("type") in (
         "function_call",
         "function_call_output",
@@ -112,7 +115,10 @@ def _is_item(item: Any) -> bool:
 
 
 def _messages(item: Any) -> Iterator[Message]:
-    """Some shapes hold tool results inside a message, so one may become several."""
+    """Yield the chat messages in one logged item.
+
+    Some shapes hold tool results inside a message, so one may become several.
+    """
     if _is_item(item):
         item = {"role": "assistant", "content": [item]}
     if not (role := role_of(item)):
@@ -143,7 +149,7 @@ def _messages(item: Any) -> Iterator[Message]:
 
 
 def _joined(messages: list[Message]) -> list[Message]:
-    """Calls that were logged one by one belong to the reply before them."""
+    """Return the messages with separately logged calls joined to the reply before them."""
     joined = messages[:1]
     for message in messages[1:]:
         if message["role"] == joined[-1]["role"] == "assistant" and message["content"] is None:
@@ -192,7 +198,10 @@ def _result(part: Any) -> Message:
 
 
 def _tools(logged: Any) -> list[Tool] | None:
-    """A provider's built-in tools have no schema, and are left out."""
+    """Return logged tools in the chat format.
+
+    A provider's built-in tools have no schema, and are left out.
+    """
     tools = []
     if isinstance(logged := parsed(logged), dict):  # Langfuse lists them by name
         logged = [{"name": name, **parsed(tool)} for name, tool in logged.items()]
@@ -210,7 +219,10 @@ def _tools(logged: Any) -> list[Tool] | None:
 
 
 def _as_said(value: Any) -> str:
-    """Text that is JSON stays as it was written, unless it is a quoted string."""
+    """Return a logged value as text.
+
+    Text that is JSON stays as it was written, unless it is a quoted string.
+    """
     return text if isinstance(text := parsed(value), str) else as_text(value)
 
 

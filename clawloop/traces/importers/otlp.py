@@ -1,4 +1,4 @@
-"""OpenTelemetry's spans and events, taken out of OTLP's envelope or a table's row."""
+"""Reads OpenTelemetry spans and events, in the GenAI and OpenInference conventions."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ def in_envelope(fields: Fields) -> Iterator[Signal]:
 
 
 def is_span(fields: Fields) -> bool:
-    """One without an envelope, as Phoenix and the console exporter write it."""
+    """Whether this is a span without an envelope, as Phoenix and the console exporter write it."""
     has_id = "spanid" in fields or "context.spanid" in fields or "spanid" in fields_of(fields.get("context"))
     return has_id and any(name.startswith("attributes") for name in fields)
 
@@ -53,7 +53,7 @@ def is_span(fields: Fields) -> bool:
 def signals_of(
     fields: Fields, columns: Mapping[str, Any] = {}, *, is_event: bool = False
 ) -> Iterator[Signal]:
-    """A span and then its events. A table has a column for each attribute."""
+    """Yield a span and then its events. A table has a column for each attribute."""
     attributes = _attributes(fields.get("attributes"))
     for name, value in columns.items():
         if name.startswith("attributes.") and value not in (None, ""):
@@ -74,7 +74,10 @@ def signals_of(
 
 
 def nested(attributes: Mapping[str, Any], prefix: str) -> Any:
-    """The attributes under `prefix` as one value: `a.0.b` becomes `[{"b": …}]`. None if there are none."""
+    """Return the attributes under `prefix` as one value: `a.0.b` becomes `[{"b": …}]`.
+
+    None if there are none.
+    """
     if prefix in attributes:
         return _regrouped(parsed(attributes[prefix]))
     start = f"{prefix}."
@@ -106,7 +109,10 @@ def _attributes(logged: Any) -> dict[str, Any]:
 
 
 def _value(wrapped: Any) -> Any:
-    """OTLP wraps each value in the name of its type, and writes integers as text."""
+    """Return an attribute's plain value.
+
+    OTLP wraps each value in the name of its type, and writes integers as text.
+    """
     for kind, value in (wrapped or {}).items():
         if kind.startswith("array"):
             return [_value(item) for item in value.get("values", ())]

@@ -1,4 +1,4 @@
-"""Langfuse's observations and traces, from a blob export, the API or a download."""
+"""Reads the records of Langfuse and LangSmith, and the traffic that `clawloop serve` stored."""
 
 from collections.abc import Iterator
 from pathlib import Path

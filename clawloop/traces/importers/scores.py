@@ -1,4 +1,4 @@
-"""Ratings: written beside a reply, or as records of their own that name what they rate."""
+"""Reads chat rows, and ratings: those beside a reply, and records of their own that name what they rate."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,7 +40,7 @@ _REPLIES = ("response", "reply", "completion", "output", "answer")
 
 
 def ratings_on(fields: Fields, reward_key: str | None) -> Iterator[Rating]:
-    """Those among the fields of a row or a message. Each is named after its field."""
+    """Yield the ratings among the fields of a row or a message. Each is named after its field."""
     if "metadata" in fields:
         fields = fields_of(fields["metadata"]) | fields
     found = {name: value for name, value in fields.items() if name in _RATING_FIELDS}
@@ -64,7 +64,9 @@ def ratings_on(fields: Fields, reward_key: str | None) -> Iterator[Rating]:
 
 
 def ratings_in(fields: Fields, reward_key: str | None) -> list[Rating]:
-    """Of a score record: Langfuse's, LangSmith's, Phoenix's, or a row with an id and a rating."""
+    """Return the ratings in a score record: Langfuse's, LangSmith's, Phoenix's, or a row with an id and a
+    rating.
+    """
     is_named = any(name in fields for name in _NAMES)
     # A named score's `id` is its own.
     own = (*CALL_FIELDS[:-1], "traceid", *SESSION_FIELDS, "id") if is_named else (*CALL_FIELDS, "traceid")
@@ -76,7 +78,7 @@ def ratings_in(fields: Fields, reward_key: str | None) -> list[Rating]:
 
 
 def named_rating(fields: Fields) -> Iterator[Rating]:
-    """A score that has a name and a value."""
+    """Yield the rating in a score that has a name and a value."""
     fields = {
         name.removeprefix("result."): v for name, v in (fields | fields_of(fields.get("result"))).items()
     }
@@ -115,7 +117,10 @@ def is_row(fields: Fields) -> bool:
 
 
 def read_row(fields: Fields, reward_key: str | None) -> Iterator[Entry]:
-    """The row's rating is of its last reply. An earlier reply is a turn too if it has a rating or an id."""
+    """Yield the turns in a chat row.
+
+    The row's rating is of its last reply. An earlier reply is a turn too if it has a rating or an id.
+    """
     ids = fields_of(fields.get("metadata")) | fields
     id, time = id_in(ids, *CALL_FIELDS), time_of(first(fields, "timestamp", "createdat", "created"))
     span = Span(id, trace=id_in(ids, "traceid") or id, session=id_in(ids, *SESSION_FIELDS), time=time)

@@ -130,7 +130,7 @@ def _stop(message: Message, finish_reason: str | None) -> Json:
 
 
 def _usage(usage: Json | None) -> Json:
-    """The API has no word for an unknown count, so that is 0."""
+    """Return chat usage in the Messages format. The API has no word for an unknown count, so that is 0."""
     usage = usage or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     return {

@@ -26,7 +26,10 @@ _EFFORT_BELOW = {"low": 4_096, "medium": 16_384}
 
 
 class MessagesRequest:
-    """With `for_anthropic`, the chat request keeps what only that API reads: markers and signed thinking."""
+    """A client's Messages request, with its chat form.
+
+    With `for_anthropic`, the chat request keeps what only that API reads: markers and signed thinking.
+    """
 
     def __init__(self, body: Json, for_anthropic: bool) -> None:
         self.untranslatable = unknown_fields(body, _KNOWN)
@@ -158,7 +161,10 @@ def _blocks(content: Any) -> list[Json]:
 
 
 def _without_blanks(content: Any) -> Any:
-    """An edit may delete a block's whole text, and the API refuses an empty block."""
+    """Return content without its blank blocks.
+
+    An edit may delete a block's whole text, and the API refuses an empty block.
+    """
     if not isinstance(content, list):
         return content
     return [block for block in content if "text" not in block or block["text"].strip()]

@@ -1,4 +1,4 @@
-"""Chat completions to and from Anthropic's Messages API, as its client: pure functions over JSON.
+"""The Messages API as upstreams speak it: renders requests, and reads replies and streams.
 
 A reply's signed thinking travels in the chat message as `thinking_blocks`, and goes back unchanged.
 """
@@ -31,7 +31,10 @@ _EMPTY = "(empty)"
 
 
 def to_request(chat: Json) -> Json:
-    """The Messages request for a chat request. Mere hints, like `seed` and the penalties, are left out."""
+    """Return the Messages request for a chat request.
+
+    Mere hints, like `seed` and the penalties, are left out.
+    """
     with translating(chat, "Messages"):
         return _request(chat)
 
@@ -55,7 +58,7 @@ def with_cache_markers(chat: Json, shared: int = 0) -> Json:
 
 
 def to_completion(reply: Json) -> Json:
-    """The chat completion for a Messages reply. An unknown stop reason is kept as it is."""
+    """Return the chat completion for a Messages reply. An unknown stop reason is kept as it is."""
     if reply.get("type") == "error":
         return openai_error(reply)
     blocks, reason = reply["content"], reply.get("stop_reason")
@@ -77,7 +80,10 @@ def _tool_call(block: Json) -> Json:
 
 
 def to_usage(usage: Json) -> Json:
-    """Anthropic's `input_tokens` leaves out what the cache read and wrote; `prompt_tokens` has it all."""
+    """Return Messages usage in the chat format.
+
+    Anthropic's `input_tokens` leaves out what the cache read and wrote; `prompt_tokens` has it all.
+    """
     read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
     sent, received = (usage.get("input_tokens") or 0) + read + written, usage.get("output_tokens") or 0
     details = {"cached_tokens": read, "cache_write_tokens": written}
@@ -144,7 +150,10 @@ def _tool_choice(chat: Json) -> Json | None:
 
 
 def _turns(messages: list[Message]) -> list[Json]:
-    """Turns alternate, begin with the user's, and are never empty. Tool results come first in theirs."""
+    """Return chat messages as Messages turns.
+
+    Turns alternate, begin with the user's, and are never empty. Tool results come first in theirs.
+    """
     turns: list[Json] = [{"role": "user", "content": []}]
     for role, blocks in _blocks_by_message(messages):
         if role != turns[-1]["role"] and (blocks or role == "user"):
@@ -158,7 +167,10 @@ def _turns(messages: list[Message]) -> list[Json]:
 
 
 def _blocks_by_message(messages: list[Message]) -> Iterator[tuple[str, list[Json]]]:
-    """A call's id must be plain and unique here, while other servers' ids repeat and hold any character."""
+    """Yield each message's role and blocks.
+
+    A call's id must be plain and unique here, while other servers' ids repeat and hold any character.
+    """
     ids: dict[str, str] = {}
     taken: set[str] = set()
     for message in messages:
@@ -220,7 +232,7 @@ def _text(text: str) -> list[Json]:
 
 
 def _marked(blocks: list[Json], owner: Json) -> list[Json]:
-    """The blocks, with the cache marker of their message, part or tool on the last."""
+    """Return the blocks, with the cache marker of their message, part or tool on the last."""
     if blocks and owner.get(MARKER):
         return [*blocks[:-1], blocks[-1] | {MARKER: owner[MARKER]}]
     return blocks
@@ -293,6 +305,6 @@ class MessagesReader(StreamReader):
         return self._delta({"tool_calls": [{"index": self._calls - 1, "function": {"arguments": piece}}]})
 
     def _signed(self) -> Json:
-        """The thinking so far, in one delta: the openai SDK cannot join lists that have no indexes."""
+        """Return the thinking so far, in one delta: the openai SDK cannot join lists that have no indexes."""
         blocks, self._thinking = self._thinking, []
         return {"thinking_blocks": blocks} if blocks else {}

@@ -28,7 +28,7 @@ _KINDS: dict[str, Kind] = {"summary_text": "reasoning", "output_text": "text", "
 
 
 class _Names(NamedTuple):
-    """What a kind of block's events are called, and the fields that hold its part's index and its text."""
+    """The names of a kind of block's events, and of the fields that hold its part's index and its text."""
 
     part: str
     text: str
@@ -111,7 +111,10 @@ class Responses(BlockFormat):
         return self._event(response["status"], response=response)
 
     def fail(self, error: ApiError) -> bytes:
-        """The SDK raises at the first event's `error`, and other clients look for the second event."""
+        """Return the two events that end a failed stream.
+
+        The SDK raises at the first event's `error`, and other clients look for the second event.
+        """
         reason = {"code": error.code, "message": str(error), "param": None}
         first = typed_event("error", reason | {"error": reason, "sequence_number": next(self._numbers)})
         response = self._response or self._empty({"id": new_id(self.id_prefix)})

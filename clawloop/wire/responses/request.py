@@ -35,12 +35,15 @@ _THINKING_PREFIX = "clawloop:"
 
 
 def encoded_thinking(thinking_blocks: list[Json]) -> str:
-    """Anthropic's signed thinking, as the `encrypted_content` that clients send back unread."""
+    """Return Anthropic's signed thinking, as the `encrypted_content` that clients send back unread."""
     return _THINKING_PREFIX + base64.b64encode(encode(thinking_blocks)).decode()
 
 
 class ResponsesRequest:
-    """Only `instructions` gets the role `system`: unlike other system text, it is no part of the history."""
+    """A client's Responses request, with its chat form.
+
+    Only `instructions` gets the role `system`: unlike other system text, it is no part of the history.
+    """
 
     def __init__(self, body: Json, target: Api, histories: Histories) -> None:
         self.untranslatable = unknown_fields(body, _KNOWN)
@@ -186,7 +189,7 @@ def _is_the_models(item: Json) -> bool:
 
 
 def _message_of(items: list[Json]) -> Message:
-    """The one chat message for the items that a model wrote in a turn."""
+    """Return the one chat message for the items that a model wrote in a turn."""
     texts: list[str] = []
     thoughts: list[str] = []
     lists: dict[str, list[Json]] = {"tool_calls": [], "thinking_blocks": []}

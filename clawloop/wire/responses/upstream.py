@@ -1,4 +1,4 @@
-"""Chat completions to and from OpenAI's Responses API, as its client: pure functions over JSON.
+"""The Responses API as upstreams speak it: renders requests, and reads replies and streams.
 
 The server stores nothing, so a reply's reasoning travels in the chat message as `reasoning_items`.
 """
@@ -19,13 +19,16 @@ _TEXT_EVENTS = {
 
 
 def to_request(chat: Json) -> Json:
-    """The Responses request for a chat request. Mere hints, like `seed` and the penalties, are left out."""
+    """Return the Responses request for a chat request.
+
+    Mere hints, like `seed` and the penalties, are left out.
+    """
     with translating(chat, "Responses", lacks=["stop"]):
         return _request(chat)
 
 
 def to_completion(reply: Json) -> Json:
-    """The chat completion for a response. An unknown status becomes the finish reason as it is."""
+    """Return the chat completion for a response. An unknown status becomes the finish reason as it is."""
     usage = {"usage": to_usage(reply["usage"])} if reply.get("usage") else {}
     if reply.get("error"):
         return {"error": reply["error"]} | usage
@@ -69,7 +72,7 @@ def _request(chat: Json) -> Json:
 
 
 def _flattened(value: Json) -> Json:
-    """Chat completions nest an object's fields under the name of its type."""
+    """Return an object with its fields at the top. Chat completions nest them under the name of its type."""
     return {"type": value["type"], **value.get(value["type"], {})}
 
 
@@ -121,7 +124,10 @@ def _part(part: Json | str) -> Json:
 
 
 class ResponsesReader(StreamReader):
-    """Texts are passed on as they come. All else is taken from the last event, which has the whole reply."""
+    """Reads a Responses stream as chat chunks.
+
+    Texts are passed on as they come. All else is taken from the last event, which has the whole reply.
+    """
 
     def __init__(self) -> None:
         super().__init__()
