@@ -3,21 +3,47 @@
 import gc
 import io
 import sys
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from clawloop import __version__
-from clawloop.cli import comparing, configs, results, serving, sweeping, training
 from clawloop.cli.output import EXIT_BAD_INPUT, EXIT_FAILED, print_error
 from clawloop.core.errors import ClawloopError, ConfigError
 from clawloop.core.messages import shorten
 
-# Pretty tracebacks are off because they can show local variables, including API keys.
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_MODULE_OF = {
+    **dict.fromkeys(["run", "eval"], "training"),
+    "compare": "comparing",
+    **dict.fromkeys(["report", "export"], "results"),
+    **dict.fromkeys(["validate", "envs", "init", "schema", "probe"], "configs"),
+    **dict.fromkeys(["serve", "train-step", "status", "rollback", "approve"], "serving"),
+    **dict.fromkeys(["sweep", "worker"], "sweeping"),
+}
+"""The module of `clawloop.cli` that holds each command, in the order of `--help`."""
 
-for group in (training, comparing, results, configs, serving, sweeping):
-    app.add_typer(group.commands)
+
+class _LazyGroup(TyperGroup):
+    """A group that imports a command's module only when that command is looked up."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_MODULE_OF)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in self.commands:
+            # An unknown name loads them all, so that typer can suggest the nearest.
+            modules = [_MODULE_OF[cmd_name]] if cmd_name in _MODULE_OF else set(_MODULE_OF.values())
+            loaded = typer.Typer(rich_markup_mode=None)
+            for module in modules:
+                loaded.add_typer(import_module(f"clawloop.cli.{module}").commands)
+            self.commands.update(typer.main.get_group(loaded).commands)
+        return self.commands.get(cmd_name)
+
+
+# Pretty tracebacks are off because they can show local variables, including API keys.
+app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _print_version(context: typer.Context, wanted: bool) -> None:

@@ -150,6 +150,14 @@ STRONG_MODEL = "gpt-6.2-sol"
 MODELS = {"default": DEFAULT_MODEL, "strong": STRONG_MODEL}
 
 
+_MODEL_REFERENCE = re.compile(rf"(?<!\\)\$\{{clawloop\.model:({'|'.join(MODELS)})\}}")
+
+
+def with_models(text: str) -> str:
+    """Return a config value with each `${clawloop.model:…}` replaced by the model that it names."""
+    return _MODEL_REFERENCE.sub(lambda reference: MODELS[reference[1]], text)
+
+
 def with_model_names(config_text: str) -> str:
     """Replace each quoted reference with its name, so that an upgrade never changes a user's model."""
     return re.sub(r'"\$\{clawloop\.model:(\w+)\}"', lambda reference: MODELS[reference[1]], config_text)

@@ -39,15 +39,11 @@ def _starts_a_word(literal: str) -> str:
 
 
 _BY_SHAPE = [
-    (literal, re.compile(f"{_starts_a_word(literal)}(?:{rest})", re.ASCII))
+    (literal, f"{_starts_a_word(literal)}(?:{rest})")
     for literals, rest in _SHAPES.items()
     for literal in literals.split()
 ]
-_BY_PLACE = [
-    (literal, re.compile(literal + rest, re.ASCII))
-    for literals, rest in _PLACES.items()
-    for literal in literals.split()
-]
+_BY_PLACE = [(literal, literal + rest) for literals, rest in _PLACES.items() for literal in literals.split()]
 
 
 def credential_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -56,7 +52,8 @@ def credential_spans(text: str) -> Iterator[tuple[int, int]]:
     for rules, searched in ((_BY_SHAPE, text), (_BY_PLACE, lowered)):
         for literal, pattern in rules:
             if literal in searched:
-                yield from (found.span(found.lastindex or 0) for found in pattern.finditer(searched))
+                matches = re.finditer(pattern, searched, re.ASCII)  # compiled on first use: most never are
+                yield from (found.span(found.lastindex or 0) for found in matches)
 
 
 def spliced(text: str, changes: Iterable[tuple[int, int, str]]) -> str:

@@ -1,1 +1,1 @@
-"""Environments. Importing one registers it, and imports none of the packages that it runs on."""
+"""Environments. Each loads when it is first used, and its dependencies only when it is built."""

@@ -1,8 +1,10 @@
 """Finding an environment's builder: by name, by entry point, or as module:function."""
 
-from collections.abc import Callable, Sequence
+from collections import UserDict
+from collections.abc import Callable, MutableMapping, Sequence
 from functools import partial, update_wrapper
 from inspect import ismethod
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -15,7 +17,30 @@ from clawloop.envs.protocol import Builder, EnvSpec, Needs
 B = TypeVar("B", bound=Callable[..., Any])
 
 ENTRY_POINT_GROUP = "clawloop.envs"
-ENV_BUILDERS: dict[str, Builder] = {}
+BUILT_IN = {
+    "command": "clawloop.envs.command:build",
+    "dataset": "clawloop.envs.dataset:build",
+    "entropic": "clawloop.envs.entropic:build",
+    "math": "clawloop.envs.math:build",
+    "openclaw": "clawloop.envs.openclaw:build",
+    "openenv": "clawloop.envs.openenv:build",
+    "opensleuth": "clawloop.envs.opensleuth:build",
+    "taubench": "clawloop.envs.taubench:build",
+    "traces": "clawloop.envs.traces:build",
+    "waa": "clawloop.envs.waa:build",
+}
+
+
+class _Builders(UserDict[str, Any]):
+    """Builders by name. A built-in one is imported when it is first looked up."""
+
+    def __getitem__(self, name: str) -> Builder:
+        entry = self.data[name]
+        builder: Builder = resolve_name(entry) if isinstance(entry, str) else entry
+        return builder
+
+
+ENV_BUILDERS: MutableMapping[str, Builder] = _Builders(BUILT_IN)
 
 
 def register_env(
@@ -47,7 +72,9 @@ def register_env(
         can_carry = hasattr(build, "__dict__") and not (ismethod(build) or "env_spec" in vars(build))
         carrier: Any = build if can_carry else update_wrapper(partial(build), build, updated=())
         carrier.env_spec = spec
-        ENV_BUILDERS[name] = carrier
+        # A built-in is listed already, and importing it late must not undo a user's replacement.
+        if not (can_carry and BUILT_IN.get(name) == f"{build.__module__}:build"):
+            ENV_BUILDERS[name] = carrier
         return build
 
     return register

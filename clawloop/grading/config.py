@@ -14,7 +14,6 @@ from clawloop.core.imports import import_function
 from clawloop.data.rows import Column, as_text
 from clawloop.grading.base import CustomGrader, Grader, judge_parameter
 from clawloop.grading.numerals import as_number
-from clawloop.grading.text import compile_pattern
 from clawloop.llm.factory import Clients
 
 AUTO = "auto"
@@ -107,6 +106,8 @@ class GraderConfig(Section):
     @classmethod
     def _compiles(cls, pattern: str | None) -> str | None:
         if pattern is not None:
+            from clawloop.grading.text import compile_pattern  # with every text grader, so slow
+
             compile_pattern(pattern)
         return pattern
 

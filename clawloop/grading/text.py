@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import regex  # unlike `re`, it can time out
+
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import shorten, text_of
 from clawloop.core.task import FULL_REWARD, Outcome, Task
@@ -206,7 +208,6 @@ def _literal(pattern: str) -> str:
 
 
 def compile_pattern(pattern: str) -> Any:
-    import regex  # unlike `re`, it can time out
 
     try:
         return regex.compile(pattern)

@@ -14,7 +14,8 @@ from clawloop.cli.app import app
 from tests.commands import CLAWLOOP
 from tests.world import scripted
 
-COMMANDS = get_command(app).commands
+GROUP = get_command(app)
+COMMANDS = {name: GROUP.get_command(None, name) for name in GROUP.list_commands(None)}
 
 
 @pytest.mark.parametrize(
@@ -81,3 +82,7 @@ def test_the_examples_work_one_after_another(cli):
         for name in ("init", "validate", "probe", "run", "eval", "report", "export"):
             cli(*shlex.split(example_of(cli, name))[1:])
     assert rule in Path("skills/tickets/SKILL.md").read_text()
+
+
+def test_every_command_of_a_loaded_module_is_listed():
+    assert GROUP.commands == COMMANDS

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from pathlib import Path
 
@@ -39,6 +40,21 @@ def test_a_builder_under_a_second_name_leaves_the_first_as_it_was():
     register_env("safe_waa", dry_run_safe=True)(ENV_BUILDERS["waa"])
     assert [spec_of(ENV_BUILDERS[name]).dry_run_safe for name in ("waa", "safe_waa")] == [False, True]
     assert ENV_BUILDERS["safe_waa"].__doc__ == ENV_BUILDERS["waa"].__doc__
+
+
+@pytest.mark.slow
+def test_a_built_in_loads_on_first_use_and_never_undoes_a_replacement():
+    script = """
+import sys
+from clawloop import ENV_BUILDERS
+assert "waa" in ENV_BUILDERS and "math" in sorted(ENV_BUILDERS)
+assert not {"clawloop.envs.waa", "clawloop.envs.math"} & sys.modules.keys()
+ENV_BUILDERS["waa"] = print
+import clawloop.envs.waa
+assert ENV_BUILDERS["waa"] is print
+assert ENV_BUILDERS["math"] is sys.modules["clawloop.envs.math"].build
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def needs_with(name="mine", **arguments):

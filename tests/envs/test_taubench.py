@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from clawloop import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.envs.taubench.config import import_tau2
-from clawloop.envs.taubench.domain import CopyOnWriteTable, read_only
+from clawloop.envs.taubench.table import CopyOnWriteTable, read_only
 from clawloop.launch.validation import set_up
 
 

@@ -27,6 +27,19 @@ def config_for(server, **env_config):
 
 
 @pytest.fixture
+def judged_scenario(monkeypatch):
+    """Make the one task need a judge. Only tau2 1.x ships such tasks."""
+    scenario = load_scenarios("mock")[0]
+    from tau2.data_model.tasks import RewardType
+    from tau2.registry import registry
+
+    scenario.evaluation_criteria.reward_basis = [RewardType.NL_ASSERTION]
+    scenario.evaluation_criteria.nl_assertions = ["The agent is kind.", "The agent is brief."]
+    monkeypatch.setattr(registry, "get_tasks_loader", lambda name: lambda task_split_name: [scenario])
+    return scenario
+
+
+@pytest.fixture
 def one_episode(model_server):
     """Play one task: the scripted way, except for the sides given as `side=respond`."""
 
@@ -259,16 +272,8 @@ def verdicts(*met):
         (verdicts(True, True).replace("point 1", "point 0"), None),
     ],
 )
-def test_assertions_in_words_go_to_our_judge(model_server, monkeypatch, reply, reward):
-    """Only tau2 1.x scores tasks this way, so one is made here."""
-    scenario = load_scenarios("mock")[0]
-    from tau2.data_model.tasks import RewardType
-    from tau2.registry import registry
-
-    scenario.evaluation_criteria.reward_basis = [RewardType.NL_ASSERTION]
-    scenario.evaluation_criteria.nl_assertions = ["The agent is kind.", "The agent is brief."]
-    monkeypatch.setattr(registry, "get_tasks_loader", lambda name: lambda task_split_name: [scenario])
-    script = script_of([scenario])
+def test_assertions_in_words_go_to_our_judge(model_server, judged_scenario, reply, reward):
+    script = script_of([judged_scenario])
     server = model_server(lambda body: reply if body["model"] == "judge" else play(script, body))
     evaluation, episodes = evaluate(config_for(server, domain="mock"))
 
@@ -281,6 +286,16 @@ def test_assertions_in_words_go_to_our_judge(model_server, monkeypatch, reply, r
     else:
         assert evaluation.do_nothing == 0
         assert ("Not met, by the judge: point 1" in episode.feedback) == (reward == 0)
+
+
+@pytest.mark.usefixtures("judged_scenario")
+def test_assertions_in_words_with_no_judge_are_refused_before_any_call(model_server):
+    server = model_server(lambda body: "Hello.")
+    config = config_for(server, domain="mock")
+    del config["llm_clients"]["judge"]
+    with pytest.raises(ConfigError, match=r'llm_clients\.judge: is required.*judge: \{model: "agent"'):
+        evaluate(config)
+    assert server.bodies == []
 
 
 @pytest.mark.parametrize(

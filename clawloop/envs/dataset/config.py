@@ -127,7 +127,7 @@ class DatasetConfig(GraderConfig, FileOptions):
         others = filter(None, [self.split_key, self.group_by, self.stratify_by])
         return [*self.input_columns, self.answer_key, *self.image_key, *self.options_key, *others]
 
-    def answer_in(self, row: Row, prompt: object) -> Any:
+    def answer_in(self, row: Row, prompt: Any) -> Any:
         """Return a row's answer, or None. A fine-tuning file has it as the last message of `prompt`."""
         answer = row.get(self.answer_key)
         match prompt:

@@ -22,9 +22,6 @@ from clawloop.grading.answers import NoAnswer
 from clawloop.grading.base import CORRECT, Grader, fold
 from clawloop.grading.metrics import TEACHER_ANSWER
 from clawloop.llm.protocol import Reply
-from clawloop.traces.importers.entries import fields_of
-from clawloop.traces.importers.scores import ratings_on
-from clawloop.traces.scales import number_of, thumb_of
 
 
 @dataclass(frozen=True)
@@ -208,6 +205,11 @@ def _required(row: Row, column: str, key: str) -> Any:
 
 def _scores_of(row: Row, reply: Message) -> Iterator[tuple[str, float]]:
     """The ratings of a reply that is taken for the answer. One that is low on any scale is refused."""
+    # Slow to import, and only chats need them.
+    from clawloop.traces.importers.entries import fields_of
+    from clawloop.traces.importers.scores import ratings_on
+    from clawloop.traces.scales import number_of, thumb_of
+
     for rating in (each for rated in (row.values, reply) for each in ratings_on(fields_of(rated), None)):
         number = number_of(rating.value)
         if rating.correction or thumb_of(rating.value) == 0 or (number is not None and number <= 0):

@@ -12,6 +12,9 @@ from clawloop.core.messages import SYSTEM_ROLES, Message, Tool, split_thinking, 
 from clawloop.llm.local import tool_calls
 from clawloop.llm.protocol import Reply
 
+if TYPE_CHECKING:
+    from clawloop.llm.local.vision import Vision
+
 IMAGE_MARK = "\ufffc"
 """Stands on both sides of an image's number, in a message's text."""
 TEMPLATE_DATE = date(2025, 1, 1)
@@ -111,9 +114,6 @@ class ChatTemplate:
         except Exception:
             return False
 
-
-if TYPE_CHECKING:
-    from clawloop.llm.local.vision import Vision
 
 _PROMPT_END_TOKENS = 24
 _DROPPED = "(An earlier image.)"

@@ -14,6 +14,11 @@ from clawloop.core.errors import EpisodeError
 from clawloop.llm.local.tool_calls import function_of
 from clawloop.llm.protocol import Request
 
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+T = TypeVar("T")
+
 MAX_STOPS = 16
 MAX_STOP_CHARS = 200
 
@@ -48,12 +53,6 @@ def with_options_in_words(request: Request) -> tuple[Request, list[str]]:
             asks["response_format"] = "Reply with only a JSON object."
     added = [{"role": "user", "content": "\n".join(asks.values())}] if asks else []
     return replace(request, messages=[*request.messages, *added], tools=tools), list(asks)
-
-
-if TYPE_CHECKING:
-    from numpy.random import Generator
-
-T = TypeVar("T")
 
 
 def settle(future: Future[T], result: T | BaseException) -> None:
