@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-import clawloop.envs.builtin  # noqa: F401 (registers them)
+import clawloop.envs.registry  # noqa: F401 (registers them)
 from clawloop.config.check import as_draft, check
 from clawloop.config.draft import Draft, Overrides, escape, listed, read_draft
 from clawloop.config.llm import IMAGE_SETTINGS, TEMPLATE_SETTINGS, LLMClientConfig, Role
