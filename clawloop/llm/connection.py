@@ -109,7 +109,7 @@ def _tls_context() -> ssl.SSLContext:
 
 
 def _proxy_for(address: str) -> str | None:
-    """Return the environment's HTTP proxy for an address. aiohttp's `trust_env` would look on every request."""
+    """Return the HTTP proxy for an address. aiohttp's `trust_env` would look it up on every request."""
     parts = urlsplit(address)
     if is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
         return None

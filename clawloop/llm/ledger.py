@@ -143,9 +143,7 @@ class Ledger:
         self.reserve = Cost()
         """Budget kept for later: a call that would need it is refused."""
         self.unplanned_stop: BudgetExhausted | None = None
-        """The error, once work was refused that no plan had given up: under the default caps, or after a cut
-        reply.
-        """
+        """The error for work that was refused unplanned: under the default caps, or after a cut reply."""
         self._paid = self._paid_before = self._lost = self._held = Cost()
         self._holds: dict[int, _Hold] = {}
         self._lengths: dict[str, _Lengths] = defaultdict(_Lengths)

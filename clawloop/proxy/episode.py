@@ -36,9 +36,7 @@ class Endpoint:
         self.ignores_limits = False
         """Whether to ignore the program's limit on a reply's length, because clawloop had to give it one."""
         self.halt: asyncio.Future[ClawloopError | None] = asyncio.get_running_loop().create_future()
-        """A future that is set once the program should end: to the model's failure, or to None when out of
-        calls.
-        """
+        """A future that ends the program: set to the model's failure, or to None when out of calls."""
         self._agent = agent
         self._max_calls = max_calls
 

@@ -41,7 +41,7 @@ NEAR_PERFECT = 0.9
 
 
 class LiveJudge:
-    """Rates live traffic, and is the adapter that replays a turn: one call to the model, and no tool is run."""
+    """Rates live traffic, and is the adapter that replays a turn, with one model call and no tool."""
 
     def __init__(self, client: LLMClient, rubric: str | None) -> None:
         self.non_verdicts = 0

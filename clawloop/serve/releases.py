@@ -51,9 +51,7 @@ class Releases:
         return candidate
 
     def to_roll_back_to(self, number: int | None) -> Version:
-        """Return the version to roll back to: `number`, or else the parent of the candidate or the active
-        version.
-        """
+        """Return version `number`, or else the parent of the candidate or of the active version."""
         newest = self._versions.candidate or self._versions.current
         if (number := newest.parent if number is None else number) is None:
             raise ClawloopError(f"version {newest.number} is the first; there is none before it")

@@ -1,6 +1,4 @@
-"""Indexes a log's turns without their text, joins them to ratings and conversations, and counts what was
-skipped.
-"""
+"""Indexes a log's turns without their text, and joins them to their ratings and conversations."""
 
 import sys
 from collections import Counter, defaultdict
@@ -182,9 +180,7 @@ class Index:
                 self._account.skip("a rating whose id belongs to no turn", where)
 
     def _join_conversations(self, turns: list[IndexedTurn]) -> None:
-        """Group turns into conversations: by session, or else by trace and by the turn that a history
-        continues.
-        """
+        """Group turns into conversations: by session, else by trace and by the history they continue."""
         joined: dict[str, str] = {}
         waiting: dict[str, list[IndexedTurn]] = defaultdict(list)
 

@@ -174,9 +174,7 @@ def held_back(db: Database) -> list[LiveSample]:
 
 
 def to_study(db: Database, val: Sequence[LiveSample]) -> list[LiveSample]:
-    """Return the worst unstudied train samples and some good ones, but none with a held-back turn in its
-    history.
-    """
+    """Return the worst unstudied train samples and some good ones. None has seen a held-back turn."""
     unseen = {fingerprints(dialogue([*each.worst.messages, each.worst.reply]))[-1] for each in val}
     chosen: list[LiveSample] = []
     for comparison, limit in (("<", MAX_FAILURES), (">=", MAX_SUCCESSES)):

@@ -239,9 +239,7 @@ def give_feedback(db: Database, completion_id: str, reward: float, text: str) ->
 
 
 def _previous(db: Database, turn: LiveTurn, max_silence: float) -> sqlite3.Row | None:
-    """Return the turn that this one follows: by its history, else by its session, else by the last reply
-    alone.
-    """
+    """Return the previous turn: found by history, else by session, else by the last reply alone."""
 
     def find(condition: str, *values: object, limit: int = 1) -> list[sqlite3.Row]:
         return db.execute(f"{_TURNS} WHERE {condition} LIMIT {limit}", values).fetchall()

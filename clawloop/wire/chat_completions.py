@@ -164,6 +164,6 @@ class StreamAssembler:
         return changed
 
     def missing_ends(self) -> list[Json]:
-        """Return the finish reasons that a stream, though declared done, never sent for its whole tool calls."""
+        """Return the finish reasons that a finished stream never sent for its whole tool calls."""
         ends: list[Json] = [{"index": n, "delta": {}} for n, c in self.choices.items() if not c.finish_reason]
         return [end for end in ends if fix_finish_reason(end, self.choices[end["index"]].message)]

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal, NamedTuple, NoReturn
 from clawloop.config.llm import Api
 from clawloop.core.messages import Json, Message
 
-MAX_BYTES = 32 * 2**20
+MAX_HISTORY_BYTES = 32 * 2**20
 
 
 Headers = Sequence[tuple[str, str]]
@@ -69,7 +69,7 @@ class Histories:
     def keep(self, id: str, messages: list[Message]) -> None:
         size = len(str(messages))
         self._size -= self._kept.pop(id, History([], 0)).size
-        while self._kept and self._size + size > MAX_BYTES:
+        while self._kept and self._size + size > MAX_HISTORY_BYTES:
             self._size -= self._kept.pop(next(iter(self._kept))).size
         self._kept[id] = History(messages, size)
         self._size += size

@@ -1,4 +1,4 @@
-"""What the Messages and Responses formats share: translating requests, and writing a policy's changes back."""
+"""Helpers for the Messages and Responses formats: translating requests, and writing changes back."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -91,9 +91,7 @@ class Changes(NamedTuple):
         return cls(prompts, new[:added], longer[: len(longer) - len(dialogue)], functions, model)
 
     def applied_to_tools(self, body: Json, schema_key: str) -> Json:
-        """Return the native request with the new model, and the new descriptions of tools and their
-        parameters.
-        """
+        """Return the native request with the new model and the new descriptions of its tools."""
 
         def described(tool: Json) -> Json:
             if not (function := self.functions.get(str(tool.get("name")))):

@@ -263,3 +263,15 @@ def test_a_server_without_the_developer_role_gets_system(model_server):
 def test_an_error_beside_a_reply_is_retried(model_server, error):
     server = model_server(in_turn(web.json_response(completion({"content": ""}) | {"error": error}), "Hi"))
     assert ask(server).content == "Hi"
+
+
+def test_openai_gets_the_headers_that_its_sdk_takes_from_the_environment(model_server, monkeypatch):
+    server = model_server(lambda body: "Hi")
+    monkeypatch.setenv("OPENAI_BASE_URL", server.client()["api_base"])
+    monkeypatch.setenv("OPENAI_API_KEY", "my-key")
+    monkeypatch.setenv("OPENAI_ORG_ID", "org")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "project")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: a:b\nno header")
+    ask(server, api_base=None)
+    names = "Authorization", "OpenAI-Organization", "OpenAI-Project", "X-Gateway"
+    assert [server.headers[0].get(name) for name in names] == ["Bearer my-key", "org", "project", "a:b"]

@@ -27,7 +27,7 @@ def rules(text=RULE):
     return {"playbook": {"start_from": "rules.txt"}}
 
 
-def in_force():
+def active_rules():
     return [rule.text for rule in clawloop.load("live").playbook.rules]
 
 
@@ -134,7 +134,7 @@ def test_the_gain_outlives_dropped_traffic(serve):
 @pytest.mark.slow
 def test_a_worse_canary_is_rolled_back(serve, cli):
     server = with_candidate(serve, canary=0.5)
-    assert (server.status()["candidate"]["version"], in_force()) == (1, [])
+    assert (server.status()["candidate"]["version"], active_rules()) == (1, [])
     assert server.step()["message"] == "version 1 is on trial in 50% of conversations"
     versions = rate_traffic(server, 36, {"0"})
     assert "1" in versions
@@ -156,7 +156,7 @@ def test_a_canary_takes_over_by_itself(serve, liked, count, verdict):
     server = with_candidate(serve, canary=0.5, canary_conversations=count)
     assert set(rate_traffic(server, 30, liked)[-4:]) == {"1"}
     assert f"Version 1 is {verdict}, so it takes over" in notices(server)
-    assert in_force() == [RULE]
+    assert active_rules() == [RULE]
 
 
 @pytest.mark.slow
@@ -168,7 +168,7 @@ def test_with_approval_a_better_canary_still_waits(serve, cli):
     code, _, err = cli("approve", "--port", server.port, "--version", 2)
     assert (code, "it is version 1 that is waiting" in err) == (1, True)
     assert cli("approve", "--port", server.port)[:2] == (0, "Version 1 takes over from version 0.\n")
-    assert (ask(server, "Hi")[0], in_force()) == ("1", [RULE])
+    assert (ask(server, "Hi")[0], active_rules()) == ("1", [RULE])
     assert "no version is waiting" in cli("approve", "--port", server.port)[2]
 
 
@@ -179,7 +179,7 @@ def test_a_learned_version_waits_across_a_restart_and_is_not_learned_again_once_
     server.complain()
     assert server.step().items() >= {"version": 0, "note": "version 1 waits for `clawloop approve`"}.items()
     server.stop()
-    assert in_force() == []
+    assert active_rules() == []
     assert RULE in cli("export", "live", "--version", 1)[1]
 
     server = serve()  # dropping the setting approves nothing
@@ -195,14 +195,14 @@ def test_a_crash_in_mid_step_approves_nothing(serve):
     state["policy"]["playbook"]["entries"] = [{"kind": "rule", "id": "r1", "text": RULE}]
     Path("live/checkpoints/state.json").write_text(json.dumps(state))
     status = serve().status()
-    assert (status["version"], status["candidate"]["version"], in_force()) == (0, 1, [])
+    assert (status["version"], status["candidate"]["version"], active_rules()) == (0, 1, [])
 
 
 @pytest.mark.slow
 def test_approve_rollback_and_export_while_the_server_is_down(serve, cli):
     with_candidate(serve, require_approval=True).stop()
     code, out, err = cli("approve", "config.json")
-    assert (code, out, in_force()) == (0, "Version 1 takes over from version 0.\n", [RULE])
+    assert (code, out, active_rules()) == (0, "Version 1 takes over from version 0.\n", [RULE])
     assert "No server is running" in err
     assert cli("rollback", "live", "--to", 7)[0] == 1
     code, out, err = cli("status", "live", "--port", free_port())
@@ -231,11 +231,11 @@ def test_a_new_start_from_becomes_a_version_and_an_old_one_changes_nothing(serve
     assert server.step()["version"] == 1
     server.stop()
     (server := serve(**rules("Be kind."))).stop()
-    assert in_force() == ["Be kind.", RULE]
+    assert active_rules() == ["Be kind.", RULE]
 
     server = serve(**rules("Be brief."))
     assert "playbook.start_from has changed, and is now version 2" in notices(server)
-    assert in_force() == ["Be brief."]
+    assert active_rules() == ["Be brief."]
     assert server.call("/v1/admin/rollback", {}).json["version"] == 1
     server.stop()
     assert serve(**rules("Be brief.")).status()["version"] == 1
@@ -249,7 +249,7 @@ def test_a_rule_learned_after_an_approved_start_gets_an_id_of_its_own(serve):
     server.complain()
     server.step()
     server.call("/v1/admin/approve", {})
-    assert in_force() == ["Be kind.", "Be brief.", "Be calm.", RULE]
+    assert active_rules() == ["Be kind.", "Be brief.", "Be calm.", RULE]
     assert len({rule.id for rule in clawloop.load("live").playbook.rules}) == 4
 
 

@@ -26,7 +26,7 @@ def desk(body):
 
 
 @pytest.mark.slow
-def test_a_server_mends_the_rated_stage_on_its_own_model_and_rolls_it_back(serve, upstream):
+def test_a_server_fixes_the_rated_stage_on_its_own_model_and_rolls_it_back(serve, upstream):
     def sent(prompt, text="Hi"):
         id, _ = server.say({"role": "system", "content": prompt}, user(text), model="small")
         return id, upstream.bodies[-1]["messages"][0]["content"]

@@ -57,8 +57,7 @@ class Call(NamedTuple):
     ratings: tuple[Rating, ...] = ()
     """The ratings written on the call itself."""
     is_whole_trace: bool = False
-    """Whether this is the application's own input and output, which count only if no model call was logged.
-    """
+    """Whether this is the application's input and output, used only if no model call was logged."""
 
 
 Entry = Call | Rating | Span

@@ -64,9 +64,7 @@ def ratings_on(fields: Fields, reward_key: str | None) -> Iterator[Rating]:
 
 
 def ratings_in(fields: Fields, reward_key: str | None) -> list[Rating]:
-    """Return the ratings in a score record: Langfuse's, LangSmith's, Phoenix's, or a row with an id and a
-    rating.
-    """
+    """Return the ratings in a score of Langfuse, LangSmith or Phoenix, or in a row with an id."""
     is_named = any(name in fields for name in _NAMES)
     # A named score's `id` is its own.
     own = (*CALL_FIELDS[:-1], "traceid", *SESSION_FIELDS, "id") if is_named else (*CALL_FIELDS, "traceid")

@@ -14,7 +14,7 @@ from clawloop.llm.api import reply_in
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.wire.completions import fault_in
-from clawloop.wire.responses import upstream as responses_format
+from clawloop.wire.responses.upstream import to_completion, to_request
 from tests.model_server import refusal
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,10 +44,10 @@ def anthropic(model_server, monkeypatch):
 
 
 @pytest.fixture
-def play(run):
+def episode(run):
     """Answers `HELLO`, and any tool call. Gives the last reply, and what was spent."""
 
-    async def play(policy=None, tools=None, **settings):
+    async def episode(policy=None, tools=None, **settings):
         config, ledger = LLMClientConfig(**settings), Ledger(BudgetConfig())
         async with open_clients({"task": config}, ledger) as clients:
             agent = Agent(clients["task"], policy or Policy())
@@ -57,7 +57,7 @@ def play(run):
                 reply = await agent.chat([*HELLO, reply.message, result], tools)
         return reply, ledger.usage
 
-    return lambda *given, **settings: run(play(*given, **settings))
+    return lambda *given, **settings: run(episode(*given, **settings))
 
 
 @pytest.mark.parametrize(
@@ -76,10 +76,10 @@ def test_only_a_plain_anthropic_config_changes_protocol_unasked(settings, protoc
 
 
 @pytest.mark.parametrize("prices", [{}, {"input_price": 3, "output_price": 15}])
-def test_anthropic_caches_the_shared_prefix_and_is_priced_by_it(anthropic, play, prices):
+def test_anthropic_caches_the_shared_prefix_and_is_priced_by_it(anthropic, episode, prices):
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     policy = Policy("Be kind.", Playbook(entries=(Example(id="e1", task_id="t", messages=turns),)))
-    reply, usage = play(policy, model="claude-sonnet-4-5", provider="anthropic", **prices)
+    reply, usage = episode(policy, model="claude-sonnet-4-5", provider="anthropic", **prices)
 
     (body,), (headers,) = anthropic.bodies, anthropic.headers
     assert (reply.content, anthropic.paths) == ("Hi", ["/v1/messages"])
@@ -91,22 +91,22 @@ def test_anthropic_caches_the_shared_prefix_and_is_priced_by_it(anthropic, play,
     assert usage.usd == pytest.approx((1000 * 3 + 8000 * 0.3 + 1000 * 3.75 + 100 * 15) / 1e6)
 
 
-def test_signed_thinking_goes_back_and_extra_fields_are_the_servers_own(anthropic, play):
+def test_signed_thinking_goes_back_and_extra_fields_are_the_servers_own(anthropic, episode):
     call = {"type": "tool_use", "id": "c1", "name": "f", "input": {}}
     queue = [message(THOUGHT, call, stop_reason="tool_use"), message()]
     anthropic.respond = lambda body: queue.pop(0)
     extra = {"thinking": {"type": "enabled", "budget_tokens": 2000}, "tool_choice": {"type": "auto"}}
-    play(None, TOOLS, model="m", provider="anthropic", api="messages", extra_body=extra)
+    episode(None, TOOLS, model="m", provider="anthropic", api="messages", extra_body=extra)
     assert anthropic.bodies[1]["messages"][1]["content"] == [THOUGHT, call]
     assert anthropic.bodies[1].items() >= extra.items()
 
 
-def test_the_default_length_limit_gives_way_to_the_models(anthropic, play):
+def test_the_default_length_limit_gives_way_to_the_models(anthropic, episode):
     said = "max_tokens: 16384 > 4096, which is the maximum allowed number of output tokens"
     anthropic.respond = lambda body: refusal(400, said) if body["max_tokens"] > 4096 else message()
-    assert play(model="m", provider="anthropic")[0].content == "Hi"
+    assert episode(model="m", provider="anthropic")[0].content == "Hi"
     with pytest.raises(EpisodeError, match="the maximum allowed"):
-        play(model="m", provider="anthropic", max_tokens=5000)
+        episode(model="m", provider="anthropic", max_tokens=5000)
 
 
 def response(*output, **fields):
@@ -114,12 +114,12 @@ def response(*output, **fields):
     return {"status": "completed", "output": output, "usage": usage, "error": None} | fields
 
 
-def test_responses_carry_tools_and_reasoning_without_storing_them(model_server, play):
+def test_responses_carry_tools_and_reasoning_without_storing_them(model_server, episode):
     answer = {"type": "message", "content": [{"type": "output_text", "text": "Seven"}]}
     queue = [response(REASONING, CALL), response(answer)]
     server = model_server(lambda body: web.json_response(queue.pop(0)))
     settings = server.client(api="responses", max_tokens=50, extra_body={"reasoning_effort": "high"})
-    reply, usage = play(None, TOOLS, **settings)
+    reply, usage = episode(None, TOOLS, **settings)
 
     assert (reply.content, reply.cached_tokens, usage.tokens) == ("Seven", 5, 26)
     assert server.paths == ["/v1/responses"] * 2
@@ -136,16 +136,16 @@ def test_responses_carry_tools_and_reasoning_without_storing_them(model_server, 
 
 def test_a_response_that_did_not_end_is_cut_off_or_a_failure():
     cut_off = response(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
-    assert reply_in(responses_format.to_completion(cut_off)).finish_reason == "length"
+    assert reply_in(to_completion(cut_off)).finish_reason == "length"
     for failed in (response(CALL, status="cancelled"), response(status="failed", error={"message": "No"})):
-        assert fault_in(responses_format.to_completion(failed))
+        assert fault_in(to_completion(failed))
 
 
 def test_images_and_formats_are_translated_for_responses_and_the_rest_refused_by_name():
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
     format = {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}}
-    sent = responses_format.to_request({"messages": [image], "response_format": format})
+    sent = to_request({"messages": [image], "response_format": format})
     assert sent["input"][0]["content"] == [{"type": "input_image", "image_url": "data:,", "detail": "auto"}]
     assert sent["text"] == {"format": {"type": "json_schema", "name": "n", "schema": {}}}
     with pytest.raises(EpisodeError, match="stop has no equivalent"):
-        responses_format.to_request({"messages": HELLO, "stop": "END"})
+        to_request({"messages": HELLO, "stop": "END"})

@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from clawloop.wire import format as histories
-from clawloop.wire.format import ApiError
+from clawloop.wire.format import ApiError, Histories
 from clawloop.wire.messages.format import Messages
 from clawloop.wire.responses.format import Responses
 from tests.model_server import completion
@@ -189,8 +188,8 @@ def test_a_response_needs_some_input():
 
 
 def test_only_the_newest_histories_are_kept(monkeypatch):
-    monkeypatch.setattr(histories, "MAX_BYTES", 250)
-    kept = histories.Histories()
+    monkeypatch.setattr("clawloop.wire.format.MAX_HISTORY_BYTES", 250)
+    kept = Histories()
     for id in "abc":
         kept.keep(id, [user(id * 80)])
     assert [kept.find(id) for id in "abc"] == [None, [user("b" * 80)], [user("c" * 80)]]
