@@ -95,7 +95,7 @@ def _stand_in(detail: Detail, number: int) -> str:
 
 
 def _swap_number(text: str, detail: Detail, new: str) -> str:
-    """Return a replacer that keeps the separators. A card's or account's last four digits also change where they stand alone."""
+    """Swap a number, keeping its separators. Its last four digits also change where they stand alone."""
     old, characters = detail.key, [*text]
     kept = _SEPARATOR.sub("", text).upper()
     if (start := kept.find(old)) >= 0:
