@@ -114,7 +114,10 @@ def _proxy_for(address: str) -> str | None:
     if is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc):
         return None
     proxies = urllib.request.getproxies()
-    return proxies.get(parts.scheme) or proxies.get("all")
+    # aiohttp cannot use a SOCKS proxy.
+    for_all = None if proxies.get("all", "").startswith("socks") else proxies.get("all")
+    proxy = proxies.get(parts.scheme) or for_all
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def connection_error(
