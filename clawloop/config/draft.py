@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import GrammarParseError, OmegaConfBaseException
-
 from clawloop.config.document import parse_yaml, read_document
 from clawloop.config.fields import Origin, Reference
 from clawloop.config.llm import with_models

@@ -1,9 +1,14 @@
 """The base model and field types that every config section is made of."""
 
+import ast
+import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from textwrap import dedent
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -13,10 +18,12 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     PrivateAttr,
     ValidationInfo,
     WrapValidator,
 )
+from pydantic_core import CoreSchema
 
 from clawloop.config.tree import KeyPath
 from clawloop.core.files import expand_home
@@ -52,10 +59,29 @@ class Section(BaseModel):
         allow_inf_nan=False,
         hide_input_in_errors=True,
         revalidate_instances="always",
-        use_attribute_docstrings=True,
         defer_build=True,
     )
     _references: References = PrivateAttr(default_factory=References)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        # pydantic's use_attribute_docstrings would parse each section's source at every start.
+        schema = handler(core)
+        properties = handler.resolve_ref_schema(schema)["properties"]
+        for section in (base for base in cls.__mro__ if issubclass(base, Section)):
+            for name, text in _field_docstrings(section):
+                properties.get(name, {}).setdefault("description", text)
+        return schema
+
+
+def _field_docstrings(section: type[Section]) -> Iterator[tuple[str, str]]:
+    """Yield the name and docstring of each documented field that this class itself declares."""
+    with suppress(OSError, TypeError):  # a class that was made at run time has no source
+        definition: Any = ast.parse(dedent(inspect.getsource(section))).body[0]
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    yield name, inspect.cleandoc(text)
 
 
 @dataclass(frozen=True)
