@@ -46,7 +46,7 @@ def dotted(path: Sequence[object]) -> str:
 
 
 def escape(text: str) -> str:
-    """`text` in the form that omegaconf resolves back to it."""
+    """Return `text` escaped, so that omegaconf reads it literally."""
     return _INTERPOLATION.sub(lambda found: found[1] * 2 + r"\${", text)
 
 
@@ -123,6 +123,9 @@ def resolve_draft(draft: Draft) -> Draft:
 
 
 def _resolve_references(draft: Draft, stored: dict[str, str]) -> None:
+
+    from omegaconf import OmegaConf  # slow to import, and many configs have no reference
+    from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
     from clawloop.config.references import PAST_LIMIT, Resolver, TooLarge
 
