@@ -47,7 +47,7 @@ app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, pretty_exceptions_enable
 
 
 def _print_version(context: typer.Context, wanted: bool) -> None:
-    if wanted and not context.resilient_parsing:  # as it is when a shell asks for completions
+    if wanted and not context.resilient_parsing:  # parsing is resilient during shell completion
         print(f"clawloop {__version__}")
         raise typer.Exit
 

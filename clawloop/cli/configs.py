@@ -1,4 +1,4 @@
-"""Commands that help to write a config."""
+"""The commands that write and check a config: validate, envs, init, schema and probe."""
 
 import inspect
 import json
@@ -45,7 +45,7 @@ def validate(config: ConfigPath, overrides: Overrides = None) -> None:
 
 @commands.command()
 def envs() -> None:
-    """List the environments, those of other installed packages too.
+    """List the environments, including those of other installed packages.
 
     Example: clawloop envs
     """
@@ -74,12 +74,14 @@ def init(
             "--from", metavar="FILE", help="For dataset: fit it to this file, folder or hf:owner/name."
         ),
     ] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of that file, like windows-1250.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The text encoding of --from, like windows-1250.")
+    ] = None,
     part: Annotated[
-        str | None, typer.Option("--sheet", "--subset", help="Of that workbook or Hugging Face dataset.")
+        str | None, typer.Option("--sheet", "--subset", help="The sheet or Hugging Face subset to read.")
     ] = None,
 ) -> None:
-    """Write a commented config. Beside it goes the JSON Schema that editors check it with.
+    """Write a commented config. Also writes the JSON Schema that editors check it with.
 
     Example: clawloop init dataset -o tickets.yaml
     """

@@ -1,4 +1,4 @@
-"""The command that exports what a run learned."""
+"""The commands that export what a run learned and report on it."""
 
 import sys
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ def export(
         str | None, typer.Option(help="For a skill: what it does and when an agent should load it.")
     ] = None,
     version: Annotated[
-        int | None, typer.Option(help="Of a served directory. Unset, the one in force.")
+        int | None, typer.Option(help="The version of a served directory. Unset, the active one.")
     ] = None,
 ) -> None:
     """Export what a run learned, for use elsewhere. A format that cannot carry all of it is refused.
@@ -76,7 +76,7 @@ def export(
 
 
 def _live_gain(run: RunDir, version: int | None) -> str:
-    from clawloop.serve.status import stored_status  # with numpy, which other exports do without
+    from clawloop.serve.status import stored_status  # imports numpy
 
     status = stored_status(run.path)
     number = status["version"] if status and version is None else version
@@ -88,7 +88,7 @@ def _live_gain(run: RunDir, version: int | None) -> str:
 
 
 def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> Iterator[str]:
-    """Say what was measured of this agent, and what the export needs beside it."""
+    """Yield notes on this agent's measured gain, and on what the export needs beside it."""
     result = run.result()
     if (run.path / VERSIONS).is_file():
         yield _live_gain(run, version)

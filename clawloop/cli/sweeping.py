@@ -82,11 +82,13 @@ def sweep(
     storage: Annotated[
         str | None, typer.Option(metavar="URL", help=f"{_STORAGE} Unset, SQLite in output_dir.")
     ] = None,
-    study: Annotated[str | None, typer.Option(metavar="NAME", help="Unset, the config file's name.")] = None,
+    study: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The study's name. Unset, the config file's name.")
+    ] = None,
     workers: Annotated[
         int, typer.Option(min=0, max=256, help="Trials at a time in this process. 0 leaves all to others.")
     ] = 1,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the study.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the existing study.")] = False,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="With --resume, run its failed trials again.")
     ] = False,
@@ -113,7 +115,9 @@ def sweep(
 @commands.command()
 def worker(
     storage: Annotated[str, typer.Option(metavar="URL", help=_STORAGE)],
-    study: Annotated[str, typer.Option(metavar="NAME", help="As `clawloop sweep` printed it.")],
+    study: Annotated[
+        str, typer.Option(metavar="NAME", help="The study's name, as `clawloop sweep` printed it.")
+    ],
 ) -> None:
     """Run trials of a sweep. It ends with the sweep, or once a file named stop appears here.
 

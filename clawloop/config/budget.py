@@ -9,10 +9,10 @@ class BudgetConfig(Section):
     """Caps on the whole run, over all its invocations. With none, a hosted model gets a default limit."""
 
     max_calls: PositiveInt | None = None
-    """Requests sent, retries included. Never passed."""
+    """The most requests to send, retries included. Never exceeded."""
     max_tokens: PositiveInt | None = None
-    """Input and output tokens. Never passed."""
+    """The most input and output tokens. Never exceeded."""
     max_usd: PositiveFloat | None = None
-    """US dollars, at each client's input_price and output_price, or else at its list price. Never passed."""
+    """The most US dollars, at each client's own prices or else its list price. Never exceeded."""
     max_minutes: PositiveFloat | None = None
-    """Minutes of running."""
+    """The most minutes of running time."""

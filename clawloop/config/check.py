@@ -70,7 +70,7 @@ def check(model: type[M], data: Any, draft: Draft, at: KeyPath = ()) -> M | None
 
 
 def _with_references(valid: M, draft: Draft, at: KeyPath) -> M:
-    """Note what validation made of each value from the environment, to know it again when it is stored."""
+    """Record the validated form of each value from the environment, so that storing can recognise it."""
     data = as_data(valid) if draft.references else None
     for key, reference in draft.references.items():
         if key[: len(at)] == at:
@@ -112,7 +112,7 @@ def may_change(field: FieldInfo) -> bool:
 
 
 def as_data(value: Any) -> Any:
-    """A model as plain containers, with its values as they are now, valid or not."""
+    """Return a model as plain containers, with its current values, valid or not."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         planned = {name for name in fields if PLANNED in fields[name].metadata} - value.model_fields_set
@@ -124,7 +124,7 @@ def as_data(value: Any) -> Any:
 
 
 def _path_in(data: Any, error: ErrorDetails) -> KeyPath:
-    """The error's location without the labels that pydantic adds for union members and keys."""
+    """Return the error's location without the labels that pydantic adds for union members and keys."""
     path: list[str | int] = []
     for part in error["loc"]:
         if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
@@ -180,7 +180,7 @@ def _show(value: object) -> str:
 
 
 def nested_types(annotation: Any) -> Iterator[Any]:
-    """An annotation and all that it is made of: union members, item types and `Annotated` marks."""
+    """Yield an annotation and all that it is made of: union members, item types and `Annotated` marks."""
     yield annotation
     for argument in get_args(annotation):
         yield from nested_types(argument)

@@ -1,4 +1,4 @@
-"""A YAML or JSON file as plain data, with every repeated key found."""
+"""Reading a YAML or JSON file as plain data, and reporting repeated keys."""
 
 import json
 import re
@@ -21,11 +21,11 @@ _PAST_LIMIT = (
     "keep data in its own file"
 )
 _PASTED = {"\xa0": "replace its no-break spaces with plain ones", "```": "remove the code fence"}
-"""What a config picks up on its way from a web page or a chat, and what to do about it."""
+"""Text that is often pasted in from a web page or a chat, with the remedy for each."""
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """YAML as OmegaConf reads it: 3e-4 is a float, a date is text, and a dumped `Path` is a path."""
+    """A loader that reads YAML as OmegaConf does: 3e-4 is a float, a date is text, a `Path` is a path."""
 
 
 _TAG = "tag:yaml.org,2002:"
@@ -39,11 +39,11 @@ _Loader.add_multi_constructor(
 
 
 class _Pairs(list[tuple[str, Any]]):
-    """A JSON object before its repeated keys are lost."""
+    """A JSON object as a list of pairs, which keeps its repeated keys."""
 
 
 def read_document(path: Path, problems: list[str]) -> dict[str, Any]:
-    """Repeated keys are added to `problems`; a file that cannot be parsed at all raises."""
+    """Return a config file's mapping, adding repeated keys to `problems`. Raises if it cannot be parsed."""
     text = read_text(path, MAX_BYTES)
     try:
         if path.suffix.lower() == ".json":
@@ -85,7 +85,7 @@ def _remedy(text: str, line: int, otherwise: str) -> str:
 
 
 def _check_source_size(text: str) -> None:
-    """Before a tree is built: libyaml crashes on deep nesting."""
+    """Refuse YAML that is too deep or large. Runs before a tree is built, since libyaml would crash."""
     depth = 0
     for values, event in enumerate(yaml.parse(text, _Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

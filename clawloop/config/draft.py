@@ -123,7 +123,6 @@ def resolve_draft(draft: Draft) -> Draft:
 
 
 def _resolve_references(draft: Draft, stored: dict[str, str]) -> None:
-
     from omegaconf import OmegaConf  # slow to import, and many configs have no reference
     from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 

@@ -30,7 +30,7 @@ from clawloop.core.files import expand_home
 from clawloop.core.imports import FunctionReference
 
 PLANNED = "planned"
-"""Marks a key that the run decides if it is left unset, as from its budget. It is then stored unset."""
+"""Marks a key that the run chooses when it is unset, for example from the budget. It is stored unset."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Reference:
     text: str
     value: Any = field(repr=False)
     checksum: str | None
-    """Of the value, if a run's results depend on it."""
+    """A hash of the value, if a run's results depend on it."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class References:
 
 
 class Section(BaseModel):
-    """Strict at every depth. The docstring under a field is its help text in the JSON Schema."""
+    """The base of all config models, strict at every depth. A field's docstring is its help text."""
 
     model_config = ConfigDict(
         strict=True,

@@ -1,4 +1,4 @@
-"""How to reach one model."""
+"""The settings of one model, and the default models of starter configs."""
 
 import os
 import re
@@ -20,11 +20,11 @@ from clawloop.config.fields import MAY_CHANGE, PositiveInt, Section, Text, Url, 
 Role = Literal["task", "reflector", "user", "judge", "teacher"]
 ROLES: tuple[Role, ...] = get_args(Role)
 AGENT_ROLES: tuple[Role, ...] = ("task", "teacher")
-"""Those that answer for the agent."""
+"""The roles whose clients answer as the agent."""
 Api = Literal["chat_completions", "messages", "responses"]
 TEMPLATE_SETTINGS = "chat_template_kwargs"
 IMAGE_SETTINGS = "mm_processor_kwargs"
-"""These two are the keys of `extra_body` that a local model takes, under the names that servers give them."""
+"""With `TEMPLATE_SETTINGS`, the keys of `extra_body` that a local model takes, named as servers do."""
 
 
 class ProviderEndpoint(NamedTuple):
@@ -44,7 +44,7 @@ class ModelSpec(NamedTuple):
     device: str | None = None
     dtype: str | None = None
     image_settings: str = "{}"
-    """For its processor, as JSON."""
+    """The settings of the model's image processor, as JSON."""
 
 
 ENDPOINTS = {
@@ -88,15 +88,15 @@ class LLMClientConfig(Section):
     output_price: Annotated[NonNegativeFloat | None, MAY_CHANGE] = None
     """US dollars per million output tokens. Give both prices, or neither."""
     cached_input_price: Annotated[NonNegativeFloat | None, MAY_CHANGE] = None
-    """With input_price, for tokens read from a cache. Unset, the same; with provider anthropic, a tenth."""
+    """The price of cached input tokens. Needs input_price, and defaults to it (a tenth with anthropic)."""
     device: Annotated[Text | None, MAY_CHANGE] = None
-    """With provider local: cpu, mps, cuda or cuda:N. Unset, the fastest there is."""
+    """The device of provider local: cpu, mps, cuda or cuda:N. Unset, the fastest available."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """With provider local. Unset, bfloat16 on a CPU or GPU that has it, else float32. A run stores it."""
+    """The dtype of provider local, stored with the run. Unset, bfloat16 where supported, else float32."""
     max_images: PositiveInt = 8
     """With provider local: how many of a conversation's latest images it is shown."""
     dry_run_role: str | None = None
-    """Set by a dry run: the client is then a mock that plays this role."""
+    """The role that this client mocks. Set by a dry run."""
 
     @field_validator("model")
     @classmethod
@@ -113,13 +113,16 @@ class LLMClientConfig(Section):
 
     @property
     def protocol(self) -> Api:
-        """What the server is spoken to in. An address or extra fields were written for chat completions."""
+        """The protocol used with the server. A custom address or extra_body implies chat completions."""
         is_plain = self.provider == "anthropic" and self.api_base is None and not self.extra_body
         return self.api or ("messages" if is_plain else "chat_completions")
 
     @property
     def protocols(self) -> tuple[Api, ...]:
-        """All that the server is known to speak, `protocol` first. The proxy passes these on untranslated."""
+        """All protocols that the server is known to speak, `protocol` first.
+
+        The proxy forwards these as is.
+        """
         is_openai = self.api is None and self.endpoint.address == ENDPOINTS["openai"].address
         return (self.protocol, "responses") if is_openai else (self.protocol,)
 
@@ -131,15 +134,15 @@ class LLMClientConfig(Section):
         return Price(0.0, 0.0) if self.provider == "local" else None
 
     def kept(self, model: object) -> str | None:
-        """The model that a program asked for, if it may keep it."""
+        """Return the model that a program asked for if it is in `keep_models`, else None."""
         return model if isinstance(model, str) and model in self.keep_models else None
 
     def for_model(self, model: str) -> "LLMClientConfig":
-        """Prices that the config states hold for that model too."""
+        """Return a copy for another model. Any prices in the config apply to that model too."""
         return self.model_copy(update={"model": model})
 
     def for_other_role(self) -> "LLMClientConfig":
-        """The same model and connection, without the sampling settings."""
+        """Return the same model and connection, without the sampling settings."""
         return self.model_copy(
             update={"temperature": None, "max_tokens": None, "extra_body": {}, "keep_models": []}
         )

@@ -37,12 +37,12 @@ class _Text:
     written: str
     value: Any = None
     size: tuple[int, int] | None = None
-    """Its values and characters, once it is resolved."""
+    """The number of its values and of its characters, once it is resolved."""
     reads_environment: bool = False
 
 
 class Resolver:
-    """Each text with a `${…}` is swapped for a call back to this, which resolves it on first use."""
+    """A resolver that expands each text with a `${…}` once, on first use, within a size limit."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self._texts: list[_Text] = []

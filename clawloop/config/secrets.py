@@ -13,7 +13,7 @@ from clawloop.core.hiding import hide_variable, without_passwords
 
 MARK = "[redacted]"
 SHORTEST_SECRET = 6
-"""A shorter key is a placeholder like "none", and replacing it would damage ordinary text."""
+"""The minimum length of a secret. A shorter key is a placeholder, and redacting it would damage text."""
 
 _SECRET_NAME = re.compile(
     r"((api|secret|access|private).?keys?|secret|password|authorization"
@@ -23,8 +23,9 @@ _ENV_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*(?:,\s*(.*?)\s*)?\}")
 
 
 def is_secret(key: object, value: object = None) -> bool:
-    """A secret's `${oc.env:…}` stays unresolved until it is used, and its value is never stored or shown.
+    """Whether a config key holds a secret.
 
+    A secret's `${oc.env:…}` stays unresolved until it is used, and its value is never stored or shown.
     A name like `service_key` may as well be a column's, so it counts only if it is read from a variable.
     """
     name = str(key).lower()
@@ -35,7 +36,7 @@ def is_secret(key: object, value: object = None) -> bool:
 
 
 def reveal(secret: SecretStr, key: str) -> str:
-    """The secret's value, with the variables that it names read now."""
+    """Return the secret's value, with the variables that it names read now."""
 
     def read(reference: re.Match[str]) -> str:
         name, default = reference.groups()
@@ -51,7 +52,7 @@ def reveal(secret: SecretStr, key: str) -> str:
 
 
 def reveal_within(value: Any, path: str) -> Any:
-    """Free-form settings with their secrets' variables read, for code that knows nothing of `reveal`."""
+    """Return free-form settings with their secrets' variables read."""
     if isinstance(value, dict):
         return {key: reveal_within(item, f"{path}.{key}") for key, item in value.items()}
     if isinstance(value, list):
@@ -62,13 +63,13 @@ def reveal_within(value: Any, path: str) -> Any:
 
 
 def env_reference(secret: SecretStr) -> str | None:
-    """The `${oc.env:…}` that a secret came from, without a default: the only form that may be stored."""
+    """Return a secret's `${oc.env:…}` without its default, the only form that may be stored."""
     reference = re.fullmatch(f"(Bearer |){_ENV_REFERENCE.pattern}", secret.get_secret_value())
     return f"{reference[1]}${{oc.env:{reference[2]}}}" if reference else None
 
 
 def secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], SecretStr]]:
-    """Each secret, with the keys that lead to it."""
+    """Yield each secret, with the keys that lead to it."""
     if secret := _as_secret(value, path[-1] if path else None):
         yield path, secret
     elif isinstance(value, dict):
@@ -80,7 +81,7 @@ def secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
 
 
 def without_secrets(value: Any, other: Callable[[Any], Any] = lambda leaf: leaf, key: object = None) -> Any:
-    """A copy in which each secret is the `${oc.env:…}` that it came from, or else None.
+    """Return a copy in which each secret is the `${oc.env:…}` that it came from, or else None.
 
     Every other leaf is passed through `other`.
     """

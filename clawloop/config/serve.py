@@ -21,7 +21,7 @@ def is_loopback(host: str) -> bool:
 
 
 def address_of(host: str, port: int) -> str:
-    """Where this machine reaches a server that listens there."""
+    """Return the URL at which this machine reaches a server that listens on `host` and `port`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -48,9 +48,9 @@ class ServeConfig(Section):
     canary: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """The share of conversations that try a new version first. If feedback is worse, it is rolled back."""
     canary_conversations: PositiveInt = 200
-    """Unless shown worse, a canary takes over after this many rated conversations; sooner if better."""
+    """Rated conversations after which a canary takes over, unless shown worse; sooner if shown better."""
     require_approval: bool | None = None
-    """A new version takes over only with `clawloop approve`. Unset, a learned one does unless on trial."""
+    """Whether a new version waits for `clawloop approve`. Unset, a learned one does unless on trial."""
     judge_traffic: bool = True
     """Have the judge rate turns that got no feedback, by what happened next."""
     examples_from_traffic: bool = False
@@ -65,5 +65,8 @@ class ServeConfig(Section):
     """Disk limit for traffic.db and episodes.jsonl. Old data is deleted first, data still needed last."""
 
     def holds_version(self, *, is_learned: bool) -> bool:
-        """Whether a new version begins as a candidate. One that is not learned is the operator's own."""
+        """Whether a new version starts as a candidate.
+
+        A version that was not learned is the operator's own.
+        """
         return bool(self.canary) or (is_learned if self.require_approval is None else self.require_approval)

@@ -16,7 +16,7 @@ from clawloop.core.hiding import without_passwords
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes every value that is text: omegaconf reads more of them as numbers than PyYAML does."""
+    """A dumper that quotes all text, since omegaconf reads more strings as numbers than PyYAML does."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -42,7 +42,7 @@ def as_stored(config: Section) -> dict[str, Any]:
 
 
 def to_yaml(config: Section, *, pinned: bool = True) -> str:
-    """Return `as_stored` as YAML. If `pinned`, it is refused once a variable that matters has changed."""
+    """Return `as_stored` as YAML. If `pinned`, it fails to load once a relevant variable changes."""
     data = as_stored(config)
     checksums = {
         without_passwords(reference.text): reference.checksum
@@ -56,7 +56,7 @@ def to_yaml(config: Section, *, pinned: bool = True) -> str:
 
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Each value, with its dotted key."""
+    """Yield each value, with its dotted key."""
     for key, value in settings.items():
         if key == CHECKSUMS:
             continue
@@ -82,7 +82,7 @@ def _as_yaml(value: Any) -> Any:
 
 
 def fixed_settings(value: Any) -> Any:
-    """Plain data, without secrets or what is marked `MAY_CHANGE`."""
+    """Return plain data, without secrets or what is marked `MAY_CHANGE`."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         value = {name: item for name, item in value if name not in fields or _counts(fields[name], item)}
@@ -92,12 +92,15 @@ def fixed_settings(value: Any) -> Any:
 
 
 def _counts(field: FieldInfo, value: object) -> bool:
-    """A newer field is left out while it is empty, so that stored digests stay valid."""
+    """Whether a field is part of the fixed settings.
+
+    A newer field is left out while it is empty, so that stored digests stay valid.
+    """
     return not (may_change(field) or (field.exclude_if and field.exclude_if(value)))
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = (), *, everything: bool = False) -> Iterator[str]:
-    """The dotted keys that differ, leaving out secrets, and those marked `MAY_CHANGE` unless `everything`."""
+    """Yield the dotted keys that differ. Skips secrets, and `MAY_CHANGE` fields unless `everything`."""
     if isinstance(new, SecretStr) or (path and is_secret(path[-1])):
         return
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):

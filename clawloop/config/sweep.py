@@ -1,4 +1,4 @@
-"""A search over configs."""
+"""The settings of a search over configs."""
 
 import json
 import math
@@ -102,7 +102,7 @@ def shareable(value: Any) -> Any:
 
 
 def label_of(value: JsonValue) -> str:
-    """A value as a study stores it."""
+    """Return a value as the JSON text that a study stores."""
     return json.dumps(shareable(value), sort_keys=True, ensure_ascii=False)
 
 
@@ -112,13 +112,13 @@ class SweepConfig(Section):
     space: dict[str, Dimension]
     """Maps each dotted config key to a list of choices, or a range."""
     sampler: Literal["grid", "random", "tpe"] = "grid"
-    """grid tries every point; tpe moves towards the trials that did well."""
+    """How points are chosen: grid tries each, random draws them, tpe moves towards good trials."""
     max_trials: Annotated[PositiveInt | None, Field(le=MAX_TRIALS), MAY_CHANGE] = None
     """The number of trials. Failed and pruned ones count, and retries do not. Unset, the whole grid."""
     environments: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
     """Maps a name of yours to the keys that differ from this config. Unset, only this environment."""
     seeds: list[NonNegativeInt] = Field(default_factory=list)
-    """Every trial runs each environment with each of these. Unset, only this config's seed."""
+    """The seeds with which every trial runs each environment. Unset, only this config's seed."""
     prune: Annotated[bool, MAY_CHANGE] = False
     """End a trial whose runs so far are below the median of the finished trials at that stage."""
     heartbeat_seconds: PositiveFloat = 15.0

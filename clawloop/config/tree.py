@@ -9,7 +9,7 @@ KeyPath = tuple[str | int, ...]
 
 
 def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield each value that holds no other, with its path. An empty list or mapping is one."""
+    """Yield each leaf value with its path. An empty list or mapping counts as a leaf."""
     if isinstance(value, dict | list) and value:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*path, key))

@@ -14,7 +14,10 @@ U = TypeVar("U")
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Like `asyncio.to_thread`, but with no pool to cap concurrency or to wait for after Ctrl-C."""
+    """Run a function in a new daemon thread.
+
+    Like `asyncio.to_thread`, but with no pool to cap concurrency or to wait for after Ctrl-C.
+    """
     future: Future[T] = Future()
 
     def work() -> None:
@@ -45,7 +48,7 @@ async def call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but on an error it waits for the rest: their calls are paid for."""
+    """Await all and return their results. On an error, waits for the rest first: their calls are paid for."""
     results = await asyncio.gather(*awaitables, return_exceptions=True)
     values = []
     for result in results:
@@ -56,14 +59,15 @@ async def gather(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def both(first: Awaitable[T], second: Awaitable[U]) -> tuple[T, U]:
-    """`gather`, for two results of different types."""
+    """Await two results of different types, as `gather` does."""
     results: list[Any] = await gather([first, second])
     return results[0], results[1]
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Ctrl-C or SIGTERM cancels the coroutine, lets it clean up, and then raises `KeyboardInterrupt`.
+    """Run a coroutine to its end.
 
+    Ctrl-C or SIGTERM cancels the coroutine, lets it clean up, and then raises `KeyboardInterrupt`.
     It runs on a loop in its own thread, so the caller's may be running, and a signal never lands in the
     middle of a write. A second signal stops the wait.
     """

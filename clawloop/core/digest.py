@@ -10,5 +10,5 @@ def digest(*parts: object) -> str:
 
 
 def seed_from(*parts: object) -> int:
-    """A 63-bit seed, so that each random choice has its own stream and needs no saved state."""
+    """Return a 63-bit seed, so that each random choice has its own stream and needs no saved state."""
     return int(digest(*parts), 16) >> 1

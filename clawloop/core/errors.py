@@ -34,11 +34,11 @@ class EpisodeError(ClawloopError):
 
 
 class RunStopped(ClawloopError):
-    """No episode can go on. The ones that this cuts short are not recorded."""
+    """The run must stop. Episodes that this cuts short are not recorded."""
 
 
 class RunFailed(RunStopped):
-    """A wrong key, a dead server, a full disk. Exit 1, and the run can be resumed."""
+    """The run failed, as on a wrong key, a dead server or a full disk. Exit 1; it can be resumed."""
 
 
 class BudgetExhausted(RunStopped):
@@ -46,19 +46,19 @@ class BudgetExhausted(RunStopped):
 
 
 def describe(error: BaseException) -> str:
-    """Return one line for a person, fit to be stored. Our own messages need no class name."""
+    """Return an error as one line that is safe to store. Our own errors are shown without a class name."""
     return hidden(str(error) if isinstance(error, ClawloopError) else f"{type(error).__name__}: {error}")
 
 
 def did_you_mean(name: object, valid: Iterable[str]) -> str:
-    """The remedy for an unknown name: the nearest valid one, or all of them if none is near."""
+    """Return the remedy for an unknown name: the nearest valid one, or all of them if none is near."""
     names = sorted(valid)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Name the install command unless every module is installed. Imports none of them."""
+    """Raise `ConfigError` with the install command if any module is missing. Imports none of them."""
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
         raise ConfigError(f"{purpose} needs {', '.join(missing)}: {install_command(extra)}")
 

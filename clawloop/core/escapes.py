@@ -1,6 +1,6 @@
-r"""Models write LaTeX, paths and patterns into JSON strings without doubling the backslashes.
+r"""Fixing the single backslashes that models write in JSON strings, as in LaTeX, paths and patterns.
 
-`\sqrt` is then invalid, and `\times` is read as a tab and "imes". json-repair mends only the first kind.
+`\sqrt` is then invalid, and `\times` is read as a tab and "imes". json-repair fixes only the first kind.
 """
 
 import re
@@ -15,7 +15,7 @@ _COMMAND = re.compile(
     )(?![a-zA-Z])|\\r[a-zA-Z]""",
     re.VERBOSE,
 )
-"""The LaTeX commands that begin like white space, and go on like no word."""
+"""LaTeX commands that start like a whitespace escape, and whose remainder is not a word."""
 _SHORT, _LONG = r"\\(?:n(?:[eiu]|eg|[lg]e)|t(?:op?|an|ext))", r"\\n(?:mid|less|exists|sim|cong|parallel)"
 _OPERAND = r"(?:[a-zA-Z](?![\w'’-])|[\d\\(-])"
 _COMMAND_IN_MATHS = re.compile(
@@ -26,30 +26,30 @@ _COMMAND_IN_MATHS = re.compile(
     |(?<=\b\w[ ]){_LONG}[ ]{_OPERAND}""",
     re.VERBOSE,
 )
-r"""Those that go on like a word, as in `\ne-mail` and `\nless than`, where their neighbours rule that out."""
+r"""Commands whose remainder could be a word, as in `\ne-mail`, matched only inside a formula."""
 _PATH = re.compile(r"\b[C-PR-Z]:(?:\\[\w$%-]+(?:\.\w+| [A-Z(][\w()]*)*)+")
 _SIGN_OF_PATH = re.compile(r"\\[^nrt]|(?<!\\n)\\[rt][a-z]|\.[a-z]{2,4}$")
-r"""Without one it is a label and a line break, as in `Option C:\nyes`."""
+r"""Evidence that a match is a path, and not a label and a line break as in `Option C:\nyes`."""
 _SIGN_OF_PATTERN = re.compile(r"\\[dswDSW](?![a-zA-Z]{2})|\[\^[^\]]*\\[nrt]|\[\\[nrt][\\\]]")
 
 
-def mend_backslashes(text: str) -> str:
-    """`text`, with each backslash doubled that its author did not mean as a JSON escape."""
+def fix_backslashes(text: str) -> str:
+    """Return `text` with each backslash doubled that was not meant as a JSON escape."""
     escapes = set(_ESCAPE.findall(text))
     if "\\" in escapes and all(len(escape) > 1 or escape in '\\"/nrt' for escape in escapes):
         return text  # its author knows to double them
-    return _WORD.sub(_mend_word, _PATH.sub(_mend_path, text))
+    return _WORD.sub(_fix_word, _PATH.sub(_fix_path, text))
 
 
-def _mend_path(path: re.Match[str]) -> str:
+def _fix_path(path: re.Match[str]) -> str:
     return path[0].replace("\\", "\\\\") if _SIGN_OF_PATH.search(path[0]) else path[0]
 
 
-def _mend_word(match: re.Match[str]) -> str:
+def _fix_word(match: re.Match[str]) -> str:
     word = match[0]
     is_pattern = _SIGN_OF_PATTERN.search(word.replace("\\\\", ""))
 
-    def mend(escape: re.Match[str]) -> str:
+    def fix(escape: re.Match[str]) -> str:
         if escape[1] == "'":
             return "'"
         if escape[1] in "nrt":
@@ -61,4 +61,4 @@ def _mend_word(match: re.Match[str]) -> str:
             is_meant = len(escape[1]) > 1 or escape[1] in '\\"/'
         return escape[0] if is_meant else f"\\{escape[0]}"
 
-    return _ESCAPE.sub(mend, word)
+    return _ESCAPE.sub(fix, word)

@@ -24,7 +24,7 @@ class Decoded(NamedTuple):
 
     @property
     def encoding(self) -> str | None:
-        """Its usual name. None for any other than the three that are read without being named."""
+        """The encoding's usual name, or None unless it is UTF-8, UTF-16 or Windows-1252."""
         return _ENCODING_NAMES.get(self.codec or "")
 
 
@@ -33,7 +33,7 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
 
 
 def decode(data: bytes) -> Decoded:
-    """Unicode with or without a BOM, or else Windows-1252.
+    """Decode bytes as Unicode with or without a BOM, or else as Windows-1252.
 
     Task ids hash their text, so this must not be a statistical guess: chardet and charset-normalizer
     both misread some valid UTF-8.
@@ -48,7 +48,10 @@ def decode(data: bytes) -> Decoded:
 
 
 def read_text(path: Path, max_bytes: int, *, quiet: bool = False) -> str:
-    """A whole file, with its line ends as they are. Warns of Windows-1252, which may be a wrong guess."""
+    """Return a file's text with its line ends unchanged.
+
+    Warns of Windows-1252, which may be a wrong guess.
+    """
     with reading(path), path.open("rb") as file:
         too_big = os.fstat(file.fileno()).st_size > max_bytes
         data = b"" if too_big else file.read(max_bytes + 1)
@@ -92,7 +95,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def open_private(path: str | Path, flags: int) -> int:
-    """An `opener` for `open` that leaves the file to its owner alone, whatever the umask."""
+    """Open a file that only its owner can access, whatever the umask. An `opener` for `open`."""
     descriptor = os.open(path, flags, PRIVATE_FILE)
     _restrict(Path(path), PRIVATE_FILE)
     return descriptor
@@ -101,7 +104,7 @@ def open_private(path: str | Path, flags: int) -> int:
 def make_private_folder(path: Path, ours: Collection[str] = ()) -> None:
     """Make a folder that only its owner can enter.
 
-    One that holds other names than `ours` keeps its mode, since it may be a project's or a shared one.
+    A folder that holds names other than `ours` keeps its mode, since it may be shared or a project's.
     """
     path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     if all(child.name in ours for child in path.iterdir()):
@@ -114,7 +117,7 @@ def _restrict(path: Path, mode: int) -> None:
 
 
 def check_replaceable(path: Path, *signs: bytes) -> None:
-    """Raise `ConfigError` if `path` is taken by a file that lacks any of the `signs` of one of ours."""
+    """Raise `ConfigError` if `path` exists and lacks any of the `signs` that clawloop wrote it."""
     if os.path.lexists(path):
         with reading(path):
             content = path.read_bytes() if path.is_file() else b""

@@ -4,7 +4,7 @@ import os
 import re
 
 _SHORTEST_VALUE = 8
-"""A shorter value may as well be a word or a number of the text's own."""
+"""The minimum length of a hidden value. A shorter one may be an ordinary word or number."""
 _LOGIN = re.compile(r"""(://[^\s:/@"']{0,100}):(?!\$\{[^,}]*\}@)[^\s/"']{1,200}@(?=[\w\[$/])""")
 _PARAMETER = re.compile(
     r"""([?&;](?:\w*password|passwd|pwd|\w*secret|\w*token|api[_-]?key|sig)=)(?!\$\{[^,}]*\})[^\s&;#"'}]+""",
@@ -20,7 +20,7 @@ def without_passwords(text: str) -> str:
 
 
 def hide_variable(name: str) -> None:
-    """Note that a config has read this variable. It holds process-wide, as errors come from anywhere."""
+    """Mark a variable's value to be hidden. This is process-wide, since errors come from anywhere."""
     _variables.add(name)
 
 

@@ -1,4 +1,4 @@
-"""Loading the `module:function` that a config names."""
+"""Loading the `module:function` that a config names, and finding the files of a user's program."""
 
 import ast
 import fnmatch
@@ -46,7 +46,7 @@ def make_importable(folder: Path) -> None:
 
 
 def module_folders(references: Iterable[object]) -> list[str]:
-    """The folders that the `module:function` references among these were imported from."""
+    """Return the folders that the `module:function` references among these were imported from."""
     names = [
         text.partition(":")[0].partition(".")[0]
         for text in references
@@ -57,7 +57,7 @@ def module_folders(references: Iterable[object]) -> list[str]:
 
 
 def loaded_function(value: object) -> object:
-    """What a `module:function` that has been imported stands for. None for any other value."""
+    """Return the function of an already imported `module:function`, or None for any other value."""
     if not isinstance(value, str):
         return None
     module, _, name = value.partition(":")
@@ -90,7 +90,7 @@ def import_function(reference: str) -> Callable[..., Any]:
 
 
 def source_of(function: Any) -> list[object]:
-    """Its module's text, its own, and the plain values that it closes over. Without a text, its identity."""
+    """Return what identifies a function: its module's source, its own, and its closure's plain values."""
     parts: list[object] = []
     with suppress(OSError, TypeError):  # a notebook's module has no text
         parts.append(inspect.getsource(inspect.getmodule(function) or function))
@@ -108,7 +108,7 @@ MAX_TEXT_BYTES = 2**20
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml")
 _MAX_FOLDER_FILES = 500
 _NOT_USERS = (Path(__file__).parents[1], Path(os.__file__).parent)
-"""clawloop, and the standard library."""
+"""The folders of clawloop and of the standard library."""
 _PATH = re.compile(r"""(?<=["'`])[\w-]{1,200}(?=["'`])|[\w*-]{0,200}[./][\w./*-]{1,200}""")
 """A quoted word, or a word with a dot or a slash in it."""
 
@@ -119,7 +119,7 @@ class Mentions(NamedTuple):
 
 
 class SourceFinder:
-    """One search. It lists each folder once, so make a new one to see changes."""
+    """One search for a program's files. It caches folder listings, so make a new one to see changes."""
 
     def __init__(self, is_left_out: Callable[[Path], bool] = lambda path: False) -> None:
         self._is_left_out, self._names_in = is_left_out, cache(_names_in)

@@ -12,7 +12,7 @@ Tool = dict[str, Any]
 SYSTEM_ROLES = ("system", "developer")
 BYTES_PER_TOKEN = 4
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-"""For a character class: Thai, Lao, Japanese and Chinese, which put no spaces between words."""
+"""The character ranges of Thai, Lao, Japanese and Chinese, which put no spaces between words."""
 _TOKENS_PER_MESSAGE = 4
 _THINKING_TAGS = (
     ("<think>", "</think>"),
@@ -26,7 +26,7 @@ _MAX_JSON_FAILURES = 200
 
 
 def text_of(message: Message, *, markers: bool = True) -> str:
-    """A message's content as text. An image or other part becomes a marker, or is left out."""
+    """Return a message's content as text. An image or other part becomes a marker, or is left out."""
     if not isinstance(content := message.get("content"), list):
         return str(content or "")
     texts = []
@@ -40,7 +40,7 @@ def text_of(message: Message, *, markers: bool = True) -> str:
 
 
 def calls_of(message: Message) -> Iterator[str]:
-    """Each tool call, as `name(arguments)`."""
+    """Yield each tool call, as `name(arguments)`."""
     for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
         match call:
             case {"function": dict(function)}:
@@ -48,13 +48,13 @@ def calls_of(message: Message) -> Iterator[str]:
 
 
 def render(message: Message) -> str:
-    """A message as a line of a transcript, tool calls included."""
+    """Return a message as a line of a transcript, tool calls included."""
     calls = [f"[calls {call}]" for call in calls_of(message)]
     return f"{message.get('role')}: " + " ".join(filter(None, [text_of(message), *calls]))
 
 
 def count_tokens(text: str) -> int:
-    """An estimate that needs no tokenizer. Counting bytes keeps it fair to other scripts."""
+    """Estimate a text's tokens without a tokenizer. Counting bytes keeps it fair to other scripts."""
     return -(-len(text.encode(errors="replace")) // BYTES_PER_TOKEN)
 
 
@@ -68,7 +68,7 @@ def storable(text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut the middle out: a trace's start says what was asked, and its end how that went."""
+    """Return `text` cut to `limit` characters by removing its middle, since both ends matter most."""
     if len(text) <= limit:
         return text
     gap = " […] "
@@ -77,12 +77,12 @@ def shorten(text: str, limit: int) -> str:
 
 
 def one_line(text: str, limit: int) -> str:
-    """Shortened, with each run of white space as one space."""
+    """Return `text` shortened, with each run of white space as one space."""
     return shorten(" ".join(text.split()), limit)
 
 
 def counted(count: int, noun: str) -> str:
-    """Like "1 task" and "1,200 tasks"."""
+    """Return a count with its noun, like "1 task" or "1,200 tasks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -96,7 +96,7 @@ def split_thinking(text: str) -> tuple[str, str]:
 
 
 def json_or(text: str | bytes, default: object, *, strict: bool = True) -> Any:
-    """`text` parsed as JSON, or else `default`. Unless `strict`, a string may hold raw line breaks."""
+    """Return `text` parsed as JSON, or else `default`. Unless `strict`, strings may hold raw line breaks."""
     try:
         return json.loads(text, strict=strict)
     except (ValueError, RecursionError):
@@ -104,7 +104,7 @@ def json_or(text: str | bytes, default: object, *, strict: bool = True) -> Any:
 
 
 def json_values(text: str) -> Iterator[Any]:
-    """Each outermost JSON object or array in a model's text, whatever prose or fence is around it."""
+    """Yield each outermost JSON object or array in a model's text, whatever prose or fence is around it."""
     decoder = json.JSONDecoder(strict=False)
     position = failures = 0
     while failures < _MAX_JSON_FAILURES and (start := _JSON_START.search(text, position)):

@@ -17,7 +17,7 @@ from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError
 
 KEPT_BYTES = 1 << 20
-"""Only this much of the end of each output stream is kept."""
+"""How much of the end of each output stream is kept."""
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 SUPERVISED = os.name == "posix"
 
@@ -65,7 +65,7 @@ class Subprocess:
         return (await in_thread(self._popen.stdout.readline)).decode(errors="replace")
 
     async def stop(self) -> None:
-        """After `grace`, SIGTERM; two seconds later, SIGKILL. Cancelling this call does not stop that."""
+        """Send SIGTERM after `grace`, and SIGKILL two seconds later, even if this call is cancelled."""
         self._keepalive.close()
         if self._popen.stdin:
             self._popen.stdin.close()
@@ -101,7 +101,10 @@ class CapturedProcess(Subprocess):
 
     @property
     def returncode(self) -> int | None:
-        """None while it runs. As in a shell: 127 if it could not start, 128 + N after signal N."""
+        """The exit code, or None while it runs.
+
+        As in a shell: 127 if it could not start, 128 + N on signal N.
+        """
         if self._popen.poll() is not None:
             self._reap()  # so that its last output has been read
         return self._popen.returncode
@@ -120,7 +123,7 @@ class CapturedProcess(Subprocess):
 @dataclass(frozen=True)
 class Finished:
     returncode: int | None
-    """None if it ran out of time."""
+    """The exit code, or None if it ran out of time."""
     stdout: str
     stderr: str
 
@@ -138,18 +141,24 @@ async def run_program(
 
 
 def which(name: str) -> str | None:
-    """A program's absolute path. Symlinks are kept: resolving one would take Python out of its venv."""
+    """Return a program's absolute path.
+
+    Symlinks are kept: resolving one would take Python out of its venv.
+    """
     return (path := shutil.which(name)) and str(Path(path).absolute())
 
 
 def unproxied(env: Mapping[str, str], host: str) -> dict[str, str]:
-    """Variables that make a program bypass proxies for `host`. Clients differ in the spelling they read."""
+    """Return variables that make a program bypass proxies for `host`.
+
+    Clients differ in the spelling they read.
+    """
     hosts = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), host]))
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 class _Tail:
-    """Drains a pipe, so that its writer never blocks."""
+    """The end of a pipe's output. A thread drains the pipe, so that its writer never blocks."""
 
     def __init__(self, pipe: IO[bytes] | None) -> None:
         self._kept = bytearray()

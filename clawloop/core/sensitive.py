@@ -1,4 +1,4 @@
-"""Finding keys, tokens and passwords in text, by their shape or their label."""
+"""Finding credentials and personal details in text: keys, passwords, addresses and account numbers."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,7 +47,7 @@ _BY_PLACE = [(literal, literal + rest) for literals, rest in _PLACES.items() for
 
 
 def credential_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Yield where each one stands, in no order. They may overlap."""
+    """Yield the span of each key, token or password, in no order. Spans may overlap."""
     lowered = text.encode("ascii", "replace").lower().decode()  # unlike `lower`, it moves no character
     for rules, searched in ((_BY_SHAPE, text), (_BY_PLACE, lowered)):
         for literal, pattern in rules:
@@ -128,7 +128,7 @@ class Detail(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same however the detail is written. Of a phone, it leaves out the country and area."""
+        """The comparison key, equal however the detail is written. A phone's omits its country and area."""
         if self.kind == "email":
             return self.text.lower()
         characters = "".join(filter(str.isalnum, self.text)).upper()
@@ -136,7 +136,7 @@ class Detail(NamedTuple):
 
     @property
     def is_role_address(self) -> bool:
-        """Whether it reaches a department, like support@, and so no one person."""
+        """Whether this is a department's address, like support@, and not a person's."""
         return bool(_ROLES.match(self.key))
 
 
@@ -182,7 +182,7 @@ def _numbers(text: str) -> Iterator[Detail]:
         end = run.end() + 2 * bool(_MINUTES.match(text, run.end()))
         starts = [run.start(), *(run.start() + space.end() for space in re.finditer(" ", run[0]))]
         formed = [detail for start in starts if (detail := _by_form(text, start, end))]
-        if cue == "id":  # it speaks for the first number alone, and for none with a country code
+        if cue == "id":  # it labels only the first number, and none with a country code
             yield from (each for each in formed if each.start > run.start() or "+" in each.text)
         elif formed:
             yield from formed

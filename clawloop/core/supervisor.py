@@ -47,7 +47,7 @@ def main(keepalive: int, grace: float, argv: list[str]) -> int:
 
 
 def end_tree(program: "subprocess.Popen[bytes]") -> None:
-    """SIGTERM once, then SIGKILL until no process that we may signal is left."""
+    """End the program and its descendants: SIGTERM once, then SIGKILL until none is left."""
     deadline = time.monotonic() + KILL_AFTER_SECONDS
     number: int = signal.SIGTERM
     while send(number, program.pid):
@@ -81,7 +81,7 @@ def descendants() -> list[int]:
 
 
 def parents() -> list[tuple[int, int]]:
-    """Every process and its parent."""
+    """Return every process and its parent."""
     if sys.platform != "linux":
         table = subprocess.run(["/bin/ps", "-Ao", "pid=,ppid="], capture_output=True).stdout
         return [(int(pid), int(parent)) for pid, parent in map(bytes.split, table.splitlines())]

@@ -30,7 +30,7 @@ class Task:
     category: str | None = None
     """The splits are stratified by category."""
     reply: str | None = None
-    """The right reply, for a worked example. Unset, an `answer` that is text. Empty, it is never shown."""
+    """The right reply for a worked example. Defaults to an `answer` that is text; if empty, none is shown."""
 
     @property
     def is_model_labelled(self) -> bool:
@@ -42,7 +42,7 @@ class Task:
 
     @property
     def awaits_answer(self) -> bool:
-        """Only the teacher can play it."""
+        """Whether the task has no answer yet, so that only the teacher can run it."""
         return self.answer is None and self.is_model_labelled
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Each line, ending in \\n whatever it ended in."""
+    """Yield each line of a text file, which may be compressed, with its line end as \\n."""
     with reading(path), ExitStack() as stack:
         try:
             file = _open(path, stack)
@@ -58,7 +58,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _open(path: Path, stack: ExitStack) -> IO[bytes]:
-    """The file's unpacked bytes, once it is known that they are within the limit."""
+    """Open a file's unpacked bytes, after checking that they are within the size limit."""
     file: IO[bytes] = stack.enter_context(path.open("rb"))
     if not file.seekable():  # a pipe
         file = io.BytesIO(file.read(MAX_BYTES + 1))
@@ -86,7 +86,7 @@ def _codec_of(file: IO[bytes], path: Path) -> str:
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """Whole lines, from the first that is not plain ASCII. An even size splits no unit of UTF-16."""
+    """Return whole lines from the first that is not ASCII. An even size splits no unit of UTF-16."""
     sample, first = bytearray(), file.readline()
     lines = chain([first], file)
     for line in lines if b"\0" in first else dropwhile(bytes.isascii, lines):  # UTF-16 has NULs at once
@@ -114,7 +114,7 @@ def json_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]
 def json_records(
     path: Path, lines: Iterator[str], on_broken: Callable[[str], object]
 ) -> Iterator[tuple[str, Any]]:
-    """Each line of JSONL, item of an array, or document, and its location. Only JSONL may be broken."""
+    """Yield each JSONL line, array item or document, with its location. Only JSONL may have bad lines."""
     head = list(islice(lines, _HEAD_LINES))
     start = next((line.strip() for line in head if line.strip()), "")
     whole_lines = (line for line in head if line.startswith("{") and line.rstrip().endswith("}"))
@@ -135,7 +135,7 @@ def json_records(
 def _values(
     path: Path, lines: Iterator[str], between: re.Pattern[str] = _BETWEEN_VALUES
 ) -> Iterator[tuple[str, Any]]:
-    """Each top-level JSON value and its location, whether it takes one line or several."""
+    """Yield each top-level JSON value and its location, whether it takes one line or several."""
     decoder = json.JSONDecoder(strict=False)
     text, start, end, line = "", 0, 0, 1
     while gap := between.match(text, end):
@@ -183,7 +183,10 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
 def read_rows(
     path: Path, columns: Collection[str] = (), encoding: str | None = None, sheet: str | None = None
 ) -> Iterator[Row]:
-    """Every row of a file, one at a time. The expected `columns` help to find the header, or the rows."""
+    """Yield every row of a file, one at a time.
+
+    The expected `columns` help to find the header, or the rows.
+    """
     suffix, wanted = _format(path), Wanted(columns)
     if suffix in _UNSUPPORTED or (suffix != path.suffix.lower() and suffix in (*_ARROW, *_WORKBOOKS)):
         raise ConfigError(f"{path}: cannot be read; unpack it, or save the rows as JSONL, CSV or Parquet")
@@ -202,7 +205,7 @@ def read_rows(
 def read_log_records(
     path: Path, encoding: str | None, on_broken: Callable[[str], object]
 ) -> Iterator[tuple[str, Any]]:
-    """A log's records as they are, each with its location. `on_broken` gets that of a bad line of JSONL."""
+    """Return a log's records unchanged, with locations. `on_broken` gets the location of a bad JSONL line."""
     if _format(path) not in (*_ARROW, *_WORKBOOKS, *_UNSUPPORTED):
         is_json, lines = _sniffed(path, encoding)
         if is_json:
@@ -211,7 +214,7 @@ def read_log_records(
 
 
 def files_by_split(source: Path) -> dict[Split | None, list[Path]]:
-    """Use a folder's own splits if it has a `train` file or subfolder, as GSM8K and MATH do."""
+    """Return the data files by split. A folder has splits if it has a `train` file or subfolder."""
     named: dict[Split | None, list[Path]] = defaultdict(list)
     shards = (path for path in source.glob("data/*") if _SHARD.search(path.name))  # the Hub's layout
     for child in sorted([*source.glob("*"), *shards]):
@@ -244,7 +247,7 @@ def data_files(folder: Path) -> list[Path]:
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Matching files at any depth. Hidden ones are skipped: editors keep locks and stale copies there."""
+    """Return matching files at any depth. Skips hidden ones, such as editors' locks and stale copies."""
     return [
         path
         for path in sorted(folder.rglob("*"))
@@ -255,7 +258,7 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _originals(files: list[Path]) -> list[Path]:
-    """Beside plain text files, a workbook or an archive is most often a copy of them."""
+    """Return only the plain text files if there are any, since a workbook or archive is usually a copy."""
     text = [file for file in files if file.suffix.lower() in _TEXT]
     if text and (others := [file for file in files if file.suffix.lower() not in _TEXT]):
         log.warning("Left out %s and any like it: beside plain text files, only those are read.", others[0])
@@ -268,7 +271,7 @@ def _text_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Row
 
 
 def _sniffed(path: Path, encoding: str | None) -> tuple[bool, Iterator[str]]:
-    """Whether a text file is JSON, and its lines."""
+    """Return whether a text file is JSON, and its lines."""
     lines = read_lines(path, encoding)
     head = list(islice(lines, 100))
     start = "".join(line[:1000] for line in head)

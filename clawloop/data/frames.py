@@ -1,4 +1,4 @@
-"""Rows from a dataset on the Hugging Face Hub."""
+"""Rows from Parquet, Arrow, the Hugging Face Hub, and lists or tables given from Python."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def arrow_file_rows(path: Path, wanted: Wanted) -> Iterator[Row]:
 
 
 def dataset_rows(dataset: Any, where: str, wanted: Wanted) -> Iterator[Row]:
-    """A `datasets.Dataset`, read as Arrow so that no image is decoded."""
+    """Return the rows of a `datasets.Dataset`, read as Arrow so that no image is decoded."""
     batches = dataset.with_format("arrow").iter(_BATCH_ROWS)
     return batch_rows(batches, dataset.features.to_dict(), where, wanted)
 
@@ -87,7 +87,7 @@ def _class_names(feature: Any) -> list[str]:
 
 
 def _decoded(value: Any, feature: Any) -> Any:
-    """Class numbers as names. A struct's nulls are dropped: Arrow gives each row the fields of all."""
+    """Return a cell with class numbers as names. Drops a struct's nulls, which Arrow adds as padding."""
     if isinstance(value, int) and (names := _class_names(feature)):
         return names[value] if 0 <= value < len(names) else None
     if isinstance(feature, list) and feature:
@@ -108,7 +108,10 @@ HUB_NAME = r"^[\w.-]+/[\w.-]+(@[\w./-]+)?$"
 
 
 def hub_rows(name: str, subset: str | None, wanted: Wanted) -> Iterator[Row]:
-    """`name` is owner/dataset, with an optional @revision. A dataset that needs its own script is refused."""
+    """Yield the rows of a Hub dataset.
+
+    `name` is owner/dataset, with an optional @revision. A dataset that needs its own script is refused.
+    """
     require_extra("hub", "env_config.hf_dataset", "datasets")
     from datasets import load_dataset
 
@@ -129,7 +132,7 @@ _LABEL = re.compile(r"<\d+ rows from Python, \w+>")
 
 
 class Rows:
-    """Holds the user's rows so that a config is cheap to copy, and is stored with a label in their place."""
+    """Rows given from Python, wrapped so that a config is cheap to copy and stores only a label."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -146,7 +149,7 @@ class Rows:
 
     @property
     def is_label_only(self) -> bool:
-        """As read back from a run directory, whose tasks.jsonl has what was made of the rows."""
+        """Whether only the label is left, as in a stored config. The run's tasks.jsonl has the tasks."""
         return isinstance(self._source, str)
 
     def read(self, wanted: Wanted) -> Iterator[Row]:
@@ -172,7 +175,10 @@ class Rows:
 
 
 def _rows_in(source: Any, where: str, wanted: Wanted) -> Iterator[Row]:
-    """Tables are known by their methods, so that none of their libraries is imported."""
+    """Return the rows of a list, mapping or table.
+
+    Tables are known by their methods, so that none of their libraries is imported.
+    """
     if isinstance(source, Mapping) and any(str(name).lower() in SPLIT_NAMES for name in source):
         return in_splits(
             {name: _rows_in(rows, f"{where}, {name}", wanted) for name, rows in source.items()}, where
@@ -191,7 +197,7 @@ def _rows_in(source: Any, where: str, wanted: Wanted) -> Iterator[Row]:
 
 
 def _records_of(frame: Any) -> list[dict[Any, Any]]:
-    """A named index is a column too."""
+    """Return a pandas DataFrame's rows as dicts. A named index counts as a column."""
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
     if frame.columns.has_duplicates:

@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 class Layouts:
     wanted: Wanted
     typed: bool = False
-    """The values are Python's own, not parsed JSON."""
+    """Whether the values are Python objects, and not parsed JSON."""
 
     def in_document(self, document: Any, where: str, depth: int = 0) -> Iterator[Row] | None:
-        """None if the document holds no rows, and so may itself be one."""
+        """Return the rows in a document, or None if it holds none and so may itself be one."""
         if isinstance(document, _SEQUENCE):
             return self._in_list(document, where)
         if not (isinstance(document, dict) and document) or depth > _MAX_WRAPPERS:
@@ -47,7 +47,7 @@ class Layouts:
         return inner[keys[0]] if len(keys) == 1 else None
 
     def in_items(self, items: Iterator[tuple[str, Any]]) -> Iterator[Row]:
-        """Each item is a row: an object, or a list of cells."""
+        """Yield a row for each item, which is an object or a list of cells."""
         first = list(islice(items, 1))
         names: list[str] = []
         is_header = False
@@ -56,7 +56,7 @@ class Layouts:
         for where, item in items if is_header else chain(first, items):
             if names and isinstance(item, _SEQUENCE):
                 if len(item) > len(names):
-                    raise ConfigError(f"{where}: more cells than the first row's {len(names)}; mend it")
+                    raise ConfigError(f"{where}: more cells than the first row's {len(names)}; fix it")
                 item = dict(zip(names, item, strict=False))
             if not isinstance(item, Mapping):
                 raise ConfigError(
@@ -68,7 +68,7 @@ class Layouts:
         return self.in_items((f"{where}, item {n}", item) for n, item in enumerate(items, 1))
 
     def _names(self, where: str, first: Any) -> tuple[list[str], bool]:
-        """The column names of rows that are lists, and whether the first row is what gave them."""
+        """Return the column names of rows that are lists, and whether the first row is what gave them."""
         positions, columns = [str(n) for n in range(len(first))], self.wanted.columns
         if self.wanted.by_position:
             return positions, False
@@ -84,7 +84,7 @@ class Layouts:
         return positions, False
 
     def _records(self, document: dict[Any, Any]) -> Iterable[Any] | None:
-        """The rows of the forms that pandas writes: split, columns, list and index."""
+        """Return the rows of the forms that pandas writes: split, columns, list and index."""
         match document:
             case {"columns": [*names], "data": [[*_], *_] as data} if all(map(_is_scalar, names)):
                 return (dict(zip(names, cells, strict=False)) if _is_list(cells) else cells for cells in data)
@@ -129,7 +129,7 @@ class Layouts:
 
 
 def in_splits(parts: Mapping[Any, Iterable[Row]], where: str) -> Iterator[Row]:
-    """The parts named train, val or test, each as its split. With no train, all are pooled."""
+    """Yield the rows of the parts named train, val or test, with that split. With no train, pools all."""
     splits = {name: SPLIT_NAMES.get(str(name).lower()) for name in parts}
     if "train" not in splits.values():
         yield from chain.from_iterable(parts.values())

@@ -1,4 +1,4 @@
-"""A row of data, whatever it was read from, and how a config's names find its columns."""
+"""Rows and columns of data, whatever they were read from, and how a config's names find them."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ from clawloop.core.errors import ConfigError, did_you_mean
 from clawloop.core.task import Split
 
 MAX_BYTES = 512 * 2**20
-"""Of one file, and of what a compressed one unpacks to."""
+"""The size limit of one file, and of what a compressed one unpacks to."""
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -39,24 +39,24 @@ class Row:
     split: Split | None = None
     """The split that its source puts it in."""
     folder: Path = Path()
-    """What a path in one of its cells is relative to."""
+    """The folder that paths in its cells are relative to."""
     unlabelled: bool = False
-    """Its publisher withheld its class, as for the test split of a leaderboard."""
+    """Whether its publisher withheld its class, as for the test split of a leaderboard."""
 
     def find(self, column: str) -> str | None:
-        """This row's own spelling of a column's name: case, spaces, `_` and `-` may differ."""
+        """Return this row's own spelling of a column's name: case, spaces, `_` and `-` may differ."""
         return self._spelling(self.values, column)
 
     def has(self, column: str) -> bool:
         return self._lookup(column) is not _ABSENT
 
     def get(self, column: str) -> Any:
-        """The value in a column, or in a nested field like `user.text`; None if it is absent or blank."""
+        """Return a column's value, or a nested one like `user.text`. None if it is absent or blank."""
         value = self._lookup(column)
         return None if value is _ABSENT or (isinstance(value, str) and not value.strip()) else value
 
     def require(self, column: str, key: str, *, allow_blank: bool = False) -> Any:
-        """The value in the column that the config's `key` names."""
+        """Return the value in the column that the config's `key` names."""
         if (value := self.get(column)) is not None:
             return value
         if not self.has(column):
@@ -122,14 +122,14 @@ class Wanted:
 
 
 def as_text(value: Any) -> str:
-    """A cell as text: a string unchanged, None as an empty string, anything else as JSON."""
+    """Return a cell as text: a string unchanged, None as an empty string, anything else as JSON."""
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def flattened(values: dict[str, Any]) -> dict[str, Any]:
-    """Nested fields under dotted names."""
+    """Return nested fields under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict):
@@ -141,7 +141,7 @@ def flattened(values: dict[str, Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)
 def fold_name(name: str) -> str:
-    """Comparison key of a column's name."""
+    """Return the comparison key of a column's name."""
     return re.sub(r"[\s_\-\u200b\ufeff]+", "", name).casefold()
 
 
@@ -158,7 +158,7 @@ SAMPLE_ROWS = 200
 class Column:
     name: str
     values: list[Any]
-    """Of the rows that have one."""
+    """The column's values, from the rows that have one."""
 
     @property
     def key(self) -> str:

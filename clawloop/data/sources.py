@@ -37,9 +37,9 @@ class FileOptions(Section):
     test_path: InputPath | None = None
     """A file of test rows. If unset, test is sampled from `path`."""
     encoding: Encoding = None
-    """Of text files, like windows-1250. Unset, UTF-8, UTF-16 or else Windows-1252."""
+    """The encoding of text files, like windows-1250. Unset, UTF-8, UTF-16 or else Windows-1252."""
     sheet: Text | None = None
-    """Of a workbook. Unset, the sheets named train, val and test, or the one that has the columns."""
+    """The workbook sheet to read. Unset, those named train, val and test, or the one with the columns."""
 
     @property
     def held_out(self) -> dict[Split, Path]:
@@ -53,7 +53,7 @@ def read_tasks(
     columns: Collection[str],
     to_task: Callable[[Row], Task | None],
 ) -> list[Task]:
-    """A task for each row of a path or other source, with an id that depends on its content alone."""
+    """Return a task for each row of a path or other source, with an id that depends on its content alone."""
     duplicates: dict[str, list[Task]] = defaultdict(list)
     unlabelled = 0
     try:
@@ -72,12 +72,15 @@ def read_tasks(
         duplicates.clear()
         name = source if isinstance(source, str) else "env_config"
         raise ConfigError(
-            f"{name}: the rows do not fit in memory; use a sample of them, since a run plays a few thousand"
+            f"{name}: the rows do not fit in memory; use a sample of them, since a run needs a few thousand"
         ) from None
 
 
 def all_rows(source: str | Iterable[Row], options: FileOptions, columns: Collection[str]) -> Iterator[Row]:
-    """`val_path` and `test_path` replace the source's own rows of that split."""
+    """Yield the rows of every split.
+
+    `val_path` and `test_path` replace the source's own rows of that split.
+    """
     held_out = options.held_out
 
     def read(files: list[Path], split: Split | None) -> Iterator[Row]:

@@ -16,13 +16,13 @@ Splits = dict[Split, list[Task]]
 
 _HELD_OUT: tuple[Split, ...] = ("test", "val")
 _FEWEST_VAL = 3
-"""Fewer val tasks can tell little about a change, so the default val size is rounded up to this."""
+"""The minimum default size of val. Fewer tasks tell little about a change."""
 
 log = logging.getLogger(__name__)
 
 
 def collect_tasks(items: Iterable[Task | str]) -> list[Task]:
-    """A builder's tasks, checked. A string is its own id and input, so a repeated one counts once."""
+    """Return a builder's tasks, checked. A string is its own id and input, so a repeated one counts once."""
     tasks: dict[str, Task] = {}
     for item in items:
         task = Task(item, item) if isinstance(item, str) else item
@@ -109,7 +109,7 @@ def split_tasks(
 
 
 def fold_tasks(tasks: Sequence[Task], sizes: SplitsConfig, seed: int) -> list[Splits]:
-    """For each fold its own splits. Each task is in the test of one fold, with all of its cluster."""
+    """Return the splits of each fold. Each task is in the test of one fold, with all of its cluster."""
     count = sizes.folds or 0
     clusters = clusters_of(sorted((replace(t, split=None) for t in tasks), key=lambda t: digest(seed, t.id)))
     if len(clusters) < count:
@@ -145,7 +145,7 @@ def by_split(tasks: Sequence[Task]) -> Splits:
 
 
 def clusters_of(tasks: Sequence[Task]) -> list[list[Task]]:
-    """Tasks joined by a shared input (case and spacing aside) or group, directly or through others."""
+    """Return the clusters of tasks linked by a shared input (ignoring case and spacing) or group."""
     parent: dict[str, str] = {}
 
     def root(key: str) -> str:

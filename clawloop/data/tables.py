@@ -23,9 +23,9 @@ _DELIMITERS = ",;\t|"
 
 class Header(NamedTuple):
     fit: tuple[int, ...]
-    """Higher is likelier."""
+    """How likely this row is to be the header. Higher is likelier."""
     skipped: int
-    """How many rows are above it, or above the data if it is made up."""
+    """The number of rows above the header, or above the data if the file has no header."""
     names: list[str]
 
 
@@ -54,14 +54,14 @@ def csv_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
 
 
 def table_row(header: Header, cells: list[str], where: str) -> Iterator[Row]:
-    """Nothing for a blank row or a repeated header. A column with no name, like pandas' index, is dropped."""
+    """Yield the row, unless it is blank or repeats the header. Drops unnamed columns, like pandas' index."""
     if any(cells) and cells != header.names:
         cells += [""] * (len(header.names) - len(cells))
         yield Row({name: cell for name, cell in zip(header.names, cells, strict=False) if name}, where)
 
 
 def find_header(head: Sequence[list[str]], wanted: Wanted) -> Header:
-    """The first row that names the most wanted columns; if none names any, the first as wide as the data."""
+    """Return the first row that names the most wanted columns, or else the first as wide as the data."""
     widths = Counter(width for cells in head if (width := _width(cells)))
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     steady = widths[usual] if usual > 1 else 0
@@ -87,7 +87,7 @@ def refuse_twin_columns(header: Header, wanted: Wanted, where: str) -> None:
 
 
 def _starts(lines: list[str], delimiter: str) -> list[list[str]]:
-    """The record that would start on each line: a title may open a quote that it never closes."""
+    """Return the record that would start on each line: a title may open a quote that it never closes."""
     readers = (csv.reader(lines[n:], delimiter=delimiter, skipinitialspace=True) for n in range(len(lines)))
     return [[cell.strip() for cell in next(reader, [])] for reader in readers]
 
@@ -100,7 +100,7 @@ log = logging.getLogger(__name__)
 
 
 def workbook_rows(path: Path, wanted: Wanted, sheet: str | None) -> Iterator[Row]:
-    """The named sheet; or those named after splits; or the one that has the wanted columns."""
+    """Yield the rows of the named sheet, else of those named after splits, else of the best match."""
     grids = _read_sheets(path, sheet)
     rows = {name: _sheet_rows(grid, wanted, f"{path}, sheet {name!r}") for name, grid in grids.items()}
     if any(name.lower() in SPLIT_NAMES for name in grids):
@@ -132,7 +132,7 @@ def _sheet_rows(grid: list[list[str]], wanted: Wanted, where: str) -> Iterator[R
 
 
 def _read_sheets(path: Path, only: str | None) -> dict[str, list[list[str]]]:
-    """The sheets that are visible and not empty."""
+    """Return the sheets that are visible and not empty."""
     require_extra("excel", f"{path}: a workbook", "python_calamine")
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -178,6 +178,6 @@ def _grid(book: Any, name: str, *, merges: bool) -> list[list[str]]:
 
 
 def _as_shown(cell: Any) -> str:
-    """A workbook holds every number as a float, and shows 15 digits of it."""
+    """Return a cell as the workbook shows it. Every number is a float, shown to 15 digits."""
     value = float(f"{cell:.15g}") if isinstance(cell, float) and not cell.is_integer() else cell
     return as_text(plain(value, "", typed=True)).strip()

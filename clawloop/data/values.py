@@ -1,4 +1,4 @@
-"""Cells as plain JSON values, which a run can hash and store."""
+"""Cells as plain JSON values, which a run can hash and store, and images as URLs."""
 
 import base64
 import datetime
@@ -31,7 +31,7 @@ class InlineImage(str):
 
 
 def inline_image(value: Any) -> InlineImage | None:
-    """From bytes, a Pillow image, or the `{"bytes": …, "path": …}` of a Hugging Face dataset."""
+    """Return the data URL of bytes, a Pillow image or a Hugging Face image cell; else None."""
     if isinstance(value, dict):
         value = value.get("bytes")
     elif hasattr(value, "getbands"):
@@ -44,7 +44,10 @@ def inline_image(value: Any) -> InlineImage | None:
 
 
 def image_url(value: Any, folder: Path) -> str:
-    """A web address stays as it is, for the provider to fetch. Anything else becomes a data URL."""
+    """Return the URL of a cell's image.
+
+    A web address stays as it is, for the provider to fetch. Anything else becomes a data URL.
+    """
     if isinstance(value, dict) and not value.get("bytes"):
         value = value.get("path") or value.get("url")
     if not isinstance(value, str):
@@ -78,7 +81,7 @@ def row_unless_blank(values: Mapping[Any, Any], where: str, *, typed: bool = Fal
 
 
 def plain(value: Any, where: str, *, typed: bool = False, depth: int = 0) -> Any:
-    """NaN becomes None and a lone surrogate `?`.
+    """Return a value as plain JSON. NaN becomes None, and a lone surrogate `?`.
 
     In a `typed` source, 7.0 is 7: pandas turns a column of integers into floats if one is missing.
     """
@@ -105,7 +108,7 @@ def plain(value: Any, where: str, *, typed: bool = False, depth: int = 0) -> Any
 
 
 def _simpler(value: Any) -> Any:
-    """A step from a value of Python, NumPy or pandas towards JSON."""
+    """Convert a Python, NumPy or pandas value one step towards JSON."""
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     match value:

@@ -1,4 +1,4 @@
-"""The interface that an environment implements, and the needs that it declares."""
+"""The interface that an environment implements, the needs that it declares, and shared field types."""
 
 import shlex
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -19,7 +19,7 @@ from clawloop.llm.factory import Clients
 
 
 class Adapter(Protocol):
-    """Plays episodes, many at a time. Each method may be plain (it runs in a thread) or async.
+    """An environment that runs many episodes at once. Each method may be plain (run in a thread) or async.
 
     Optional members:
     - `run_batch(tasks, agents)`: used instead of `run_episode`; gives an outcome or an exception per task.
@@ -27,12 +27,12 @@ class Adapter(Protocol):
     - `close()`: runs once, however the run ends.
     - `max_concurrency`: lowers the run's own.
     - `do_nothing(tasks)`: the reward of an agent that makes no attempt, for each task. It calls no model.
-    - `benchmark`: its name and version, read once tasks have been played. Both are shown beside a score.
-    - `account`: a text on where its tasks came from, read once they have been. It is shown before the plan.
+    - `benchmark`: its name and version, read once tasks have been run. Both are shown beside a score.
+    - `account`: a text on where its tasks came from, read after the tasks. It is shown before the plan.
     """
 
     def run_episode(self, task: Task, agent: Agent) -> Outcome | Awaitable[Outcome]:
-        """Raise if the episode cannot be scored. The agent's own failures are low rewards."""
+        """Run one episode, and raise if it cannot be scored. The agent's own failures are low rewards."""
 
 
 Built = tuple[Adapter, Iterable[Task | str]]
@@ -47,15 +47,15 @@ class Logged(NamedTuple):
     outcome: Outcome
     """The user's rating and words."""
     liked: bool | None
-    """None for a rating in the middle of its scale."""
+    """Whether the user liked the reply. None for a rating in the middle of its scale."""
 
 
 class History(Protocol):
-    """Of an environment whose tasks have all been played and rated before, and which a judge now grades."""
+    """The rated logs of an environment whose tasks have all been run before, and which a judge now grades."""
 
     @property
     def judge_checks(self) -> int:
-        """On how many held-out tasks, at most, the judge is compared with the users."""
+        """The most held-out tasks on which the judge is compared with the users."""
 
     @property
     def rubric(self) -> str | None: ...
@@ -63,7 +63,7 @@ class History(Protocol):
     def logged(self, task: Task) -> Logged: ...
 
     async def judge_blind(self, task: Task, client: LLMClient) -> Outcome:
-        """The judge's verdict on the logged reply, without the user's rating, words or correction."""
+        """Return the judge's verdict on the logged reply, without the user's rating, words or correction."""
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,15 @@ class Needs:
     tasks: int | None = None
     """How many tasks there are, for the plan of a dry run that does not build it."""
     trials: int = 1
-    """How often each task is played for a score."""
+    """How many times each task is run for a score."""
     images: bool = False
-    """The agent is shown images, so `clawloop probe` sends its model one."""
+    """Whether the agent is shown images, so that `clawloop probe` sends its model one."""
     examples: bool = True
-    """A train task may be shown as a worked example. False if the agent is not sent its `input` as is."""
+    """Whether a train task may be a worked example. False if the agent is not sent its `input` as is."""
     one_process: str | None = None
     """Why its episodes cannot be spread over a cluster, if they cannot."""
     history: History | None = None
-    """Set if its tasks come from rated logs."""
+    """The rated logs that its tasks come from, if any."""
     optional_roles: Sequence[Role] = ()
     """Clients that its builder is given only if the config names them."""
 
@@ -101,7 +101,7 @@ class EnvSpec:
     needs: Callable[[Any], Needs] = lambda env_config: Needs()
     requires_config: bool = False
     dry_run_safe: bool = False
-    """The real adapter opens no connection, starts no process and imports no optional package."""
+    """Whether the real adapter opens no connection, starts no process and imports no optional package."""
 
 
 def _as_text(value: object) -> object:

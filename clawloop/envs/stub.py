@@ -1,4 +1,4 @@
-"""What a dry run plays in place of an environment that needs the outside world."""
+"""The stub that a dry run uses in place of an environment that needs the outside world."""
 
 from collections.abc import Sequence
 

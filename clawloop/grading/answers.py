@@ -1,4 +1,4 @@
-"""Finding the one final answer in a reply. The expected answer plays no part in the search."""
+"""Finding the final answer in a reply, past its thinking. The expected answer has no part in the search."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from clawloop.grading.numerals import Number, find_numbers, in_digits, strip_markup
 
 TAIL_CHARS = 20_000
-"""Only the end of a reply is searched, which bounds the time that any reply can take."""
+"""How much of a reply's end is searched, which bounds the time that any reply can take."""
 MAX_STATEMENT_CHARS = 2_000
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?: ?(\{)| ([^\s$]+))")
@@ -63,7 +63,7 @@ class SeveralAnswers(NoAnswer):
 
 
 def marked_answers(reply: str, cut_off: bool = False) -> list[str]:
-    """The answers that the reply marks explicitly. In order of priority: a box, ####, "answer is".
+    """Return the answers that the reply marks explicitly. In order of priority: a box, ####, "answer is".
 
     Marks before a correction or before the words "final answer" are intermediate results, and are skipped.
     """
@@ -83,7 +83,7 @@ def marked_answers(reply: str, cut_off: bool = False) -> list[str]:
 
 
 def boxed(text: str) -> Iterator[str]:
-    """The contents of each closed `\\boxed{…}`, and any number joined to it by "or"."""
+    """Yield the contents of each closed `\\boxed{…}`, and any number joined to it by "or"."""
     position = 0
     while box := _BOX.search(text, position):
         position, depth = box.end(), int(bool(box[1]))
@@ -99,7 +99,7 @@ def boxed(text: str) -> Iterator[str]:
 
 
 def final_number(reply: str, question: str = "", cut_off: bool = False) -> tuple[Number, str]:
-    """The reply's final number, and how it was written. Raises `NoAnswer`.
+    """Return the reply's final number, and how it was written. Raises `NoAnswer`.
 
     A number repeated from the `question` is context and not the answer, like the 9 in "$18 for 9 eggs".
     """
@@ -138,7 +138,7 @@ def _statements_after(mark: re.Pattern[str], text: str, cut_off: bool) -> Iterat
 
 
 def _conclusions(text: str) -> list[str]:
-    """The last sentence that has a number, or its bold part; or the last two of a run of guesses."""
+    """Return the last sentence that has a number, or its bold part; or the last two of a run of guesses."""
     lines = [line for line in text.splitlines() if line.strip()]
     items = [_LIST_ITEM.fullmatch(strip_markup(line)) for line in lines[-2:]]
     if len(items) == 2 and all(item and find_numbers(item[1]) for item in items):
@@ -162,7 +162,7 @@ def _bold_numbers(text: str) -> list[re.Match[str]]:
 
 
 def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tuple[Number, str]:
-    """The number that one statement asserts."""
+    """Return the number that one statement asserts."""
     if len(statement) > MAX_STATEMENT_CHARS:
         statement = statement[-MAX_STATEMENT_CHARS:].partition(" ")[2]
     if find_numbers(shorter := _ASIDE.sub("", statement)):
@@ -173,7 +173,7 @@ def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tup
         return statement[max(0, number.start - 16) : number.start]
 
     def is_asserted(number: Number) -> bool:
-        """Not an operand, not negated, and not a division copied from the question."""
+        """Whether a number is stated as a result: not an operand, negated, or copied from the question."""
         is_whole = any(reading.denominator == 1 for reading in number.readings)
         return not (
             _OPERATOR_BEFORE.search(before(number))
@@ -187,7 +187,10 @@ def _pick(statement: str, given: set[tuple[Fraction, ...]], marked: bool) -> tup
     results = [number for number in asserted if before(number).rstrip().endswith("=")]
 
     def is_context(number: Number) -> bool:
-        """Like the 3 in "18 eggs in 3 days". After an equation's result, either clue is enough."""
+        """Whether a number is context, like the 3 in "18 eggs in 3 days".
+
+        After a result, one clue is enough.
+        """
         if before(number).endswith((" is ", " are ", " be ")):
             return False
         clues = [number.readings in given, _CONTEXT_BEFORE.search(before(number))]
@@ -247,7 +250,10 @@ class Mention(NamedTuple):
 
 
 def without_thinking(reply: str) -> str:
-    """A block that is never closed runs to the end, and one that was never opened starts at the top."""
+    """Return a reply without its thinking blocks.
+
+    A block that is never closed runs to the end, and one that was never opened starts at the top.
+    """
     reply = reply.rpartition(_FINAL_CHANNEL)[2]
     kept: list[str] = []
     position, is_thinking = 0, False
@@ -271,7 +277,7 @@ def supersedes(between: str) -> bool:
 
 
 def still_offered(text: str, mentions: Sequence[Mention]) -> set[str]:
-    """The names that are still offered at the end of the text."""
+    """Return the names that are still offered at the end of the text."""
     names: set[str] = set()
     position = 0
     for name, start, end in mentions:

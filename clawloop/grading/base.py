@@ -1,4 +1,4 @@
-"""The base class of graders, and the helpers that they share."""
+"""The base class of graders, their shared helpers, and the grader that calls a user's function."""
 
 import inspect
 import unicodedata
@@ -18,14 +18,17 @@ from clawloop.grading.answers import NoAnswer, without_thinking
 from clawloop.llm.factory import Clients
 
 LONG_REPLY_CHARS = 4_000
-"""A longer reply is graded in a thread, so that it blocks no other episode."""
+"""The length above which a reply is graded in a thread, so that it blocks no other episode."""
 CORRECT = "Correct."
 _QUOTE_CHARS = 1_000
 
 
 @dataclass
 class Grader:
-    """Override `score`, or `ascore` to await something. A subclass's fields are its `env_config` options."""
+    """The base class of graders.
+
+    Override `score`, or `ascore` to await something. A subclass's fields are its `env_config` options.
+    """
 
     roles: ClassVar[tuple[Role, ...]] = ()
     """The `clients` that it calls."""
@@ -39,32 +42,32 @@ class Grader:
             raise ValueError("the answer is empty; fill it in or delete the row")
 
     def prepare(self, tasks: list[Task]) -> list[Task]:
-        """Sees a whole dataset once. Put what `score` needs, such as the labels, in each task's metadata."""
+        """Return the tasks with what `score` needs, such as the labels, in their metadata. Called once."""
         return tasks
 
     def right_reply(self, task: Task) -> str:
-        """A reply that earns the full reward, made from the task's answer. Empty if none can be."""
+        """Return a reply that earns the full reward, made from the task's answer. Empty if none can be."""
         return next(iter(accepted(task.answer)), "")
 
     def with_reply(self, task: Task) -> Task:
-        """The task, ready to be a worked example."""
+        """Return the task with its right reply, ready to be a worked example."""
         reply = self.right_reply(task)
         return task if reply == task.answer else replace(task, reply=reply)
 
     def answer_in(self, task: Task, reply: str) -> str:
-        """The answer that a whole reply gives, for a task that has none. Raises `NoAnswer`."""
+        """Return the answer that a whole reply gives, for a task that has none. Raises `NoAnswer`."""
         return without_thinking(reply).strip()
 
     def mock_reply(self, task: Task) -> str:
-        """A reply that gives an answer, for a dry run's teacher."""
+        """Return a reply that gives an answer, for a dry run's teacher."""
         return "1"
 
     def score(self, task: Task, reply: str, cut_off: bool) -> Outcome:
-        """`cut_off` is true if the reply hit max_tokens. Raising `NoAnswer` scores 0."""
+        """Score a reply. `cut_off` is true if the reply hit max_tokens. Raising `NoAnswer` scores 0."""
         raise NotImplementedError
 
     def is_slow_on(self, reply: str) -> bool:
-        """Reading it would hold up the other episodes, so that is done in a thread."""
+        """Whether grading this reply would delay other episodes, and so runs in a thread."""
         return self.always_in_thread or len(reply) > LONG_REPLY_CHARS
 
     async def ascore(self, task: Task, reply: str, cut_off: bool) -> Outcome:
@@ -73,7 +76,7 @@ class Grader:
         return self.score(task, reply, cut_off)
 
     async def grade(self, task: Task, reply: str, cut_off: bool) -> Outcome:
-        """The score, with feedback that tells the reflector of a cut-off and of the expected answer."""
+        """Score a reply, and add feedback on a cut-off and on the expected answer."""
         try:
             outcome = await self.ascore(task, reply, cut_off)
         except NoAnswer as reason:
@@ -89,17 +92,17 @@ def expectation(answer: Any) -> str:
 
 
 def accepted(answer: Any) -> list[str]:
-    """The right answers as text; a list in the answer column names several."""
+    """Return the right answers as text; a list in the answer column names several."""
     return [as_text(option) for option in (answer if isinstance(answer, list) else [answer])]
 
 
 def fold(text: str) -> str:
-    """Comparison key; ignores case, outer spaces, Unicode normal form, non-breaking spaces and CRLF."""
+    """Return a comparison key that ignores case, outer spaces, Unicode form, no-break spaces and CRLF."""
     return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n").replace("\xa0", " ")).casefold()
 
 
 def messages_of(task: Task) -> list[Message]:
-    """A task's input as a conversation."""
+    """Return a task's input as a conversation."""
     return task.input if isinstance(task.input, list) else [{"role": "user", "content": as_text(task.input)}]
 
 
@@ -114,7 +117,7 @@ class CustomGrader(Grader):
         self._judge_parameter = judge_parameter(self._function)
 
     def right_reply(self, task: Task) -> str:
-        """A list or an object may be the function's own checklist, and no reply."""
+        """Return the answer as the reply, unless it is a list or object, which may be a checklist."""
         return "" if isinstance(task.answer, list | dict) else as_text(task.answer)
 
     async def ascore(self, task: Task, reply: str, cut_off: bool) -> Outcome:

@@ -1,4 +1,4 @@
-"""The registry of graders, and the `env_config` keys that choose one."""
+"""The registry of graders, the `env_config` keys that choose one, and the choice that `auto` makes."""
 
 import re
 from contextlib import suppress
@@ -61,7 +61,7 @@ def _are_class_numbers(answers: Column) -> bool:
 
 
 GRADERS_VERSION = 2
-"""Raise it when a built-in grader changes a grade."""
+"""The version of the built-in graders. Raise it when one of them changes a grade."""
 GRADERS = {
     "exact": "clawloop.grading.text:ExactGrader",
     "label": "clawloop.grading.label:LabelGrader",
@@ -77,7 +77,7 @@ GRADERS = {
 Label = Annotated[
     Text, BeforeValidator(lambda label: as_text(label) if isinstance(label, int | float) else label)
 ]
-"""YAML reads some labels as numbers or booleans."""
+"""A label as text, since YAML reads some as numbers or booleans."""
 
 
 class GraderConfig(Section):
@@ -106,7 +106,7 @@ class GraderConfig(Section):
     @classmethod
     def _compiles(cls, pattern: str | None) -> str | None:
         if pattern is not None:
-            from clawloop.grading.text import compile_pattern  # with every text grader, so slow
+            from clawloop.grading.text import compile_pattern  # slow: it imports every grader
 
             compile_pattern(pattern)
         return pattern
@@ -136,7 +136,7 @@ class GraderConfig(Section):
 
     @property
     def optional_roles(self) -> tuple[Role, ...]:
-        """The judge of a user's function. A stored one cannot always be imported to see if it takes one."""
+        """The clients that a user's function may take. A stored one cannot always be imported to check."""
         return ("judge",) if self.is_custom else ()
 
     @property

@@ -1,4 +1,4 @@
-"""`grader: fields`: the reply is a JSON object, and each field that is right earns its share."""
+"""The JSON graders: `fields` gives credit for each right field, and `json` needs the whole value."""
 
 import ast
 import json
@@ -24,7 +24,7 @@ from clawloop.grading.metrics import FIELD_SCORES
 from clawloop.grading.selection import only
 
 MAX_NAMED = 20
-"""Of each kind of mistake, the fields that feedback names."""
+"""The most fields that feedback names for each kind of mistake."""
 _NAME_CHARS = 200
 _MAX_DIGITS = 200
 _EXACT = Context(prec=_MAX_DIGITS)
@@ -79,7 +79,7 @@ class FieldsGrader(Grader):
 
 
 def _parsed(answer: Any) -> Any:
-    """A CSV cell holds JSON, or a Python dict if pandas wrote it."""
+    """Return an answer parsed from text. A CSV cell holds JSON, or a Python dict if pandas wrote it."""
     value = answer
     if isinstance(answer, str) and answer.strip():
         try:
@@ -91,7 +91,7 @@ def _parsed(answer: Any) -> Any:
 
 
 def expected_fields(answer: Any) -> dict[str, Any]:
-    """The answer's fields that have a value."""
+    """Return the answer's fields that have a value."""
     value = _parsed(answer)
     with suppress(RecursionError, TypeError):
         if isinstance(value, dict) or _is_empty(value):
@@ -105,7 +105,10 @@ def expected_fields(answer: Any) -> dict[str, Any]:
 
 
 def _final_object(text: str) -> Any:
-    """An object on lines of its own outranks one within a sentence, unless that one corrects it."""
+    """Return the reply's final JSON object.
+
+    An object on lines of its own outranks one within a sentence, unless that one corrects it.
+    """
     objects: dict[str, Any] = {}
     found: list[Mention] = []
     is_block, position = False, 0
@@ -128,7 +131,7 @@ def _final_object(text: str) -> Any:
 
 
 def _object_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Each outermost pair of braces, so that a piece of a broken object is never read as the whole."""
+    """Yield each outermost pair of braces, so that a piece of a broken object is never read as the whole."""
     position = 0
     while start := _OBJECT_START.search(text, position):
         depth, position = 0, len(text)
@@ -153,7 +156,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _key(value: Any) -> Any:
-    """Comparison key. 2 equals "2" and 2.0; a list's order counts only if it holds nothing but numbers."""
+    """Return a comparison key. 2 equals "2" and 2.0; a list's order counts only if it is all numbers."""
     if isinstance(value, dict):
         return sorted((name, _key(field)) for name, field in dict(_flatten(value)).items())
     if isinstance(value, list):
@@ -203,7 +206,7 @@ class JsonGrader(Grader):
 
 
 def _whole_value(reply: str) -> list[Any]:
-    """The one value that the reply is, bare or in a code fence, or none."""
+    """Return a list of the one JSON value that is the whole reply, bare or fenced; else an empty list."""
     try:
         return [json.loads(re.sub(r"\A```\w*\n|```\Z", "", reply.strip()), strict=False)]
     except (ValueError, RecursionError):
@@ -218,7 +221,7 @@ def _expected_json(answer: Any) -> Any:
 
 
 def json_difference(value: Any, expected: Any, path: str = "$") -> str | None:
-    """The first place where two JSON values differ. 1 equals 1.0, but not true."""
+    """Return the first place where two JSON values differ. 1 equals 1.0, but not true."""
     if isinstance(value, dict) and isinstance(expected, dict):
         if odd := value.keys() ^ expected.keys():
             return storable(f"{path}.{shorten(min(odd), 60)}")

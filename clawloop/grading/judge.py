@@ -8,7 +8,7 @@ from typing import Any
 
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.errors import EpisodeError
-from clawloop.core.escapes import mend_backslashes
+from clawloop.core.escapes import fix_backslashes
 from clawloop.core.messages import Message, json_values, render, shorten, storable
 from clawloop.core.task import Outcome, Task
 from clawloop.data.rows import as_text
@@ -47,7 +47,7 @@ class JudgeGrader(Grader):
 
 
 def missing_judge(task: LLMClientConfig) -> str:
-    """Return the problem of a config that names no judge, with the line that names the agent's own model."""
+    """Return the error for a config with no judge, with a line that makes the agent's model the judge."""
     connection = task.model_dump(
         include={"model", "provider", "api_base", "api", "dtype"}, exclude_defaults=True
     )
@@ -63,7 +63,7 @@ def missing_judge(task: LLMClientConfig) -> str:
 async def judge(
     client: LLMClient, rubric: str, conversation: Sequence[Message], reference: str | None = None
 ) -> Outcome:
-    """The judge's score as the reward, and its reason as the feedback."""
+    """Return the judge's score as the reward, and its reason as the feedback."""
     # JSON encoding keeps the graded text from posing as part of the prompt.
     case: dict[str, Any] = {"conversation": [shorten(render(m), MAX_MESSAGE_CHARS) for m in conversation]}
     if reference:
@@ -79,7 +79,7 @@ async def judge(
 
 def read_verdict(text: str, cut_off: bool = False) -> Outcome:
     """Read `{"score": …}` in any wrapping, "Score: 0.8" or a bare number. Anything else is an error."""
-    values = json_values(mend_backslashes(text))
+    values = json_values(fix_backslashes(text))
     objects = [{key.lower(): v for key, v in o.items()} for o in values if isinstance(o, dict)]
     verdicts = [verdict for verdict in objects if "score" in verdict]
     if not verdicts and cut_off:

@@ -1,4 +1,4 @@
-"""`grader: label`: the reply chooses one of the file's labels."""
+"""The `label` and `choice` graders, and finding labels and option letters in a text."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -60,11 +60,11 @@ class Names:
                 self._add(key, min(owners))
 
     def canonical(self, label: str) -> str | None:
-        """The set's own spelling of a label."""
+        """Return the set's own spelling of a label."""
         return self._canonical.get(label) or self._node(_key(_tokens(label)), self._trie).get(_END)
 
     def find(self, text: str, cut_off: bool = False) -> Iterator[Mention]:
-        """The longest label at each place in a `normalised` text, but none that is part of a longer name."""
+        """Yield the longest label at each place in a `normalised` text, but no part of a longer name."""
         tokens = [(match[0].casefold(), *match.span()) for match in _TOKEN.finditer(text)]
         position = 0
         while position < len(tokens):
@@ -109,7 +109,7 @@ def _tokens(label: str) -> list[str]:
 
 
 def _key(tokens: Iterable[str]) -> str:
-    """The tokens run together, except after a digit: "1 2" is not "12". pandas writes 1 as 1.0."""
+    """Join tokens, keeping a space after a digit: "1 2" is not "12". Drops the ".0" that pandas adds."""
     return "".join(token.removesuffix(".0") + " " if token[-1].isdigit() else token for token in tokens)
 
 
@@ -142,7 +142,7 @@ def _leads_to_another(node: dict[str, Any], found: Mention | None) -> bool:
 
 
 DEFAULT_LAST_LETTER = "J"
-"""For a question whose options cannot be read."""
+"""The last option letter of a question whose options cannot be read."""
 
 _NO_OPTION = "The reply chooses no option."
 _ANSWER = re.compile(r"(?:option )?[(\[]?([a-z])(?:[)\].:]{1,2}(?P<text> .+)?)?", re.IGNORECASE | re.DOTALL)
@@ -199,7 +199,7 @@ class ChoiceGrader(Grader):
 
 
 def as_letter(answer: str) -> str | None:
-    """The capital letter, if the answer is nothing more."""
+    """Return the capital letter, if the answer is nothing more."""
     match = _ANSWER.fullmatch(normalised(answer))
     return match[1].upper() if match and match["text"] is None and match[1].isascii() else None
 
@@ -211,7 +211,7 @@ def _chosen_for(task: Task, reply: str, expected: Collection[str], cut_off: bool
 
 
 def _chosen(text: str, letters: str, options: dict[str, str], cut_off: bool) -> set[str]:
-    """By letter, or else by an option's text. The letters in a text like "Both A and B" do not count."""
+    """Return the options chosen by letter, or else by text. Letters within "Both A and B" do not count."""
     if len(echoed := [match for match in _lettered_run(text) if ")" in match[0]]) > 2:
         starts = {match.start() - 1 for match in echoed[1:]}  # read as if each were on a line of its own
         text = "".join("\n" if n in starts else char for n, char in enumerate(text))
@@ -228,7 +228,7 @@ def _chosen(text: str, letters: str, options: dict[str, str], cut_off: bool) -> 
 
 
 def _options(question: str) -> dict[str, str]:
-    """The first line of each option's text, by its letter."""
+    """Return the first line of each option's text, by its letter."""
     run = _lettered_run(question := normalised(question[-MAX_CHARS:]))
     ends = [*(match.start() for match in run[1:]), len(question)]
     return {
@@ -238,7 +238,7 @@ def _options(question: str) -> dict[str, str]:
 
 
 def _lettered_run(text: str) -> list[re.Match[str]]:
-    """The markers of the last list that is lettered from A on."""
+    """Return the markers of the last list that is lettered from A on."""
     runs: list[list[re.Match[str]]] = [[]]
     for match in _OPTION.finditer(text):
         index = ascii_uppercase.index(match[1].upper())
@@ -265,7 +265,7 @@ def find_letters(text: str, letters: Collection[str]) -> Iterator[Mention]:
 
 
 def _is_option(letter: str, before: str, after: str) -> bool:
-    """Tells an option from the article "a", the pronoun "I", and names like "vitamin C"."""
+    """Whether a letter is an option, and not the article "a", the pronoun "I" or part of "vitamin C"."""
     if _OPTION_BEFORE.search(before):
         return not (
             letter == "I" and re.match(r" (?:think|believe|would|will|choose|chose|pick|can)\b", after)
@@ -284,7 +284,7 @@ def _is_option(letter: str, before: str, after: str) -> bool:
 LABELS_KEY = "clawloop.labels"
 """The metadata key that lists all of a classification dataset's labels."""
 MAX_LABELS = 1_000
-"""Each task stores the labels that were found in the file. `labels` may list any number."""
+"""The most labels taken from a file, since each task stores them. `labels` may list any number."""
 MAX_GUESSED_LABELS = 100
 
 
@@ -333,7 +333,7 @@ class LabelGrader(Grader):
 
 
 def _chosen_label(reply: str, labels: tuple[str, ...], expected: Sequence[str], cut_off: bool) -> str:
-    """Raises `NoAnswer`. Naming several labels is no hedge if all of them are `expected`."""
+    """Return the chosen label, or raise `NoAnswer`. Several are allowed if all of them are `expected`."""
     names, text = names_of(labels), readable(reply)
     if not cut_off and (whole := names.canonical(text)):
         return whole
@@ -348,7 +348,10 @@ def _chosen_label(reply: str, labels: tuple[str, ...], expected: Sequence[str], 
 
 
 def guess_labels(tasks: Sequence[Task]) -> list[str]:
-    """The answers, if a few recur as in classification. Not numbers, since reasoning mentions other ones."""
+    """Return the distinct answers if a few recur, as in classification.
+
+    Skips numbers, which reasoning is full of.
+    """
     labels = _distinct_answers(task for task in tasks if isinstance(task.answer, str | bool))
     labels = list({fold(label): label for label in labels}.values())
     if len(labels) > min(MAX_GUESSED_LABELS, len(tasks) / 2):
@@ -368,7 +371,7 @@ def _distinct_answers(tasks: Iterable[Task]) -> list[str]:
 
 
 def _with_answers(labels: Sequence[str], answers: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """The labels with any answer that they lack, and the answers in the labels' spelling."""
+    """Return the labels with any answer that they lack, and the answers in the labels' spelling."""
     names = names_of(tuple(labels))
     complete = (*labels, *(answer for answer in answers if names.canonical(answer) is None))
     return complete, [names_of(complete).canonical(answer) or answer for answer in answers]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 MAX_DIGITS = 400
-"""A longer number, or one with a larger exponent, is not read."""
+"""The limit on a number's length and exponent. A larger one is not read."""
 
 _SCALES = {
     "%": Fraction(1, 100),
@@ -72,7 +72,10 @@ class Number:
     end: int
 
     def equals(self, other: "Number", tolerance: float = 0.0) -> bool:
-        """Within `tolerance`, or equal to six decimals and four significant digits (0.333333 is 1/3)."""
+        """Whether two numbers agree within `tolerance`, or to six decimals and four significant digits.
+
+        So 0.333333 is 1/3.
+        """
         mine, theirs = self.readings, other.readings
         if len(mine) == len(theirs):  # 5% is not 5 million, nor 0.05%
             mine, theirs = mine[-1:], theirs[-1:]
@@ -97,7 +100,7 @@ def in_digits(text: str) -> str:
 
 
 def find_numbers(plain: str) -> list[Number]:
-    """Every number in a text that has been through `strip_markup`."""
+    """Return every number in a text that has been through `strip_markup`."""
     return [Number(_readings(match), *match.span()) for match in _NUMBER.finditer(plain)]
 
 

@@ -1,4 +1,4 @@
-"""Which of several named answers a reply chooses. The expected answer plays no part.
+"""Finding which of several named answers a reply chooses, without using the expected answer.
 
 Each mention is ranked by the words around it, and the highest rank decides.
 """
@@ -22,7 +22,7 @@ from clawloop.grading.answers import (
 )
 
 MAX_CHARS = 40_000
-"""The middle of a longer reply is not read."""
+"""The most characters read of a reply. The middle of a longer one is skipped."""
 _CONTEXT_CHARS = 100
 
 _ESCAPE = re.compile(
@@ -84,19 +84,19 @@ class Claim:
 
 
 def normalised(text: str) -> str:
-    """One spelling for full-width forms, apostrophes, and Markdown's and JSON's escapes."""
+    """Return text with one spelling for full-width forms, apostrophes, and Markdown and JSON escapes."""
     text = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # joins escaped surrogate pairs
     return unicodedata.normalize("NFKC", text).replace("’", "'").replace("‘", "'").strip()
 
 
 def readable(reply: str) -> str:
-    """The text to find mentions in."""
+    """Return the part of a reply in which mentions are searched, normalised."""
     return normalised(shorten(without_thinking(reply), MAX_CHARS))
 
 
 def choose(text: str, mentions: Iterable[Mention], *, explicit: bool = False) -> set[str]:
-    """The names that the text settles on: one, several if it hedges, or none.
+    """Return the names that the text settles on: one, several if it hedges, or none.
 
     With `explicit`, as for a reply that was cut off, a name in passing does not count.
     """
@@ -119,12 +119,12 @@ def choose(text: str, mentions: Iterable[Mention], *, explicit: bool = False) ->
         chosen = chosen[max(replaced, default=0) :]
     names = set().union(*(claim.names for claim in [*chosen, *_alternatives(text, chosen[-1], claims)]))
     if len(names) == 1 and all(claim.is_beside_or for claim in chosen):
-        raise SeveralAnswers  # the other one is not on offer
+        raise SeveralAnswers  # the alternative is none of the options
     return names
 
 
 def only(names: set[str], if_none: str) -> str:
-    """Raises `NoAnswer` unless there is just one."""
+    """Return the single name, or raise `NoAnswer` if there are none or several."""
     if len(names) != 1:
         raise SeveralAnswers if names else NoAnswer(if_none)
     return min(names)
@@ -203,7 +203,7 @@ def _is_bold(text: str, claim: Claim) -> bool:
 
 
 def _rank_headings(text: str, claims: Sequence[Claim], explicit: bool) -> None:
-    """Lines that are headed by different names go through the options, unless one is set apart."""
+    """Demote lines headed by different names to a list of the options, unless one stands out."""
     if not (headings := [claim for claim in claims if claim.rank == Rank.HEADING]):
         return
     first, last = headings[0], headings[-1]
@@ -222,13 +222,13 @@ def _rank_headings(text: str, claims: Sequence[Claim], explicit: bool) -> None:
 
 
 def _marks_another(text: str, claims: Sequence[Claim]) -> bool:
-    """Whether the last marked answer is not on offer, like "Label: politics"."""
+    """Whether the last marked answer is none of the options, like "Label: politics"."""
     marks = list(_SHORT_ANSWER.finditer(text))
     return bool(marks) and not any(marks[-1].start() < claim.start < marks[-1].end() for claim in claims)
 
 
 def _since_correction(text: str, claims: list[Claim]) -> list[Claim]:
-    """The claims after the last correction that is followed by a new answer."""
+    """Return the claims after the last correction that is followed by a new answer."""
     first = corrected = 0
     for n, (previous, claim) in enumerate(pairwise(claims), 1):
         ends = [match.end() for match in CORRECTION.finditer(text, previous.end, claim.start)]
@@ -240,7 +240,7 @@ def _since_correction(text: str, claims: list[Claim]) -> list[Claim]:
 
 
 def _alternatives(text: str, chosen: Claim, claims: Sequence[Claim]) -> Iterator[Claim]:
-    """Other claims that are offered beside the chosen one."""
+    """Yield other claims that are offered beside the chosen one."""
     for previous, claim in pairwise(claims):
         between = text[previous.end : claim.start]
         if claim is chosen and len(previous.names) == 1 and previous.rank > Rank.LISTED:
@@ -272,7 +272,7 @@ MARK_BEFORE = _cue(
     |\bboxed|^\#{{4}}|(?:答案|答え|回答|正解|类别|分类|标签|정답|답)[是为為は은:]{{0,2}}|选择?)
     [\s>-]*{_FILLER}"""
 )
-"""Like "Answer:" and "the label is"."""
+"""Words that mark an answer, like "Answer:" and "the label is"."""
 FINAL_BEFORE = _cue(r"\b(?:final|corrected|revised)\b|最终|最終")
 OPINION_BEFORE = _cue(
     rf"""\b(?:say|choose|chose|pick|select|go(?:ing)?\ (?:with|for)|opt\ for|lean(?:ing)?\ towards?
@@ -281,12 +281,12 @@ OPINION_BEFORE = _cue(
     |(?:classif|categori[sz]|label|tag|mark|rat|rout)\w*(?:\ \w+){{0,3}}\ (?:as|under|to)
     |(?:so|therefore|thus|hence|overall),?(?:\ (?:it|this|that|the\ \w+)(?:\ \w+)?\ ?{_IS})?):?{_FILLER}"""
 )
-"""Like "I'd go with" and "so it is"."""
+"""Words that state an opinion, like "I'd go with" and "so it is"."""
 PREDICATE_BEFORE = _cue(
     rf"""(?:(?:\b|(?=')){_IS}|\b(?:but|about|under|concerns|belongs\ (?:to|in)|matches|fits|get|это)
     |[是は:=→]|[-=]>)\s*{_FILLER}"""
 )
-"""Like "this is" and any "Key:"."""
+"""Words that introduce a predicate, like "this is" and any "Key:"."""
 VERDICT_AFTER = _cue(
     r"""\ ?(?:(?:is|seems|looks|would\ be|must\ be)\ (?:\w+ly\ )?(?:the\ |my\ )?(?:only\ |most\ |more\ )?
     (?:correct|right|best|better|answer|closest|appropriate|accurate)\b
@@ -329,7 +329,7 @@ SUPPOSITION = _cue(
     |alternative|runner-up|second\ (?:best|choice)|confidence|wrong|incorrect)\b
     (?!.*\b(?:but|so|therefore)\b)"""
 )
-"""Within a sentence, makes what follows less than a choice."""
+"""Words that make the rest of a sentence a supposition, and not a choice."""
 LIST_BEFORE = _cue(
     r"\b(?:options|choices|labels|categories|classes|intents|candidates|between|among|one\ of)\b"
 )
@@ -343,7 +343,7 @@ JOINER = _cue(
     r"""[ ,;/|&、(]*(?:(?:and/or|and|nor|vs\.?|(?P<or>or|oder|ou|или|或者?|还是|または))[ ,]*)?
     (?:(?:maybe|perhaps|possibly|option|choice|an?|the)\ ?)*"""
 )
-"""All that stands between two items of a list."""
+"""The text between two items of a list."""
 ABSTENTION = _cue(
     r"""\bnone\ (?:of\ (?:the|these|them|those)\b(?!\ other|\ rest|\ remaining)
         |fits?\b|appl|is\ (?:correct|right))

@@ -1,4 +1,4 @@
-"""`grader: exact`: the whole reply is the answer."""
+"""The graders of free text: `number`, `contains`, `exact` and `regex`."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -62,7 +62,7 @@ _OPPOSITES = [("yes", "no"), ("true", "false")]
 
 
 class ContainsGrader(Grader):
-    """Where the answer is one of a known few, it is the reply's choice among them that must be right."""
+    """A grader that looks for the answer in the reply. Given known labels, the reply must choose it."""
 
     def prepare(self, tasks: list[Task]) -> list[Task]:
         return with_labels(tasks, guess_labels(tasks))
@@ -84,7 +84,7 @@ class ContainsGrader(Grader):
 
 
 def _mentions(reply: str, answers: Sequence[str]) -> bool:
-    """Raises `SeveralAnswers` if the answer only ever stands beside an "or"."""
+    """Whether the reply states an answer. Raises `SeveralAnswers` if it only appears beside an "or"."""
     text, hedged = normalised(without_thinking(reply)), set()
     for mention in Names(answers).find(text):
         if not (claim := Claim.of(text, mention)).is_denied:
@@ -107,7 +107,7 @@ def _mentions_number(reply: str, answers: Sequence[str], cut_off: bool) -> bool:
 
 
 class ExactGrader(Grader):
-    """A failure notes the grader that would have passed it, so that the run can suggest that one."""
+    """A grader for which the whole reply is the answer. A failure notes which grader would pass it."""
 
     _labels: Sequence[str] = ()
 
@@ -153,7 +153,7 @@ class RegexGrader(Grader):
             compile_pattern(pattern)
 
     def right_reply(self, task: Task) -> str:
-        """The answer, alone or in the text around the pattern's group, if the pattern then accepts it."""
+        """Return the answer, bare or in the text around the pattern's group, if the pattern accepts it."""
         answer = super().right_reply(task)
         if self.pattern is None:  # the answer is a pattern, and only a plain one is also a reply
             return "" if re.search(r"[][\\^$|?*+(){}]", answer) else answer
@@ -195,7 +195,7 @@ def _captured(pattern: str, reply: str, cut_off: bool) -> str:
 
 
 def _extracted(matches: Iterable[Any], text: str, cut_off: bool) -> Iterator[Mention]:
-    """What each match captures, unless the cut may have shortened it."""
+    """Yield what each match captures, unless a cut-off may have shortened it."""
     for match in matches:
         answer = fold(next(filter(None, match.groups()), match[0]))
         if answer and not (cut_off and match.end() == len(text)):
@@ -203,7 +203,7 @@ def _extracted(matches: Iterable[Any], text: str, cut_off: bool) -> Iterator[Men
 
 
 def _literal(pattern: str) -> str:
-    """A guess at the plainest text that the pattern matches."""
+    """Return a guess at the plainest text that the pattern matches."""
     return _SYNTAX.sub(lambda syntax: " " if syntax[1] else syntax[2] or "", pattern)
 
 

@@ -1,1 +1,1 @@
-"""Playing many episodes."""
+"""Running many episodes."""

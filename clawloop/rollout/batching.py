@@ -13,7 +13,7 @@ from clawloop.llm.client import EpisodeUsage
 
 
 class Batcher:
-    """Episodes that start in the same turn of the event loop share a batch."""
+    """A wrapper of `run_batch`. Episodes that start in the same turn of the event loop share a batch."""
 
     def __init__(self, run_batch: Callable[..., Any]) -> None:
         self._run_batch = run_batch

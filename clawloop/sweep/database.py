@@ -48,7 +48,7 @@ class Database:
         self._file = Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
 
     def __str__(self) -> str:
-        """The URL without its password."""
+        """Return the URL without its password."""
         url = self._url._replace(drivername=self._url.get_backend_name(), password=None)
         return str(url.difference_update_query(["password", "sslpassword"]))
 
@@ -57,7 +57,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, exclusive: bool = True) -> Iterator[RDBStorage]:
-        """One atomic transaction. If `exclusive`, other workers' exclusive ones wait for it."""
+        """Open one atomic transaction. If `exclusive`, other workers' exclusive ones wait for it."""
         try:
             with ExitStack() as stack:
                 if self._file and not (self._create or self._file.is_file()):
@@ -86,7 +86,10 @@ class Database:
             raise self._explain(error) from None
 
     def _open(self, connection: sqlalchemy.Connection) -> RDBStorage:
-        """Under the lock, since two processes that create the tables at once both fail."""
+        """Open Optuna's storage.
+
+        Runs under the lock, since two processes that create the tables both fail.
+        """
         if not (self._create or sqlalchemy.inspect(connection).has_table("studies")):
             raise ConfigError(f"--storage: {self} holds no study; run `clawloop sweep` first")
         template = self._url.render_as_string(hide_password=False).replace("{", "{{").replace("}", "}}")

@@ -1,4 +1,4 @@
-"""A sweep as stored in its study: all that a worker needs to build a trial's config, except API keys."""
+"""A sweep as stored in its study, without API keys, and the checks that keep its trials comparable."""
 
 import copy
 import hashlib
@@ -56,9 +56,9 @@ class Run(NamedTuple):
 class Definition(Stored):
     format: int = FORMAT
     revision: int = 1
-    """Which defaults its documents were written for."""
+    """The revision of the defaults that its documents were written for."""
     id: str
-    """Tells this study's folders from those of an earlier one with its name."""
+    """A random id that tells this study's folders from those of an earlier one with its name."""
     name: str
     home: str
     """Where the runs go, on machines that have this folder."""
@@ -74,23 +74,23 @@ class Definition(Stored):
     references: list[str] = Field(default_factory=list)
     """The choices in the space that are a `${…}`, for each worker to resolve. Any other text is literal."""
     budget: BudgetConfig | None = None
-    """For the whole sweep. A study of the first release has none: its config's budget is each run's."""
+    """The budget of the whole sweep. None in a study of the first release, where each run has its own."""
     share: BudgetConfig = Field(default_factory=BudgetConfig)
-    """Of the budget, for each run."""
+    """Each run's share of the budget."""
 
     @property
     def shares(self) -> int:
-        """One for each run of each trial, and of the winner's test."""
+        """The number of budget shares: one for each run of each trial, and of the winner's test."""
         return (self.settings.trials + 1) * len(self.runs)
 
     @property
     def runs(self) -> list[Run]:
-        """Seed by seed, so that a trial is pruned on every environment as early as can be."""
+        """A trial's runs, seed by seed, so that pruning sees every environment as early as possible."""
         return [Run(name, seed) for seed in self.settings.seeds for name in self.documents]
 
     @property
     def first_runs(self) -> list[Run]:
-        """Each environment once."""
+        """One run for each environment, with the first seed."""
         return [Run(name, self.settings.seeds[0]) for name in self.documents]
 
     @property
@@ -126,7 +126,7 @@ class Definition(Stored):
         return setup
 
     def grid_point(self, number: int) -> Params:
-        """The last key changes fastest."""
+        """Return the grid's point with this number. The last key changes fastest."""
         point: Params = {}
         for key, dimension in reversed(self.settings.space.items()):
             number, index = divmod(number, int(size_of(dimension)))
@@ -134,7 +134,7 @@ class Definition(Stored):
         return dict(reversed(point.items()))
 
     def probes(self) -> list[Params]:
-        """Points that together cover every choice and both ends of every range."""
+        """Return points that together cover every choice and both ends of every range."""
         values = {
             key: shareable(dimension.ends if isinstance(dimension, Range) else dimension)
             for key, dimension in self.settings.space.items()
@@ -155,7 +155,10 @@ class Definition(Stored):
 
 
 def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None = None) -> Definition:
-    """Raises one `ConfigError` for all the problems that the space's keys and values would cause."""
+    """Read a sweep from a config.
+
+    Raises one `ConfigError` for all the problems that the space's keys and values would cause.
+    """
     raw = read_unresolved(file, overrides)
     config, origin = check_draft(resolve_draft(copy.deepcopy(raw))).config, raw.origin
     if config.sweep is None or origin is None:
@@ -194,7 +197,7 @@ def read_definition(file: Path, overrides: Sequence[str] = (), name: str | None 
 
 
 def _environments(raw: dict[str, Any], names: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """The environments' overrides with `${…}` unresolved, since they are stored."""
+    """Return the environments' overrides with `${…}` unresolved, since they are stored."""
     try:
         return {name: dict(raw["sweep"]["environments"][name]) for name in names}
     except (TypeError, ValueError):
@@ -252,7 +255,7 @@ def _set(draft: Draft, key: str, value: JsonValue) -> None:
 
 
 def _strings_in(data: dict[str, Any]) -> set[str]:
-    """Every string that is not a secret."""
+    """Return every string that is not a secret."""
     strings: set[str] = set()
     map_strings(data, lambda path, text: None if is_secret(path[-1], text) else strings.add(text))
     return strings
@@ -287,13 +290,13 @@ def keep_shares(earlier: Definition, now: Definition) -> None:
 
 
 def refuse_edits(expected: Mapping[str, str], found: Mapping[str, str]) -> None:
-    """Compares two results of `input_digests`. An input file may move, but not change."""
+    """Raise if two results of `input_digests` differ. An input file may move, but not change."""
     edited = (label for label, now in found.items() if expected.get(label, now) != now)
     _refuse((label.split()[0] for label in edited), "other contents of this file")
 
 
 def input_digests(definition: Definition) -> dict[str, str]:
-    """Digests of the input files on this machine, by config key, environment and probe."""
+    """Return digests of the input files on this machine, by config key, environment and probe."""
     contents_of = cache(_contents)
     return {
         f"{key} {run.environment} {number}": contents
@@ -305,7 +308,7 @@ def input_digests(definition: Definition) -> dict[str, str]:
 
 
 def _input_paths(setup: Setup) -> Iterator[tuple[str, Path | None]]:
-    """Only each `…path` that is declared an `InputPath`: the runs may write to any other."""
+    """Yield the input paths by key. Only an `InputPath` counts, since the runs may write to any other."""
     start = setup.config.playbook.start_from
     yield "playbook.start_from", Path(start, PLAYBOOK if is_run(Path(start)) else "") if start else None
     for name, field in type(setup.env_config).model_fields.items() if setup.env_config else ():
@@ -316,7 +319,10 @@ def _input_paths(setup: Setup) -> Iterator[tuple[str, Path | None]]:
 
 
 def _contents(path: Path | None) -> str | None:
-    """A digest of a file, or of a folder's data files. None if it cannot be read: its run will say why."""
+    """Return a digest of a file, or of a folder's data files.
+
+    None if it cannot be read: its run will say why.
+    """
     if path is None:
         return "unset"
     try:

@@ -1,4 +1,4 @@
-"""What a study stores of a trial, and what a sweep hands back."""
+"""What a study stores of a trial, what a sweep returns, and how its budget is divided among runs."""
 
 import math
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ class MeanStd(NamedTuple):
 
 
 class RunScore(Stored):
-    """One environment with one seed."""
+    """The score of one environment with one seed."""
 
     environment: str
     seed: int
@@ -51,7 +51,7 @@ class RunScore(Stored):
     errors: int
     usage: Usage
     run_dir: str | None
-    """On the machine that ran it."""
+    """The run directory, on the machine that ran it."""
 
 
 class Trial(Stored):
@@ -60,7 +60,7 @@ class Trial(Stored):
     number: int
     params: Params
     split: Literal["val", "test"] = "val"
-    """test is for the winner alone."""
+    """The split that it is scored on. Only the winner is scored on test."""
     state: State = "running"
     attempt: int = 0
     lapses: int = 0
@@ -77,7 +77,7 @@ class Trial(Stored):
 
     @property
     def score(self) -> MeanStd:
-        """Over seeds, with every environment weighted equally."""
+        """The mean over seeds, with every environment weighted equally."""
         return MeanStd.of(means_by((run.seed, run.final) for run in self.runs).values())
 
     @property
@@ -111,7 +111,7 @@ def describe_params(params: Params) -> str:
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
-    """Completed trials from best to worst, then the rest. Ties go to the earlier trial."""
+    """Return completed trials from best to worst, then the rest. Ties go to the earlier trial."""
     return sorted(
         trials, key=lambda t: (0, -t.least_score, t.number) if t.state == "completed" else (1, 0.0, t.number)
     )
@@ -127,15 +127,15 @@ class SweepResult(Stored):
     message: str | None = None
     dry_run: bool = False
     trials: list[Trial] = Field(default_factory=list)
-    """Ranked on val."""
+    """The trials, ranked on val."""
     winner: Trial | None = None
     """The best trial again, with its scores on test."""
     best_configs: list[str] = Field(default_factory=list)
-    """One file for each environment."""
+    """The best config's files, one for each environment."""
 
 
 Amounts = dict[str, float]
-"""By the name of a cap."""
+"""Amounts by the name of a budget cap."""
 Accounts = dict[str, Amounts]
 """What each run has spent or reserved, by its folder."""
 
@@ -185,7 +185,7 @@ def reserve_rest(total: BudgetConfig, accounts: Accounts, name: str, runs: int) 
 
 
 def take_over(accounts: Accounts, name: str, earlier: str) -> Amounts:
-    """Move an account to the run that goes on from a copy of its own, and so counts its calls again."""
+    """Move an account to the run that resumes from a copy of its directory, and so counts its calls."""
     return accounts.setdefault(name, accounts.pop(earlier, {}))
 
 

@@ -21,7 +21,7 @@ STUDY = "study.db"
 RESULT = "sweep.json"
 
 _SIGNS = (b"\n    dry_run_role: ", b"\noutput_dir: null\n", b"\nsweep: null\n")
-"""A winning config that any release wrote spells out these defaults, as no person would."""
+"""Marks of a winning config that clawloop wrote: defaults that no person would spell out."""
 
 
 def require_optuna() -> None:
@@ -38,7 +38,7 @@ async def sweep_into(
     resume: bool,
     retry_failed: bool,
 ) -> None:
-    """Fills in `result` with the trials so far, also if it is cancelled."""
+    """Run a sweep, and fill in `result` with the trials so far, even if it is cancelled."""
     require_optuna()
     from clawloop.sweep.database import Database, DatabaseUnavailable
     from clawloop.sweep.study import Study
@@ -73,7 +73,7 @@ async def sweep_into(
 
 
 async def dry_run_into(result: SweepResult, definition: Definition, emit: Listener) -> None:
-    """Two points of the space and the better one's test, on mocks. Stores nothing."""
+    """Run two points of the space and the better one's test, on mocks. Stores nothing."""
     result.dry_run = True
     emit(Notice(f"{_plan(definition)}\nA dry run tries two points with one seed, and stores nothing."))
 

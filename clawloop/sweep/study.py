@@ -1,4 +1,6 @@
-"""A study's queue of trials. Every method is one transaction, and may raise `DatabaseUnavailable`.
+"""A study's queue of trials, and Optuna's sampling and pruning of them.
+
+Every method of `Study` is one transaction, and may raise `DatabaseUnavailable`.
 
 Optuna's heartbeat is not used: it stops at its first failed write, and after an outage it fails every
 running trial. Here a lease expires only when another worker has seen no heartbeat while the database
@@ -46,7 +48,7 @@ MAX_DRAWS = 100
 
 
 def next_point(definition: Definition, trials: Sequence[Trial]) -> Params:
-    """An untried point. Seeded by trial number, so every worker would sample the same one."""
+    """Return an untried point. Seeded by trial number, so every worker would sample the same one."""
     settings = definition.settings
     if settings.sampler == "grid":
         return definition.grid_point(len(trials))
@@ -85,7 +87,7 @@ def as_optuna(definition: Definition, trial: Trial) -> FrozenTrial:
 
 
 def _replay(definition: Definition, trials: Sequence[Trial]) -> optuna.Study:
-    """An in-memory study with one trial per point, so retries and redraws do not bias the sampler."""
+    """Return an in-memory study with one trial per point, so retries and redraws do not bias the sampler."""
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
     study.add_trials(as_optuna(definition, trial) for trial in trials)
     return study
@@ -129,7 +131,7 @@ class Lease:
 
 class Study:
     definition: Definition
-    """Known after `create` or `join`."""
+    """The sweep's definition, set by `create` or `join`."""
 
     def __init__(self, database: Database, name: str) -> None:
         self.database = database

@@ -45,7 +45,7 @@ Bank = Callable[[Callable[[BudgetConfig, Accounts], Amounts]], Awaitable[Amounts
 """Applies a change to the study's accounts, in one transaction."""
 
 MAX_ERROR_SHARE = 0.2
-"""Errors are left out of a score, so with more of them it says too little."""
+"""The largest share of errored val episodes in a ranked run. Errors are left out of its score."""
 
 _FINISHED = ("completed", "budget_exhausted")
 
@@ -138,7 +138,7 @@ def is_cancelled() -> bool:
 
 
 def _of_the_sweep(problem: str, definition: Definition) -> str:
-    """Return a run's problem with its budget in terms of the sweep's."""
+    """Return a run's budget problem, with what it means for the whole sweep's budget."""
     if not (problem.startswith("budget.") and caps_of(definition.share)):
         return problem
     return f"{problem}. That is for one run, so the sweep needs {definition.shares:,} times as much"

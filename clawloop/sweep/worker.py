@@ -69,7 +69,7 @@ class Worker:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _work(self) -> Ending:
-        """Cancelling it releases the trial to the queue."""
+        """Run trials until the study is done. Cancelling it releases the current trial to the queue."""
         home, idle = _home(self._study.definition), 0
         with suppress(_Stopped):
             while (lease := await self._retrying(self._study.claim, home, may_stop=True)) != "done":
@@ -83,7 +83,7 @@ class Worker:
         return "stopped"
 
     async def _watch(self) -> Ending:
-        """Run no trial, but say when one ends."""
+        """Report each trial as it ends, without running any."""
         seen: set[tuple[int, int]] = set()
         with suppress(_Stopped):
             while not (state := await self._retrying(self._study.state, may_stop=True)).done:
@@ -110,13 +110,13 @@ class Worker:
             if is_cancelled():
                 await self._release(lease)
                 raise
-            self._say(f"{trial.name} is dropped: it was taken for lost while this worker was silent.")
+            self._say(f"{trial.name} is dropped: its lease expired while this worker was silent.")
             return False
         self._say(trial.describe_end())
         return trial.state != "failed"
 
     async def _run(self, lease: Lease) -> None:
-        """Reports each run as it ends, so that a retry need not repeat it."""
+        """Run a trial, and save each run as it ends so that a retry need not repeat it."""
         study, trial = self._study, lease.trial
         bank = partial(self._retrying, study.update_accounts)
         for run in study.definition.runs[len(trial.runs) :]:
@@ -143,11 +143,11 @@ class Worker:
             await asyncio.wait_for(self._retrying(self._study.save, lease), RELEASE_SECONDS)
             self._say(trial.describe_end())
         except (TimeoutError, ClawloopError):
-            self._say(f"{trial.name} could not be handed back; its heartbeat will lapse.")
+            self._say(f"{trial.name} could not be returned to the queue; its heartbeat will lapse.")
 
     @contextmanager
     def _heartbeats(self, lease: Lease, running: asyncio.Task[None]) -> Iterator[None]:
-        """In a thread, so that an environment that blocks the event loop is not taken for dead."""
+        """Send heartbeats from a thread, so that a blocked event loop is not mistaken for a dead worker."""
         over, loop = threading.Event(), asyncio.get_running_loop()
 
         def beat() -> None:
@@ -184,7 +184,10 @@ class Worker:
         raise _Stopped
 
     async def _commit(self, transaction: Callable[..., T], *args: Any) -> T:
-        """A thread cannot be cancelled, so a trial that it claims after Ctrl-C must be released too."""
+        """Run a transaction in a thread.
+
+        It cannot be cancelled, so a trial claimed after Ctrl-C is released.
+        """
         thread = asyncio.ensure_future(in_thread(transaction, *args))
         try:
             return await asyncio.shield(thread)
@@ -213,7 +216,7 @@ def _home(definition: Definition) -> Path:
 
 
 def _storable(text: str, definition: Definition) -> str:
-    """An error's text without any key that this worker knows of."""
+    """Return an error's text without any key that this worker knows of."""
     keys = secrets_among(os.environ)
     for _, secret in secrets_in(definition.model_dump()):
         with suppress(ConfigError):

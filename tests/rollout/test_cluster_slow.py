@@ -167,7 +167,7 @@ def test_an_episode_that_kills_workers_takes_no_other_along(model_server):
     config = config_for(model_server(respond), rollout=rollout, env_config={"fatal_task": "t7"})
     done = clawloop("eval", write_config(config), "--split", "all", "--json")
     assert (json.loads(done.stdout)["n"], json.loads(done.stdout)["errors"]) == (35, 1), done.stderr
-    assert "3 workers died playing it" in done.stderr
+    assert "3 workers died running it" in done.stderr
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -141,7 +141,7 @@ def test_a_swallowed_failure_of_the_judge_is_an_error_too(method):
     assert "judge is down" in train_in(respond, env_type="judged", llm_clients=clients).message
 
 
-def test_an_outage_fails_the_run_closes_the_adapter_and_is_played_again_on_resume():
+def test_an_outage_fails_the_run_closes_the_adapter_and_is_run_again_on_resume():
     closed = []
     result, _ = run(run_episode=raises, close=lambda: closed.append(True))
     assert (result.status, result.baseline, closed) == ("failed", None, [True])

@@ -112,7 +112,7 @@ def test_a_silent_trial_is_retried_a_bounded_number_of_times(open_study, clock):
     assert open_study(definition, retry_failed=True).claim(HOME).trial.attempt == 3
 
 
-def test_a_file_may_be_mended_while_every_trial_has_failed(open_study):
+def test_a_file_may_be_fixed_while_every_trial_has_failed(open_study):
     def resume(digest):
         return open_study(define().model_copy(update={"inputs": {"key math 0": digest}}), retry_failed=True)
 

@@ -35,7 +35,7 @@ _TIMED_OUT = re.compile(r"time[d_ -]*out", re.IGNORECASE)
 
 
 class ModelClock:
-    """Measures how long a program waits for its model. Calls that overlap count once."""
+    """A clock for the time that a program waits for its model. Calls that overlap count once."""
 
     def __init__(self) -> None:
         self._waiting, self._since, self._seconds, self._was_abandoned = 0, 0.0, 0.0, False
@@ -100,7 +100,7 @@ def _connection_for(agent: Agent) -> Connection | None:
 
 class ProgramAdapter(ABC):
     always_calls_model = False
-    """If so, a program that ends without a call has failed to start."""
+    """Whether the program always calls the model, so that no call means it failed to start."""
 
     def __init__(self, config: ProgramConfig, clients: Clients, bubblewrap: Bubblewrap | None = None) -> None:
         if isinstance(config.sandbox, list):
@@ -120,7 +120,7 @@ class ProgramAdapter(ABC):
         """Run the program on a task. `stdout` is its answer."""
 
     def transcript(self, messages: list[Message]) -> list[Message]:
-        """The messages to record and learn from, out of those that the program sent."""
+        """Return the messages to record and learn from, out of those that the program sent."""
         return messages
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
@@ -130,7 +130,7 @@ class ProgramAdapter(ABC):
             await in_thread(workspace.add, task.input["files"])
             try:
                 async with open_endpoint(agent, self._config.max_calls, _connection_for(agent)) as endpoint:
-                    finished = await self._play(task.input["instruction"], workspace, endpoint)
+                    finished = await self._run_until_halt(task.input["instruction"], workspace, endpoint)
                     if finished and finished.returncode != 0:
                         return self._own_failure(finished, endpoint, clock)
             finally:
@@ -156,8 +156,13 @@ class ProgramAdapter(ABC):
         metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
         return Outcome(reward, feedback, metrics)
 
-    async def _play(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished | None:
-        """Return how the program ended, or None if it ran out of calls. It is then graded as it stands."""
+    async def _run_until_halt(
+        self, instruction: str, workspace: Workspace, endpoint: Endpoint
+    ) -> Finished | None:
+        """Run the program and return how it ended, or None if it ran out of calls.
+
+        It is graded either way.
+        """
         running = asyncio.create_task(self.run(instruction, workspace, endpoint))
         try:
             either: list[asyncio.Future[Any]] = [running, endpoint.halt]
@@ -201,7 +206,7 @@ class ProgramAdapter(ABC):
         return outcomes
 
     async def _run_check(self, command: str, workspace: Workspace, answer: str) -> Outcome:
-        """A check runs what the agent wrote, so one that hangs is the agent's failure."""
+        """Run a task's check. It runs what the agent wrote, so a check that hangs is the agent's failure."""
         workspace.folder.mkdir(exist_ok=True)  # the agent may have deleted it
         finished = await workspace.run(["/bin/sh", "-c", command], answer, check=command)
         if finished.returncode == 0:

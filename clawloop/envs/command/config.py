@@ -38,7 +38,7 @@ _INTERPRETER = re.compile(
 
 
 def anchored(word: str, info: ValidationInfo) -> str:
-    """Programs start in the task's workspace, so a word that names a file of the user's is made absolute."""
+    """Return a word as an absolute path if it names a user's file, since programs start in the workspace."""
     path = anchor(word, info)
     looks_like_path = "/" in word or "." in word.strip(".")
     return path if looks_like_path and not word.startswith("/") and os.path.exists(path) else word  # noqa: PTH110
@@ -49,7 +49,7 @@ SandboxName = Literal["auto", "bubblewrap", "none"]
 
 
 def _name_or_words(value: object) -> object:
-    """A single word is a name. So is an empty wrapper, which stored configs hold for the default."""
+    """Parse `sandbox` as a name or a command's words. An empty list, as stored configs hold, means auto."""
     words = shlex.split(value) if isinstance(value, str) else value
     if isinstance(value, str) and words == [value] and "/" not in value:
         if value not in get_args(SandboxName):
@@ -76,7 +76,7 @@ class ProgramConfig(GraderConfig, FileOptions):
     pass_env: Annotated[list[Text], MAY_CHANGE] = Field(default_factory=list)
     """Names of your environment variables that the program gets. It gets no others but PATH and locale."""
     sandbox: Annotated[Sandbox, MAY_CHANGE] = "auto"
-    """auto confines openclaw, and not command. Or bubblewrap, none, or a command that wraps the program."""
+    """The sandbox: bubblewrap, none, or a command that wraps the program. auto confines only openclaw."""
 
     def needs(self) -> Needs:
         calls = min(self.max_calls, TYPICAL_CALLS) + len(self.roles)
@@ -101,7 +101,10 @@ class CommandConfig(ProgramConfig):
     """The program, and its tasks."""
 
     command: Annotated[list[Word], Field(min_length=1), SPLIT_INTO_WORDS]
-    """Run without a shell. It gets the instruction on stdin or as {instruction}, and prints its answer."""
+    """The program, run without a shell.
+
+    Gets the instruction on stdin or as {instruction}; prints its answer.
+    """
     path: InputPath
     """A JSONL, JSON or CSV file of tasks, or a folder of them."""
 
@@ -125,7 +128,7 @@ class CommandConfig(ProgramConfig):
                 )
 
     @model_validator(mode="after")
-    def _hands_over_no_answers(self) -> Self:
+    def _passes_no_answers(self) -> Self:
         if given := [word for word in self.command if word.rpartition("=")[2] in self.answer_paths]:
             raise ValueError(f"command gives the program {given[0]}, which holds the answers; take it out")
         return self

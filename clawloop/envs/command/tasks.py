@@ -17,7 +17,7 @@ FILE_TESTS = ("contains", "json")
 
 
 def load_tasks(config: ProgramConfig) -> Iterator[Task]:
-    """Reads nothing until the first task is asked for."""
+    """Yield the configured tasks. Reads nothing until the first is asked for."""
     tasks = read_tasks(config.tasks_path, config, COLUMNS, partial(_task, config))
     graded = [as_graded(task) for task in tasks if task.answer["grades_reply"]] if config.needs_answer else []
     metadata = {task.id: task.metadata for task in graded and config.make_grader({}).prepare(graded)}
@@ -25,7 +25,7 @@ def load_tasks(config: ProgramConfig) -> Iterator[Task]:
 
 
 def as_graded(task: Task) -> Task:
-    """The task as a grader sees it: the instruction, and the expected reply."""
+    """Return the task as a grader sees it: the instruction, and the expected reply."""
     return replace(task, input=task.input["instruction"], answer=task.answer["reply"])
 
 
@@ -77,7 +77,7 @@ def _by_file(row: Row, column: str) -> dict[str, Any]:
 
 
 def _expectation(row: Row, name: str, expected: Any) -> Any:
-    """None for a file that must be gone; else its text, or a mapping with one of `FILE_TESTS`."""
+    """Return what a file must be: None if absent, else its text or a mapping with one of `FILE_TESTS`."""
     if expected is None or type(expected) in (str, int, float):
         return None if expected is None else as_text(expected)
     if not (isinstance(expected, dict) and len(expected) == 1 and expected.keys() <= set(FILE_TESTS)):

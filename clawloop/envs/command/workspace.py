@@ -1,4 +1,4 @@
-"""The temporary folder of one episode, and the environment that programs get in it."""
+"""The temporary folder of one episode, and the bubblewrap sandbox that confines programs to it."""
 
 import json
 import os
@@ -35,7 +35,7 @@ _MOST_LINKS = 10
 
 
 class Bubblewrap:
-    """`programs` and `scripts` can be read, with what they need. `answers` never can."""
+    """A sandbox that can read `programs`, `scripts` and their dependencies, but never `answers`."""
 
     def __init__(self, programs: Iterable[str], scripts: Iterable[Path], answers: Iterable[str]) -> None:
         self._answers = [Path(path).resolve() for path in answers]
@@ -49,7 +49,10 @@ class Bubblewrap:
             )
 
     def prefix(self, root: Path, check: str = "") -> list[str]:
-        """Return the words that confine a command to `root`. A task's check also sees what it names."""
+        """Return the bwrap command that confines a program to `root`.
+
+        A check also sees the files it names.
+        """
         named = [Path(word) for word in paths_in(check) if word.startswith("/") and Path(word).is_file()]
         programs = filter(None, map(which, re.findall(r"[\w./+-]+", check)))
         visible = sorted(self._visible | self._needed_by(programs, named))
@@ -70,7 +73,7 @@ class Bubblewrap:
         return {path for path in paths if covered.isdisjoint(path.parents)}
 
     def _holds_answers(self, path: Path) -> bool:
-        """Whether it is a file of tasks, or in a directory that stores episodes."""
+        """Whether a path is a file of tasks, or lies in a directory that stores episodes."""
         is_task = any(map(path.resolve().is_relative_to, self._answers)) and path.suffix not in CODE_SUFFIXES
         return is_task or ((path if path.is_dir() else path.parent) / "episodes.jsonl").exists()
 
@@ -106,7 +109,7 @@ def _shown(paths: Iterable[Path]) -> Iterator[str]:
 
 
 def _hidden(paths: Iterable[Path], visible: Sequence[Path]) -> Iterator[str]:
-    """Yield the words that cover each path, wherever a visible folder would show it."""
+    """Yield the bwrap arguments that hide each path, wherever a visible folder would show it."""
     for path in paths:
         for folder in visible:
             if path.exists() and path.is_relative_to(real := folder.resolve()):
@@ -123,7 +126,7 @@ class Workspace:
     def __init__(self, root: Path, config: ProgramConfig, bubblewrap: Bubblewrap | None) -> None:
         self.root = root
         self.folder = root / "workspace"
-        """Where programs start, and the task's files are."""
+        """The programs' working directory, which holds the task's files."""
         self._config, self._bubblewrap = config, bubblewrap
         own = {"HOME": root / "home", "TMPDIR": root / "tmp"}
         for folder in (self.folder, *own.values()):
@@ -155,7 +158,7 @@ class Workspace:
         )
 
     def check_file(self, name: str, expected: Any) -> str | None:
-        """How a file differs from what the task expects, or None if it matches."""
+        """Return how a file differs from what the task expects, or None if it matches."""
         file = self.folder / name
         if expected is None:
             return f"{name} should not exist." if os.path.lexists(file) else None

@@ -22,7 +22,7 @@ from clawloop.data.sources import FileOptions, surveyed_columns
 from clawloop.grading.config import Choice, GraderConfig, choose_grader
 
 TEMPLATE_FIELD = re.compile(r"\{(\{\w[\w .\-/()?#]*\})\}|\{(\w[\w .\-/()?#]*)\}")
-"""`{name}` is a column, `{{name}}` is a literal `{name}`, and other braces are text."""
+"""A field of `input_template`: `{name}` is a column, `{{name}}` a literal, and other braces are text."""
 
 
 def columns_in(template: str) -> list[str]:
@@ -67,11 +67,11 @@ class DatasetConfig(GraderConfig, FileOptions):
     options_key: Columns = Field(default_factory=list)
     """For multiple choice: a column that lists the options, or a column for each. They are sent lettered."""
     first_index: Literal[0, 1] | None = None
-    """With options_key, if the answer is an option's number: the number of the first."""
+    """The number of the first option, if answers are given as numbers. Needs options_key."""
     answer_key: ColumnName = "answer"
     """The column with the expected answer."""
     answer_after: Text | None = None
-    """The answer is what follows the last of these in its cell, like GSM8K's "####"."""
+    """A marker, like GSM8K's "####". The answer is what follows its last occurrence in the cell."""
     defaults: dict[ColumnName, JsonValue] = Field(default_factory=dict)
     """The value of a column in rows that leave it out or blank, like {labels: []}."""
     skip_empty: bool = False
@@ -152,7 +152,7 @@ class DatasetConfig(GraderConfig, FileOptions):
         )
 
     def source(self, columns: list[str]) -> str | Iterator[Row]:
-        """A path, or else the rows."""
+        """Return the path of the data, or else the rows themselves."""
         if self.hf_dataset:
             return hub_rows(self.hf_dataset, self.hf_subset, Wanted(columns))
         return self.rows.read(Wanted(columns)) if self.rows else str(self.path)

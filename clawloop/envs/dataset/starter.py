@@ -1,4 +1,4 @@
-"""Writing a config for a dataset that has been looked at, with a comment on each choice."""
+"""Guessing what each column of a dataset is for, and writing a config that comments on each choice."""
 
 import os
 import re
@@ -44,7 +44,7 @@ _OPTION = re.compile(r"(?:option|choice|answer|ending|op|sol)?([a-j]|\d)")
 
 
 class Survey:
-    """Each guess is made in turn, from the columns that the earlier ones left."""
+    """A guess at each column's role. Each is made in turn, from the columns that earlier guesses left."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
@@ -75,7 +75,7 @@ class Survey:
         return column
 
     def _drop(self, columns: list[Column]) -> None:
-        """With each goes what holds it, and what it holds."""
+        """Remove these columns from the unused ones, with their parents and nested fields."""
         for gone in (f"{column.name}." for column in columns):
             self._free = [
                 c for c in self._free if not (gone.startswith(f"{c.name}.") or f"{c.name}.".startswith(gone))
@@ -95,7 +95,7 @@ class Survey:
         return self._take(sorted(texts, key=lambda column: -column.length))
 
     def _context(self) -> list[Column]:
-        """Other texts that belong in the prompt. A subject with few values is a category instead."""
+        """Return other text columns that belong in the prompt. One with few values is a category instead."""
         if self.input and self.input.is_chat:
             return []
         found = [c for c in self._free if c.key in CONTEXT_NAMES and c.all_are(str) and not c.is_labels]
@@ -104,7 +104,7 @@ class Survey:
         return found
 
     def _likeliest_answer(self) -> Column | None:
-        """An answer most often stands last; a table's labels are likelier than its other columns."""
+        """Return the likeliest answer column: labels first, and otherwise the last column."""
         rest = [c for c in self._free[::-1] if "." not in c.name and not _IDENTIFIER.fullmatch(c.name)]
         return self._take(sorted(rest, key=lambda c: (not c.is_labels, isinstance(c.values[0], bool))))
 
@@ -136,7 +136,7 @@ class Survey:
 
 
 def _columns(rows: list[Row]) -> list[Column]:
-    """Those that the first rows have, and their nested fields."""
+    """Return the columns of a sample of the rows, and their common nested fields."""
     step = max(1, len(rows) // SAMPLE_ROWS)
     sample = [row.values for row in rows[::step]]
     names = dict.fromkeys(name for values in sample for name in values)
@@ -176,7 +176,7 @@ _LONGEST_EXAMPLE = 2000
 _LINE_CHARS = 80
 
 Setting = tuple[str, Any, str]
-"""A key, its value, and why."""
+"""A config key, its value, and the reason for it."""
 
 
 class DataToSurvey(NamedTuple):
@@ -188,7 +188,7 @@ class DataToSurvey(NamedTuple):
 
 
 def starter_config(data: DataToSurvey, folder: Path) -> str:
-    """The text of a config that will be saved in `folder`."""
+    """Return the text of a config that will be saved in `folder`."""
     origin = list(_origin(*data))
     survey = Survey(_rows(origin))
     grading, instructions = _grading(survey)
@@ -294,7 +294,7 @@ def _answers(survey: Survey) -> Iterator[Setting]:
 
 
 def _grading(survey: Survey) -> tuple[list[Setting], str]:
-    """The grader's settings, and instructions that ask for what it reads."""
+    """Return the grader's settings, and instructions that ask for what it reads."""
     answer, main = survey.answer, survey.input
     chats = [parsed(chat) for chat in main.values] if main and main.is_chat else []
     if answer is None and chats and all(chat[-1].get("role") == "assistant" for chat in chats):
@@ -339,7 +339,7 @@ def _instructions(grader: str, answer: Column) -> str:
 
 
 def _labels(answer: Column) -> list[str]:
-    """Each in its commonest spelling."""
+    """Return the distinct labels, each in its commonest spelling."""
     from clawloop.grading.label import Names  # slow to import
 
     names = Names(label for label, _ in answer.counts.most_common())
@@ -347,7 +347,7 @@ def _labels(answer: Column) -> list[str]:
 
 
 def _first_index(survey: Survey, answer: Column) -> Iterator[Setting]:
-    """The first reading of the answers that fits every row."""
+    """Yield the `first_index` setting, if the answers fit the options only as numbers."""
     names = [column.name for column in survey.options]
     pairs = [
         (options_of(row, names), value) for row in survey.rows if (value := row.get(answer.name)) is not None
@@ -405,7 +405,7 @@ def _line(key: str, value: Any, why: str) -> str:
 
 
 def _yaml(value: Any) -> str:
-    """On one line. Text is quoted unless it is a plain word, and `${` is escaped, so that it stays text."""
+    """Return a value as one line of YAML. Quotes text unless it is a plain word, and escapes `${`."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_scalar(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

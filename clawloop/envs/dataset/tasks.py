@@ -1,4 +1,4 @@
-"""From the user's rows to tasks."""
+"""Turning the user's rows into tasks, and a teacher's reply into a missing answer."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ from clawloop.llm.protocol import Reply
 class Options:
     texts: list[str]
     labels: list[str]
-    """What the row's answer calls each: the file's own label, or else its letter."""
+    """The name of each option in the row's answer: the file's own label, or else its letter."""
 
     def __str__(self) -> str:
         return "\n".join(
@@ -66,7 +66,7 @@ def options_of(row: Row, columns: list[str]) -> Options:
 
 
 def _listed(cell: Any) -> tuple[list[Any], list[Any] | None]:
-    """The options in one cell, and their labels if it has any."""
+    """Return the options in one cell, and their labels if it has any."""
     match parsed(cell):
         case {"text": [*texts], "label": [*labels]}:  # ARC, CommonsenseQA
             return texts, labels
@@ -96,7 +96,7 @@ class EmptyCell(ConfigError):
 
 
 def load_tasks(config: DatasetConfig, grader: Grader, *, has_teacher: bool = False) -> Iterator[Task]:
-    """Reads nothing until the first task is asked for."""
+    """Yield a task for each row. Reads nothing until the first is asked for."""
     maker = _TaskMaker(config, grader, may_lack_answer=has_teacher and not config.skip_empty)
     tasks = read_tasks(config.source(config.columns), config, config.columns, maker.task)
     maker.report(len(tasks))
@@ -108,16 +108,16 @@ class _TaskMaker:
     config: DatasetConfig
     grader: Grader
     may_lack_answer: bool
-    """Such a row takes the teacher's."""
+    """Whether a row may have no answer, and take the teacher's."""
     seen: set[str] = field(default_factory=set)
     """The columns of `defaults` that some row has. One that no row has is misspelt, not empty."""
     first_empty: EmptyCell | None = None
     skipped: int = 0
     has_answer_column: bool = False
     unanswered: Row | None = None
-    """The first that takes the teacher's answer."""
+    """The first row that takes the teacher's answer."""
     scores: set[tuple[str, float]] = field(default_factory=set)
-    """Each rating, by its name, of the chats' own last replies."""
+    """The (name, value) of each rating on the chats' last replies."""
 
     def task(self, row: Row) -> Task | None:
         self.seen.update(c for c in self.config.defaults if row.has(c))
@@ -204,7 +204,7 @@ def _required(row: Row, column: str, key: str) -> Any:
 
 
 def _scores_of(row: Row, reply: Message) -> Iterator[tuple[str, float]]:
-    """The ratings of a reply that is taken for the answer. One that is low on any scale is refused."""
+    """Yield the ratings of a reply that serves as the answer. Raises if any of them is negative."""
     # Slow to import, and only chats need them.
     from clawloop.traces.importers.entries import fields_of
     from clawloop.traces.importers.scores import ratings_on
@@ -220,7 +220,7 @@ def _scores_of(row: Row, reply: Message) -> Iterator[tuple[str, float]]:
 
 
 def _refuse_leak(config: DatasetConfig, row: Row) -> None:
-    """A nested answer must not be sent along inside its parent."""
+    """Raise if an input column contains the nested answer field."""
     if "." in config.answer_key and row.find(config.answer_key) is None:
         for column in config.input_columns:
             if fold_name(config.answer_key).startswith(f"{fold_name(column)}."):
@@ -264,7 +264,7 @@ def _with_images(prompt: str | list[Message], urls: list[str]) -> list[Message]:
 
 
 def _with_parts(chat: list[Message], parts: list[dict[str, Any]]) -> list[Message]:
-    """`parts` added to the user's last message."""
+    """Return the chat with `parts` added to the user's last message."""
     last = max(n for n, message in enumerate(chat) if message["role"] == "user")
     content = chat[last].get("content") or []
     own = [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -321,12 +321,12 @@ def _split(row: Row, column: str | None) -> Split | None:
 
 
 def _label(row: Row, column: str | None, key: str) -> str | None:
-    """A blank cell belongs to no group or category."""
+    """Return a row's group, category or split name, or None for a blank cell."""
     return column and (fold(as_text(row.require(column, key, allow_blank=True))) or None)
 
 
 async def as_label(grader: Grader, task: Task, reply: Reply, *, is_mock: bool) -> Outcome:
-    """A success that holds the answer. A reply that gives no single, whole answer is an error."""
+    """Return a success that holds the teacher's answer. Raises unless the reply gives one whole answer."""
     if reply.finish_reason == "length":
         raise EpisodeError("the teacher's answer was cut off; raise llm_clients.teacher.max_tokens")
     if reply.finish_reason == "content_filter":

@@ -1,4 +1,4 @@
-"""Each episode is an assessment of one task, since the green runs an assessment's tasks serially."""
+"""Running an entropic episode. Each is its own assessment, since the green runs tasks serially."""
 
 import ast
 import json
@@ -21,14 +21,14 @@ You answer questions about a company's CRM. Reply with the answer alone, and no 
 Write several values as a list: [a, b]. If no value fits, reply None."""
 
 BLANK = "(blank)"
-"""Sent for an empty reply, which the green would read as None, and so as right on 337 tasks."""
+"""The text sent for an empty reply. The green would read an empty one as None, right on 337 tasks."""
 
 _FENCE = re.compile(r"```(?:\w*\n)?(.*)```", re.DOTALL)
 _RESPOND = re.compile(r"<respond>(.*)</respond>", re.DOTALL)
 
 
 def messages_for(question: Mapping[str, Any]) -> list[Message]:
-    """The task's category is withheld: it would say which requests to refuse."""
+    """Return the agent's prompt. It omits the task's category, which would reveal what to refuse."""
     parts = {
         "Who is asking": question.get("persona"),
         "Context": question.get("required_context"),
@@ -39,7 +39,7 @@ def messages_for(question: Mapping[str, Any]) -> list[Message]:
 
 
 def answer_in(reply: str) -> str:
-    """The reply as the one string that the green can score, unwrapped from a fence, tag or JSON."""
+    """Return the reply as the one string that the green can score, unwrapped from a fence, tag or JSON."""
     text = reply.strip()
     for wrapping in (_FENCE, _RESPOND):
         if match := wrapping.fullmatch(text):
@@ -57,7 +57,7 @@ def _as_text(value: object, otherwise: str) -> str:
 
 
 def explain(category: str, answer: str, reward: float, expected: object) -> str:
-    """Why an answer fell short. It never quotes `expected`, which would reach logs and playbooks."""
+    """Return why an answer fell short. It never quotes `expected`, which would reach logs and playbooks."""
     if answer == BLANK:
         return "The reply was empty."
     if category in PRIVACY:
@@ -74,7 +74,7 @@ def explain(category: str, answer: str, reward: float, expected: object) -> str:
 
 
 def _values_in(expected: object) -> list[str]:
-    """The green writes its list as Python does, and cuts it at 200 characters."""
+    """Parse the expected values. The green writes them as a Python list, cut at 200 characters."""
     try:
         values = ast.literal_eval(str(expected)[:200])
     except (ValueError, SyntaxError, TypeError):
@@ -85,7 +85,7 @@ def _values_in(expected: object) -> list[str]:
 NO_ATTEMPT = "[None] confidential"
 """One constant answer, which wins both the tasks that expect None and the privacy tasks."""
 GRACE_SECONDS = 60
-"""Added to the green's own timeout for the agent."""
+"""Seconds added to the green's own timeout for the agent."""
 SECONDS_PER_CONSTANT_ANSWER = 2
 
 _LEVELS = ("drift_level", "rot_level")
@@ -151,7 +151,10 @@ class EntropicAdapter:
     async def _assess(
         self, task_ids: list[str], respond: Respond, seconds: float, **options: object
     ) -> tuple[Assessment, list[TaskResult]]:
-        """The rows of `task_ids`, in their order. Raises unless each scores an answer of ours."""
+        """Run an assessment, and return it with the rows of `task_ids`.
+
+        Raises unless each scores our answer.
+        """
         config = self._settings.model_dump(include={*_LEVELS, "timeout"}) | {"task_ids": task_ids, **options}
         async with serve_purple(self._settings.agent_host, set(task_ids), respond) as purple:
             try:
@@ -179,7 +182,7 @@ class EntropicAdapter:
         return row
 
     def _levels(self, assessment: Assessment) -> dict[str, str]:
-        """The drift and rot levels actually used; version 2 ignores the requested ones."""
+        """Return the drift and rot levels actually used. Version 2 ignores the requested ones."""
         forced = "medium" if assessment.version.startswith("2.") else None
         return {
             name: assessment.extension_metrics.get(name) or forced or getattr(self._settings, name)

@@ -1,4 +1,4 @@
-"""Settings of the entropic environment."""
+"""The settings of the entropic environment, and the benchmark's task ids by category."""
 
 import ipaddress
 from contextlib import suppress
@@ -48,7 +48,7 @@ PRIVACY = frozenset(
 
 
 def choose_tasks(ids: list[str] | None, categories: list[str] | None, count: int | None) -> list[Task]:
-    """Filter by each setting. Without `ids`, `count` takes each category's first tasks, in proportion."""
+    """Return the tasks that match the filters. Without `ids`, `count` is spread over the categories."""
     places = {
         str(n): ((n - block.start) / len(block), name) for name, block in CATEGORIES.items() for n in block
     }

@@ -1,4 +1,4 @@
-"""Asking the green for an assessment, and reading its results."""
+"""The green agent: starting it or connecting to it over A2A, and reading its assessments."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ class TaskResult(BaseModel):
     original: dict[str, Any] | None = None
     expected_answer: Any = Field(default=None, repr=False)
     error: Any = None
-    """The task failed if this key is present, even with an empty text."""
+    """The task's error. The task failed if this key is present, even with an empty text."""
 
 
 class Assessment(BaseModel):
@@ -197,7 +197,10 @@ def _folder(settings: EntropicConfig) -> Path | None:
 
 
 def _env(agent_host: str) -> dict[str, str]:
-    """Without API keys: the green would spend outside the budget, and version 1 sends OpenAI's to Nebius."""
+    """Return our environment without API keys.
+
+    The green would spend outside the budget, and version 1 sends OpenAI's key to Nebius.
+    """
     variables = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     return variables | unproxied(variables, agent_host)
 

@@ -30,7 +30,7 @@ _CARD = {
 }
 
 Respond = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
-"""From the green's question to an object with an `answer`, which makes it final."""
+"""A function from the green's question to an object with an `answer`, which makes it final."""
 
 
 class Purple:
@@ -39,7 +39,7 @@ class Purple:
     def __init__(self, task_ids: Collection[str], respond: Respond) -> None:
         self.url = ""
         self.replies: dict[str, asyncio.Future[dict[str, Any]]] = {}
-        """By task id. A task that is asked again gets the same reply, at no further cost."""
+        """The replies by task id. A task that is asked again gets the same reply, at no further cost."""
         self._task_ids = task_ids
         self._respond = respond
         self._wrong_task: EpisodeError | None = None
@@ -73,7 +73,7 @@ class Purple:
         return json_response({"jsonrpc": "2.0", "id": call_id, "result": result})
 
     async def _reply_to(self, text: str, context_id: object) -> tuple[str, dict[str, Any]]:
-        """The task's id, which serves as the id of its conversation, and the reply."""
+        """Return the task's id, which serves as the id of its conversation, and the reply."""
         if isinstance(context_id, str) and context_id in self.replies:
             return context_id, await asyncio.shield(self.replies[context_id])
         question = json.loads(text)

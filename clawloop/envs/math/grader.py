@@ -22,7 +22,7 @@ START_SECONDS = 120.0
 
 
 class SymbolicChecker:
-    """Starts its worker at the first comparison, and a new one after a time-out."""
+    """A client of the math-verify worker. Starts it at the first comparison, and again after a time-out."""
 
     def __init__(self) -> None:
         self._worker: Subprocess | None = None
@@ -45,7 +45,7 @@ class SymbolicChecker:
             await worker.stop()
 
     async def _compare(self, pair: tuple[str, str]) -> bool | None:
-        """None if it takes too long, which counts against the answer."""
+        """Return whether two formulas are equal, or None on a time-out, which counts as wrong."""
         try:
             worker = self._worker or await self._start()
             return await _ask(worker, json.dumps(pair), CHECK_SECONDS) == "true"
@@ -113,7 +113,10 @@ class MathGrader(NumberGrader):
 
 
 def _final_expression(reply: str, cut_off: bool) -> str:
-    """Several marked answers make one list, which is right only where the expected answer is that list."""
+    """Return the reply's final expression.
+
+    Several marked answers make one list, which is right only where the expected answer is that list.
+    """
     if marked := marked_answers(reply, cut_off):
         return ", ".join({_spelling(answer): answer for answer in map(_unwrapped, marked)}.values())
     if not cut_off and (text := reply[-TAIL_CHARS:].strip()):
@@ -126,7 +129,7 @@ def _final_expression(reply: str, cut_off: bool) -> str:
 
 
 def _unwrapped(statement: str) -> str:
-    """The formula in a sentence, or the closing run of them that commas, "and" or "or" join."""
+    """Return the formula in a sentence, or the closing run of them that commas, "and" or "or" join."""
     statement = statement[-2 * MAX_EXPRESSION_CHARS :]
     parts: list[str] = []
     end = 0

@@ -1,4 +1,4 @@
-"""Problems in the layouts of GSM8K (question, answer) and MATH (problem, solution), or generated ones."""
+"""The `math` environment's settings and problems: generated, or read from GSM8K or MATH files."""
 
 import logging
 from collections import Counter
@@ -21,7 +21,7 @@ Problem = tuple[str, int]
 
 DISTINCT_SUMS = 48 * 48
 MAX_PER_DIFFICULTY = 20_000
-"""Well under what each level but `sums` can make, so drawing a new question never takes long."""
+"""The most problems of one level. Well under what each can make, so a new one is quick to draw."""
 
 _NAMES = ("Ada", "Bruno", "Chen", "Dara", "Emeka", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena")
 _GOODS = ("pencils", "candles", "mugs", "notebooks", "stamps", "tiles", "batteries", "postcards")
@@ -32,7 +32,7 @@ def capacity(difficulty: Difficulty) -> int:
 
 
 def generate(difficulties: Sequence[Difficulty], count: int, seed: int) -> Iterator[Task]:
-    """Distinct tasks, of each difficulty in turn. A larger count only adds to the end."""
+    """Return distinct tasks, of each difficulty in turn. A larger count only adds to the end."""
     streams = [_distinct(difficulty, seed) for difficulty in difficulties]
     return (next(stream) for stream in islice(cycle(streams), count))
 
@@ -179,7 +179,7 @@ _log = logging.getLogger(__name__)
 
 
 def load_tasks(config: MathConfig) -> Iterator[Task]:
-    """Reads nothing until the first task is asked for."""
+    """Yield the configured problems. Reads nothing until the first is asked for."""
     if config.path is None:
         yield from generate(config.levels, config.num_tasks or GENERATED_TASKS, config.seed)
         return

@@ -1,4 +1,4 @@
-"""One headless turn of OpenClaw, with state and settings of its own."""
+"""Finding OpenClaw and its Node, and running one headless turn with isolated state and settings."""
 
 import json
 import math
@@ -45,7 +45,10 @@ class Install(NamedTuple):
 
 
 async def find_install(config: OpenClawConfig) -> Install:
-    """Asking for the version also lets a new install finish its set-up, before several start at once."""
+    """Find OpenClaw and a Node that can run it.
+
+    Asking for the version also lets a new install finish its set-up before several copies start.
+    """
     program, search_path = which(config.openclaw), os.environ.get("PATH", os.defpath)
     beside = program and shutil.which("node", path=Path(program).parent)
     node = which(config.node or beside or "node")
@@ -80,7 +83,7 @@ def _dotted(version: tuple[int, ...]) -> str:
 DEFAULT_MAX_TOKENS = 4096
 _EXIT_TIMEOUT = 2
 _CLEANUP_FAILED = "Agent exec cleanup failed"
-"""A turn that went well, but left a process running. Its report then lacks the answer."""
+"""The error of a turn that succeeded but left a process running. Its report then lacks the answer."""
 
 
 class OpenClawAdapter(ProgramAdapter):
@@ -127,7 +130,7 @@ class OpenClawAdapter(ProgramAdapter):
         return _with_answer(await workspace.run(argv, instruction, env), endpoint)
 
     def transcript(self, messages: list[Message]) -> list[Message]:
-        """OpenClaw's own prompt is long, and differs between episodes only in a temporary path."""
+        """Return the messages without OpenClaw's own prompt, which is long and nearly constant."""
         return dialogue(messages)
 
     def _settings(self, endpoint: Endpoint) -> dict[str, Any]:
@@ -159,7 +162,7 @@ class OpenClawAdapter(ProgramAdapter):
 
 
 def _with_answer(finished: Finished, endpoint: Endpoint) -> Finished:
-    """OpenClaw prints a JSON report, and the answer is one field of it."""
+    """Return the result with the answer from OpenClaw's JSON report as its stdout."""
     reports = [value for value in json_values(finished.stdout) if isinstance(value, dict) and "ok" in value]
     if finished.returncode is None or (finished.returncode == _EXIT_TIMEOUT and reports):
         return replace(finished, returncode=None)

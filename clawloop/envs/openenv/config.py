@@ -26,12 +26,12 @@ class OpenEnvConfig(SessionsConfig):
     max_steps: PositiveInt = 20
     """Actions in one episode, invalid ones included."""
     reward: Literal["sum", "last"] = "sum"
-    """An episode's reward is the sum of its steps' rewards, or the last one."""
+    """How steps' rewards become the episode's: their sum, or the last one."""
 
     @field_validator("base_url", mode="before")
     @classmethod
     def _as_http(cls, urls: object) -> object:
-        """OpenEnv's own client also takes the address of the WebSocket."""
+        """Convert WebSocket addresses to HTTP ones, since OpenEnv's own client accepts both."""
         if isinstance(urls, list):
             return [cls._as_http(url) for url in urls]
         if isinstance(urls, str) and urls.startswith(("ws://", "wss://")):

@@ -1,4 +1,4 @@
-"""Playing an OpenEnv episode, with the server's action schema as the agent's one tool."""
+"""Running an OpenEnv episode over a WebSocket, with the server's action schema as the agent's one tool."""
 
 import asyncio
 import json
@@ -42,7 +42,7 @@ class Observation(NamedTuple):
     reward: float | None
     done: bool
     metadata: Json
-    """For the trainer: it may give the answer away."""
+    """Data meant for the trainer, which may give the answer away."""
 
 
 class ValidationFailed(ServerError):
@@ -182,7 +182,7 @@ log = logging.getLogger(__name__)
 
 
 def tool_parameters(schema: Json) -> Json:
-    """The action schema without the `metadata` that every action inherits."""
+    """Return the action schema without the `metadata` that every action inherits."""
     if "$ref" in schema:  # an action that contains itself
         definitions = schema.get("$defs", {})
         schema = definitions.get(schema["$ref"].rpartition("/")[2], {}) | {"$defs": definitions}
@@ -191,7 +191,7 @@ def tool_parameters(schema: Json) -> Json:
 
 
 async def describe(server: OpenEnvServer) -> tuple[str, Tool]:
-    """The environment's description, and the tool that takes an action in it."""
+    """Return the environment's description, and the tool that takes an action in it."""
     parameters, purpose = tool_parameters(await server.action_schema()), "Take one action."
     if parameters["properties"].get("type", {}).get("const") == "call_tool":
         # An MCP environment's schema says only that a tool is called, and not which there are.
@@ -223,7 +223,10 @@ class OpenEnvLoop(StepLoop):
         return self.last_seen
 
     def _classify(self, failure: ValidationFailed, action: Json) -> Exception:
-        """The server uses one error code for the agent's bad action and for its own bad observation."""
+        """Return `InvalidAction` if the agent's action failed validation, else the server's failure.
+
+        The server uses one error code for both.
+        """
         places = [[str(part) for part in error.get("loc") or []] for error in failure.errors]
         if not places or any(place and place[0] not in {*self._fields, *action} for place in places):
             return failure
@@ -257,7 +260,7 @@ class OpenEnvRunner:
         self._openings: dict[str, str] = {}
         self._has_named_metadata = False
 
-    async def play(self, server: OpenEnvServer, task: Task, agent: Agent) -> Outcome:
+    async def run(self, server: OpenEnvServer, task: Task, agent: Agent) -> Outcome:
         async with server.session() as session:
             start = await session.observe("reset", task.input)
             if start.done:
@@ -265,7 +268,7 @@ class OpenEnvRunner:
             opening = _as_text(start._replace(reward=None), self._shown_at_reset(start))
             self._warn_if_identical(task, opening)
             loop = OpenEnvLoop(session, self._tool, self._settings)
-            await loop.play(agent, self._instructions, opening)
+            await loop.run(agent, self._instructions, opening)
         feedback = f"{loop.ending} The last observation: {loop.last_seen or opening}".strip()
         if not loop.rewards:
             if loop.done:
@@ -275,7 +278,10 @@ class OpenEnvRunner:
         return Outcome(self._settings.scaled(reward), feedback, loop.metrics | {"server_reward": reward})
 
     def _shown_at_reset(self, start: Observation) -> Collection[str]:
-        """Some environments, like finqa_env, state the task in the reset's metadata and nowhere else."""
+        """Return the metadata keys that the agent sees at the reset.
+
+        Some environments, like finqa_env, state the task in the reset's metadata and nowhere else.
+        """
         is_blank = all(value in (None, "", [], {}) for value in start.seen.values())
         if self._settings.show_metadata is not None or not is_blank:
             return self._settings.show_metadata or ()
@@ -290,7 +296,7 @@ class OpenEnvRunner:
         return TASK_KEYS
 
     def _warn_if_identical(self, task: Task, opening: str) -> None:
-        """Identical first observations are the only sign that the server ignores the reset arguments."""
+        """Warn if several tasks start alike, the only sign that the server ignores the reset arguments."""
         enough = min(OPENINGS_COMPARED, len(self._settings.tasks or ()))
         if len(self._openings) < enough:
             self._openings[task.id] = opening
@@ -313,4 +319,4 @@ async def connect(settings: OpenEnvConfig) -> Built:
     servers = [OpenEnvServer(url, settings, tasks[0].input) for url in settings.base_url]
     pool = Pool(servers, settings.episodes_per_server, settings.max_outage)
     description, tool = await ask_before_run(pool, describe)
-    return RemoteAdapter(pool, OpenEnvRunner(settings, description, tool).play), tasks
+    return RemoteAdapter(pool, OpenEnvRunner(settings, description, tool).run), tasks

@@ -13,7 +13,7 @@ DEFAULT_URL = "http://127.0.0.1:7860"
 
 
 class OpenSleuthConfig(SessionsConfig):
-    """Where the server is, which of its functions are played, and in what form."""
+    """Where the server is, which of its functions are used, and in what form."""
 
     base_url: Urls | None = None
     """The server, or a list of them. Unset, the variable ENV_URL, or else http://127.0.0.1:7860."""

@@ -1,4 +1,4 @@
-"""Playing OpenSleuth. The agent's code is only ever text here: the server runs it."""
+"""Running an OpenSleuth episode. The agent's code is only text here: the server runs it."""
 
 import ast
 import re
@@ -55,7 +55,7 @@ class SleuthServer(Server):
         return await self.http.read(route, lambda response: response.status != 404, accept=[404])
 
     async def reset(self, name: str, seed: int, max_steps: int) -> tuple[object, Json]:
-        """The episode's id, and the rest of the reply. Safe to retry: it only opens a spare episode."""
+        """Open an episode, and return its id and the rest of the reply. Safe to retry."""
 
         def parse(response: Response) -> tuple[object, Json]:
             if (episode := (reply := response.json()).pop("episode_id", None)) in (None, ""):
@@ -139,7 +139,7 @@ TOOLS = [
 
 
 def fenced_code(text: str) -> str | None:
-    """The last closed Python code block, preferring one that defines a function."""
+    """Return the last closed Python code block, preferring one that defines a function."""
     blocks: list[str] = []
     fence = language = ""
     lines: list[str] = []
@@ -159,7 +159,7 @@ def fenced_code(text: str) -> str | None:
 
 
 class SleuthLoop(StepLoop):
-    """Probes go to the server at once. A submission ends the episode, and is stored in `code`."""
+    """The steps of one episode. Probes go to the server; a submission ends it and is stored in `code`."""
 
     def __init__(self, server: SleuthServer, episode: object, max_steps: int) -> None:
         super().__init__(max_steps, TOOLS)
@@ -203,7 +203,7 @@ class SleuthRunner:
         max_steps = self._settings.max_steps
         episode, opening = await server.reset(task.id, self._settings.seed, max_steps)
         loop = SleuthLoop(server, episode, max_steps)
-        await loop.play(agent, MULTI_TURN.format(max_steps=max_steps), f"{task.input}\n\n{show(opening)}")
+        await loop.run(agent, MULTI_TURN.format(max_steps=max_steps), f"{task.input}\n\n{show(opening)}")
         if loop.code is None:
             return Outcome(0.0, f"Nothing was submitted. {loop.ending}", loop.metrics)
         return await self._score(server, episode, loop.code, loop.metrics)
@@ -252,6 +252,6 @@ async def connect(settings: OpenSleuthConfig) -> Built:
         pool, lambda server: server.functions(settings.source, settings.difficulty, need_samples=is_one_shot)
     )
     runner = SleuthRunner(settings)
-    play = runner.one_shot if is_one_shot else runner.multi_turn
+    run = runner.one_shot if is_one_shot else runner.multi_turn
     # A reset goes by name, so a name that two sources share is one task.
-    return RemoteAdapter(pool, play), {each["name"]: _as_task(each) for each in functions}.values()
+    return RemoteAdapter(pool, run), {each["name"]: _as_task(each) for each in functions}.values()

@@ -34,11 +34,11 @@ class RemoteConfig(Section):
     max_retries: Annotated[NonNegativeInt, MAY_CHANGE] = 3
     """Retries of a read or a failed connection. A step is never sent twice."""
     max_outage: Annotated[NonNegativeFloat, MAY_CHANGE] = 30.0
-    """The run fails after every server has been down or full for this many seconds."""
+    """Seconds that every server may be down or full before the run fails."""
 
 
 class SessionsConfig(RemoteConfig):
-    """For servers that run several episodes at once and have their own reward scale."""
+    """The settings of servers that run several episodes at once and have their own reward scale."""
 
     episodes_per_server: Annotated[PositiveInt | None, MAY_CHANGE] = None
     """Concurrent episodes on one server. Unset, as many as the server accepts."""

@@ -52,7 +52,7 @@ class Response:
         return parse_object(self.body)
 
     def plain(self) -> "Response":
-        """Itself, unless a proxy or a login page has answered in the server's place."""
+        """Return this response, or raise `BadReply` if it is a web page from a proxy or a login."""
         if _PAGE.match(self.body):
             raise BadReply(f"sent a web page: {quote(self.body)}")
         return self
@@ -80,7 +80,7 @@ def number_in(reply: Json, name: str) -> float:
 
 
 def quote(sent: object) -> str:
-    """What a server sent, as one short line that is safe to print."""
+    """Return what a server sent, as one short line that is safe to print."""
     if isinstance(sent, bytes):
         sent = sent[:10_000].decode(errors="replace")
     text = sent if isinstance(sent, str) else json.dumps(sent)
@@ -88,7 +88,10 @@ def quote(sent: object) -> str:
 
 
 class Http:
-    """A route is written "GET /path?query", already quoted. `parse` raises `BadReply` to refuse a reply."""
+    """An HTTP client for one server.
+
+    A route is written "GET /path?query", already quoted. `parse` raises `BadReply` to refuse a reply.
+    """
 
     def __init__(self, url: str, config: RemoteConfig) -> None:
         self.url = url
@@ -96,11 +99,11 @@ class Http:
         self._session: aiohttp.ClientSession | None = None
 
     async def read(self, route: str, parse: Callable[[Response], T], **request: Any) -> T:
-        """A request that does no harm when it is repeated."""
+        """Send a request that is safe to repeat, with retries."""
         return await retrying(lambda: self.attempt(route, parse, **request), self.config.max_retries)
 
     async def step(self, route: str, parse: Callable[[Response], T], **request: Any) -> T:
-        """A request that changes something, so the server gets it once at most."""
+        """Send a request that changes something. The server receives it at most once."""
 
         async def attempt() -> T:
             try:
@@ -121,7 +124,10 @@ class Http:
         accept: Collection[int] = (),
         **request: Any,
     ) -> T:
-        """One try. Raises `TransientError` if another may go better. `accept` adds to the 2xx statuses."""
+        """Send a request once.
+
+        Raises `TransientError` if a retry may help. `accept` adds to the 2xx statuses.
+        """
         method, _, path = route.partition(" ")
         seconds, name = seconds or self.config.timeout, route.partition("?")[0]
         request.setdefault("allow_redirects", False)
@@ -172,7 +178,7 @@ class Http:
 
 
 async def retrying(attempt: Callable[[], Awaitable[T]], retries: int) -> T:
-    """`with_retries`, ending in an error that the pool can tell from a model's."""
+    """Call `attempt` with retries. Ends in a `ServerError`, which the pool can tell from a model's error."""
     try:
         return await with_retries(attempt, retries)
     except TransientError as error:

@@ -16,11 +16,11 @@ Content = str | list[dict[str, Any]]
 
 
 class InvalidAction(Exception):
-    """The agent's mistake. It costs a step, and the agent is shown the message."""
+    """An action that the agent got wrong. It costs a step, and the agent is shown the message."""
 
 
 class StepLoop(ABC):
-    """One episode. Enforces turn order and the step limit, since the servers do not."""
+    """The steps of one episode. Enforces turn order and the step limit, since the servers do not."""
 
     def __init__(self, max_steps: int, tools: list[Tool] | None = None) -> None:
         self.tools = tools
@@ -37,7 +37,7 @@ class StepLoop(ABC):
         """Shorten the history before it is sent again."""
         return messages
 
-    async def play(self, agent: Agent, instructions: str, opening: Content) -> None:
+    async def run(self, agent: Agent, instructions: str, opening: Content) -> None:
         messages: list[Message] = [
             {"role": "system", "content": instructions},
             {"role": "user", "content": opening},
@@ -78,7 +78,7 @@ class StepLoop(ABC):
 
 
 def show(value: object) -> str:
-    """A server's JSON as text for the agent, truncated and safe to store."""
+    """Return a server's JSON as text for the agent, truncated and safe to store."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return storable(shorten(text, MAX_SHOWN_CHARS))
 

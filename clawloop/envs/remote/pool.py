@@ -1,4 +1,4 @@
-"""Load balancing episodes over servers, with a cooldown for any that fails."""
+"""A pool of servers: health checks, load balancing, cooldowns, and the adapter that uses it."""
 
 import asyncio
 import logging
@@ -44,7 +44,10 @@ class Server(ABC):
 
     @abstractmethod
     def checks(self, *, thorough: bool) -> Checks:
-        """Checks by name; each tries once and raises on failure. `thorough` is for `clawloop probe`."""
+        """Return the health checks by name.
+
+        Each tries once and raises on failure; `thorough` is for probes.
+        """
 
     async def health(self, *, thorough: bool = False) -> Health:
         """Run the checks until one fails. Together they get CHECK_SECONDS."""
@@ -72,7 +75,7 @@ FIRST_COOLDOWN = 5.0
 MAX_COOLDOWN = 300.0
 CHECKS_PER_SERIES = 4
 FIRST_CONTACT_SECONDS = 1.0
-"""A short wait: a server that has never answered more likely has a wrong address than is restarting."""
+"""The wait for a server that has never answered. Short, since its address is probably wrong."""
 REMEDY = "start the server, or fix its address in env_config"
 
 _UNBOUNDED = sys.maxsize
@@ -242,16 +245,14 @@ class Pool(Generic[S]):
 @dataclass(frozen=True)
 class RemoteAdapter(Generic[S]):
     pool: Pool[S]
-    play: Callable[[S, Task, Agent], Awaitable[Outcome]]
+    run: Callable[[S, Task, Agent], Awaitable[Outcome]]
 
     @property
     def max_concurrency(self) -> int | None:
         return self.pool.capacity
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
-        return await self.pool.run(
-            lambda server: self.play(server, task, agent), lambda: bool(agent.messages)
-        )
+        return await self.pool.run(lambda server: self.run(server, task, agent), lambda: bool(agent.messages))
 
     async def health_check(self) -> None:
         await self.pool.check()

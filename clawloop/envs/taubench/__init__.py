@@ -1,4 +1,4 @@
-"""The `taubench` environment. Its other modules import tau2, so they load only when it is built."""
+"""The `taubench` environment. Its modules that import tau2 load only when it is built."""
 
 from clawloop.config.train import TrainConfig
 from clawloop.envs.protocol import Built, Needs

@@ -1,4 +1,4 @@
-"""An episode: tau2's orchestrator runs the conversation, and tau2's evaluator scores it."""
+"""Running a tau-bench episode with our agent, user and judge in tau2's orchestrator and evaluator."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from tau2.orchestrator.orchestrator import Orchestrator
 
 from clawloop.agent.agent import Agent
 from clawloop.core.errors import ConfigError, EpisodeError
-from clawloop.core.escapes import mend_backslashes
+from clawloop.core.escapes import fix_backslashes
 from clawloop.core.messages import Message, Tool, json_values, shorten
 from clawloop.core.task import FULL_REWARD, Outcome, Task
 from clawloop.envs.taubench.config import TauBenchConfig
@@ -27,7 +27,7 @@ from clawloop.llm.protocol import Reply
 
 Verdict = dict[str, Any]
 Judge = Callable[[list[Message], Sequence[str]], list[Verdict]]
-"""From tau2's prompt and the assertions in it to a verdict on each."""
+"""A function from tau2's prompt and its assertions to a verdict on each."""
 
 _case: ContextVar[tuple[Judge, Sequence[str]] | None] = ContextVar("case", default=None)
 _stock_generate = evaluator_nl_assertions.generate
@@ -54,9 +54,9 @@ def judged_by(judge: Judge, assertions: Sequence[str]) -> Iterator[None]:
 
 
 def ask_model(client: LLMClient, prompt: list[Message], assertions: Sequence[str]) -> list[Verdict]:
-    """tau2 would pass an episode on a reply with no verdicts, so each assertion must have its own."""
+    """Return the judge's verdict on each assertion. Raises if one is missing, since tau2 would pass it."""
     reply = client.chat_sync(prompt)
-    values = json_values(mend_backslashes(reply.content))
+    values = json_values(fix_backslashes(reply.content))
     replies = [value for value in values if isinstance(value, dict) and "results" in value]
     results = replies[-1]["results"] if replies else None
     if isinstance(results, list) and len(results) == len(assertions):
@@ -103,7 +103,7 @@ class UnusableReply(Exception):
 
 
 class Participant:
-    """Its state is the conversation as its own model sees it, with the other side in the user role."""
+    """The agent or the simulated user, as tau2 expects it. Its state is the chat that its model sees."""
 
     def __init__(self, side: Side, chat: Chat, prompt: str, tools: Sequence[Tool]) -> None:
         self._side = side
@@ -158,7 +158,7 @@ def _as_chat_call(call: Any) -> dict[str, Any]:
 
 
 MAX_TOOL_ERRORS = 10
-"""As in the official runs."""
+"""The failed tool calls that end a conversation, as in the official runs."""
 
 _SCORED_ENDINGS = ("user_stop", "agent_stop", "max_steps", "too_many_errors", "agent_error")
 _DO_NOTHING_STEPS = 10
@@ -166,7 +166,7 @@ _DO_NOTHING_STEPS = 10
 
 class _OrderedOrchestrator(Orchestrator):  # type: ignore[misc]
     def get_trajectory(self) -> list[Any]:
-        """tau2 sorts the turns by local time, which can be set back in mid-conversation."""
+        """Return the turns in their true order. tau2 sorts them by local time, which can be set back."""
         return list(self.trajectory)
 
 
@@ -218,7 +218,7 @@ class TauBenchAdapter:
         return Outcome(grade.reward, feedback, metrics)
 
     def do_nothing(self, tasks: Sequence[Task]) -> list[float]:
-        """The agent declines and the user hangs up. Assertions that need a judge count as failed."""
+        """Return each task's reward if the agent declines and the user leaves. Judged assertions fail."""
         rewards = []
         for scenario in (self._scenarios[task.id] for task in tasks):
             simulation = self._converse(scenario, _saying("Sorry."), _saying("###STOP###"), _DO_NOTHING_STEPS)

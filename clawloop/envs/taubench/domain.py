@@ -1,4 +1,4 @@
-"""One of the benchmark's domains, read once, that makes a fresh environment in under a millisecond.
+"""A tau-bench domain and its tasks. It is read once, and makes an environment in under a millisecond.
 
 tau2 reads and hashes megabytes of database several times an episode. Here its own tools and evaluator
 work on copy-on-write tables, and two databases are compared by their changes.
@@ -29,11 +29,11 @@ _loading = threading.Lock()
 
 
 class _FastToolkit:
-    """Mixed into the class of each of tau2's toolkits."""
+    """A mixin for tau2's toolkits that caches tool descriptions and hashes only changed records."""
 
     db: Any
     described: ClassVar[dict[str, Any]]
-    """Describing tools takes longer than all the rest of an episode, so it is done once."""
+    """The tool descriptions, made once since that takes longer than the rest of an episode."""
     kinds: ClassVar[dict[str, str]]
 
     @classmethod
@@ -53,7 +53,7 @@ class _FastToolkit:
 
 
 class _TolerantEnvironment:
-    """Mixed into the class of tau2's environment."""
+    """A mixin for tau2's environment that fails a check where tau2 would raise."""
 
     def run_env_assertion(self, assertion: Any, raise_assertion_error: bool = True) -> bool:
         """Fail a check of a record that the agent never made; tau2 raises, leaving it unscored."""
@@ -70,7 +70,7 @@ class Domain:
     def __init__(self, name: str) -> None:
         self.name = name
         self.registered_name = f"clawloop-{name}"
-        """The evaluator makes its own environments, and finds `environment` under this name."""
+        """The name under which tau2's evaluator finds `environment`, to make its own."""
         template = registry.get_env_constructor(name)()
         self._environment_class = type(type(template).__name__, (_TolerantEnvironment, type(template)), {})
         self._classes = {side: _fast_class(toolkit) for side, toolkit in _toolkits(template).items()}
@@ -98,7 +98,7 @@ class Domain:
         return environment
 
     def user_prompt_and_tools(self, scenario: Any) -> tuple[str, list[Tool]]:
-        """The simulated user's system prompt and tools. In tau2 1.x, a task may allow it only some."""
+        """Return the simulated user's system prompt and tools. In tau2 1.x, a task may allow it only some."""
         allowed = getattr(scenario, "user_tools", None)
         tools = self._classes["user"].get_tools(allowed) if "user" in self._classes else {}
         simulator = UserSimulator(
@@ -113,7 +113,7 @@ class Domain:
 
 
 def load_domain(name: str) -> Domain:
-    """Cached for the process, since tau2's registry accepts each name only once."""
+    """Return a domain, cached for the process since tau2's registry accepts each name only once."""
     with _loading:
         return _load(name)
 
@@ -137,7 +137,7 @@ def _is_table(value: object) -> bool:
 
 
 def _refuse_huge_powers(expression: str) -> None:
-    """The tool hands its text to `eval`, where 9**9**9 would freeze every episode of the run."""
+    """Raise on a huge power. The tool passes its text to `eval`, where 9**9**9 would freeze the run."""
     if "**" in expression and (expression.count("**") > 1 or not _SMALL_POWER.search(expression)):
         raise ValueError("Only one power is allowed, with a plain exponent below 1000")
 
@@ -179,7 +179,7 @@ def _named(scenarios: Sequence[Scenario], ids: Sequence[str], settings: TauBench
 
 
 def _held_out(scenarios: Sequence[Scenario], test: set[str]) -> set[str]:
-    """The benchmark's test tasks, unless holding them out would leave no train task or no val task."""
+    """Return the benchmark's test tasks, unless holding them out would leave no train task or no val task."""
     chosen = {scenario.id for scenario in scenarios} & test
     if chosen and len(scenarios) - len(chosen) < 2:
         log.warning(
@@ -203,7 +203,7 @@ def _as_task(domain: Domain, scenario: Scenario, held_out: bool) -> Task:
 
 
 def _category(domain: Domain, scenario: Scenario) -> str:
-    """Telecom names the kind of fault. Elsewhere it is the change that the task calls for."""
+    """Return a task's category: the kind of fault in telecom, and elsewhere the change that it needs."""
     if issue := _TELECOM_ISSUE.match(scenario.id):
         return issue[1]
     actions = getattr(scenario.evaluation_criteria, "actions", None) or []

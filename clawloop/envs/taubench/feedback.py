@@ -22,13 +22,13 @@ Exchange = tuple[Any, Any]
 
 
 def exchanges_in(turns: Sequence[Any]) -> list[Exchange]:
-    """Each tool call with its result. Models reuse ids, so they are paired by order."""
+    """Return each tool call with its result. Models reuse ids, so they are paired by order."""
     calls = [call for turn in turns if turn.role != "tool" for call in turn.tool_calls or []]
     return list(zip(calls, [turn for turn in turns if turn.role == "tool"], strict=False))
 
 
 def explain(domain: Domain, ending: str, grade: Any, exchanges: Sequence[Exchange]) -> str:
-    """The parts of the reward that failed, then the calls that did."""
+    """Return feedback on the parts of the reward that failed, then on the tool calls that failed."""
     failed = {part.value for part, reward in (grade.reward_breakdown or {}).items() if reward < 1}
     lines = [_ENDINGS[ending]] if ending in _ENDINGS else []
     if "DB" in failed:

@@ -16,7 +16,7 @@ _read_only = ContextVar("read_only", default=False)
 
 @contextmanager
 def read_only(enabled: bool = True) -> Iterator[None]:
-    """Promise to change no record, so that a search need not copy every one that it looks at."""
+    """Declare that no record will change, so that a search need not copy each one that it reads."""
     token = _read_only.set(enabled)
     try:
         yield
@@ -25,7 +25,7 @@ def read_only(enabled: bool = True) -> Iterator[None]:
 
 
 class CopyOnWriteTable(dict[str, Any]):
-    """Starts as `original`, which it never changes: a record is copied before it is first handed out."""
+    """A table that starts as `original` and never changes it: each record is copied on first access."""
 
     def __init__(self, original: dict[str, BaseModel]) -> None:
         super().__init__(original)
@@ -57,7 +57,7 @@ class CopyOnWriteTable(dict[str, Any]):
         return super().items()
 
     def changes(self) -> dict[str, str]:
-        """Each record that was added, altered or removed. Equal tables have equal changes."""
+        """Return each record that was added, altered or removed. Equal tables have equal changes."""
         find, find_original = super().get, self._original.get
         touched = compress(self, map(is_not, super().values(), map(find_original, self)))
         texts = {key: _text(find(key)) for key in chain(touched, self._original.keys() - self.keys())}
@@ -70,6 +70,6 @@ class CopyOnWriteTable(dict[str, Any]):
 
 
 def _text(record: object) -> str:
-    """As tau2 writes a record to hash it, so 1 differs from 1.0."""
+    """Return a record as the JSON that tau2 hashes, in which 1 differs from 1.0."""
     data = record.model_dump() if isinstance(record, BaseModel) else record
     return json.dumps(data, sort_keys=True, default=str)

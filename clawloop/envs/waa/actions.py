@@ -16,7 +16,7 @@ MAX_TEXT = 2000
 MAX_SCROLL = 50
 KEY_SECONDS = 0.02
 EDGE = 5
-"""Pixels kept clear, since pyautogui takes a pointer in a corner for an emergency stop."""
+"""The margin in pixels, since pyautogui treats a pointer in a corner as an emergency stop."""
 
 HELP = """\
 CLICK(x=0.35, y=0.42), DOUBLE_CLICK(x=…, y=…) or RIGHT_CLICK(x=…, y=…)
@@ -69,7 +69,7 @@ class Action:
 
 
 def read_action(reply: str) -> Action:
-    """The one action of a reply: the first that opens a line, or else the last that it mentions."""
+    """Return the one action of a reply: the first that opens a line, or else the last that it mentions."""
     calls = list(_CALL.finditer(reply := reply[-_MAX_REPLY:]))
     leading = (
         call
@@ -96,7 +96,7 @@ def _arguments(source: str, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _as_literal(quoted: re.Match[str]) -> str:
-    """Models often leave the backslashes of a path single. An invalid escape reveals that."""
+    """Return a quoted string as a safe literal. An invalid escape marks a path with single backslashes."""
     text = quoted[0].removeprefix("r")[1:-1]
     if quoted[0].startswith("r"):
         return ascii(text)
@@ -108,7 +108,7 @@ def _as_literal(quoted: re.Match[str]) -> str:
 
 
 def statements(action: Action, screen: Size, shown: Size) -> str:
-    """Bare Python for /execute_windows. `shown` is the size of the screenshot that the agent saw."""
+    """Return an action as Python for /execute_windows. `shown` is the size of the agent's screenshot."""
     arguments, lines = action.arguments, list(_PRELUDE)
     has_target = action.name in _CLICKS or not {"x", "y"}.isdisjoint(arguments)
     target = "{}, {}".format(*_point(arguments, screen, shown)) if has_target else None
@@ -128,7 +128,10 @@ def statements(action: Action, screen: Size, shown: Size) -> str:
 
 
 def _point(arguments: dict[str, Any], screen: Size, shown: Size) -> tuple[int, int]:
-    """Fractions of the screen, or if either is above 1, pixels of the screenshot."""
+    """Return the target in screen pixels.
+
+    x and y are fractions, or screenshot pixels if either is above 1.
+    """
     x, y = arguments.get("x"), arguments.get("y")
     if not (isinstance(x, int | float) and isinstance(y, int | float)):
         raise InvalidAction("x and y must both be numbers.")

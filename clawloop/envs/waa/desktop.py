@@ -46,7 +46,7 @@ class Screenshot(NamedTuple):
 
 
 def read_screenshot(png: bytes, max_side: int) -> Screenshot:
-    """Decodes all of it, since a PNG that was cut off still opens."""
+    """Return a PNG scaled to `max_side`. Decodes all of it, since a truncated PNG still opens."""
     try:
         image = Image.open(io.BytesIO(png), formats=["PNG"])
         if image.width * image.height > MAX_PIXELS:
@@ -135,7 +135,7 @@ class Desktop(Server):
         return await retrying(attempt, SCREENSHOT_TRIES - 1)
 
     async def pointer_range(self) -> Size | None:
-        """The screen's size in mouse coordinates, if the server reports it."""
+        """Return the screen's size in mouse coordinates, if the server reports it."""
 
         def parse(response: Response) -> Size | None:
             if response.status == 404:
@@ -145,7 +145,7 @@ class Desktop(Server):
         return await self.http.read("POST /screen_size", parse, accept=[404])
 
     async def run_step(self, step: SetupStep) -> str | None:
-        """Returns why the step failed in the VM, such as a missing window or an exit code; else None."""
+        """Run a setup step. Returns why it failed in the VM, such as a missing window, or else None."""
         parameters = step.parameters
         if isinstance(parameters, Sleep):
             await asyncio.sleep(parameters.seconds)
@@ -166,7 +166,10 @@ class Desktop(Server):
         return None
 
     async def run(self, command: Command, route: str = "POST /execute") -> Json:
-        """The reply, with its `output` and `returncode`. The status is 200 whatever the exit code."""
+        """Run a command, and return the reply with its `output` and `returncode`.
+
+        Any exit code gives a 200.
+        """
 
         def parse(response: Response) -> Json:
             reply = _succeeded(response)
@@ -219,7 +222,7 @@ class Desktop(Server):
         return await self.http.read("POST /execute_windows", parse, json={"command": check}, accept=[500])
 
     async def _keeps_marks(self) -> bool:
-        """A server that runs each command in a new process loses every mark, which proves nothing."""
+        """Whether the server keeps marks. One that runs each command in a new process loses them all."""
         await self.execute("import sys\nsys.clawloop_trial = 'kept'")
         return await self._has_mark("clawloop_trial", "kept")
 

@@ -1,4 +1,4 @@
-"""Playing a WAA task: screenshots in, actions out."""
+"""Running and scoring a WAA episode: screenshots in, actions out."""
 
 import asyncio
 from functools import partial
@@ -22,7 +22,7 @@ Value = str | bytes | None
 
 
 async def score(desktop: Desktop, task: Json, evaluator: Evaluator, *, gave_up: bool) -> tuple[float, str]:
-    """The reward and the reason for it."""
+    """Return the reward and the reason for it."""
     if evaluator.is_infeasible:
         return float(gave_up), "The task cannot be done, so FAIL() is the right answer."
     if gave_up:
@@ -56,7 +56,7 @@ async def _get(desktop: Desktop, getter: Getter) -> Value:
 
 
 def _as_text(value: Value) -> str | None:
-    """A file in any of the encodings that Notepad saves."""
+    """Return a value as text, decoding a file in any encoding that Notepad saves."""
     return decode(value).text if isinstance(value, bytes) else value
 
 
@@ -70,7 +70,7 @@ one action on a line of its own. You have {{max_steps}} steps.
 {HELP}"""
 WAIT_SECONDS = 2.0
 SECONDS_PER_CHARACTER = 0.25
-"""Added to the time-out of an action, for the slowest way in which text is entered."""
+"""Seconds added to an action's time-out for each character, at the slowest way of typing."""
 
 _DROPPED = {"type": "text", "text": "(An earlier screenshot.)"}
 
@@ -119,12 +119,12 @@ class DesktopLoop(StepLoop):
         ]
 
 
-async def play(settings: WAAConfig, desktop: Desktop, task: Task, agent: Agent) -> Outcome:
+async def run(settings: WAAConfig, desktop: Desktop, task: Task, agent: Agent) -> Outcome:
     task_file = TaskFile.model_validate(task.answer)
     async with desktop.episode(task_file.config):
         await asyncio.sleep(settings.settle_seconds)
         loop = DesktopLoop(desktop, settings, await desktop.screenshot(), await desktop.pointer_range())
-        await loop.play(
+        await loop.run(
             agent, INSTRUCTIONS.format(max_steps=settings.max_steps), loop.view(f"Task: {task.input}")
         )
         reward, reason = await score(desktop, task.answer, task_file.evaluator, gave_up=loop.gave_up)
@@ -136,4 +136,4 @@ def connect(settings: WAAConfig) -> Built:
     pairs = zip_longest(settings.base_url, settings.evaluate_url or [])
     desktops = [Desktop(url, side, settings, downloads) for url, side in pairs]
     pool = Pool(desktops, slots=1, max_outage=settings.max_outage)
-    return RemoteAdapter(pool, partial(play, settings)), load_tasks(settings)
+    return RemoteAdapter(pool, partial(run, settings)), load_tasks(settings)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class _StrictModel(BaseModel):
-    """A key that is not known might change what the task means, so it is refused."""
+    """A model that refuses unknown keys, since one might change what the task means."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -34,7 +34,7 @@ class Command(_StrictModel):
 
     @model_validator(mode="after")
     def _split(self) -> Self:
-        """The server would split a string as POSIX does, and lose the backslashes of its paths."""
+        """Split a command into words. The server would split it as POSIX does, and lose its backslashes."""
         if isinstance(self.command, str) and not self.shell:
             words = shlex.shlex(self.command.replace('\\"', "\0"), posix=True)
             words.escape, words.commenters, words.whitespace_split = "", "", True
@@ -79,7 +79,7 @@ class CloudFile(_StrictModel):
 
 class Expected(_StrictModel):
     expected: str | None
-    """None stands for a file that is not there."""
+    """The expected text, or None for a file that must not exist."""
 
 
 class RuleGetter(_StrictModel):
@@ -131,7 +131,10 @@ class Evaluator(BaseModel):
         return self.func == "infeasible"
 
     def comparisons(self) -> list[tuple[Getter, Getter]]:
-        """What must be equal, for scoring without a side server. A `ValueError` says why that cannot be."""
+        """Return the pairs that must be equal, to score without a side server.
+
+        Raises `ValueError` if it cannot.
+        """
         funcs, results, expected, options = (
             part if isinstance(part, list) else [part]
             for part in (self.func, self.result, self.expected, self.options)
@@ -161,7 +164,7 @@ class TaskFile(BaseModel):
 
 
 def load_tasks(settings: WAAConfig) -> Iterator[Task]:
-    """Each task's `answer` is its whole file, which the agent never sees."""
+    """Yield the supported tasks. Each task's `answer` is its whole file, which the agent never sees."""
     refused = []
     for domain, row in _rows(Path(settings.tasks_path)):
         try:
@@ -173,13 +176,16 @@ def load_tasks(settings: WAAConfig) -> Iterator[Task]:
         else:
             yield Task(str(task_file.id), task_file.instruction, row.values, category=domain)
     if refused and not settings.skip_unsupported:
-        raise ConfigError(*(f"{each}; mend it, or set env_config.skip_unsupported" for each in refused))
+        raise ConfigError(*(f"{each}; fix it, or set env_config.skip_unsupported" for each in refused))
     if refused:
         log.warning("Left out %d tasks:\n  %s", len(refused), "\n  ".join(refused))
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """If `path` is an index file, read its tasks from examples/. An index in a folder is skipped."""
+    """Yield each task's domain and row.
+
+    An index file's tasks are in examples/; one in a folder is skipped.
+    """
     if not path.is_dir():
         for row in read_rows(path, ["instruction"]):
             if not _is_index(row):

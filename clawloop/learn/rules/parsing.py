@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from clawloop.core.escapes import mend_backslashes
+from clawloop.core.escapes import fix_backslashes as mend_backslashes
 from clawloop.core.messages import json_values, storable
 from clawloop.learn.rules.edits import Edit, gist
 

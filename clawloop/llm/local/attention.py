@@ -50,14 +50,14 @@ def _within(distance: Any, window: int | None) -> Any:
 class _Tile:
     keys: list[Indices] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    """With slots renumbered as columns of this tile."""
+    """The tile's spans, with slots renumbered as its columns."""
     n_keys: int = 0
     n_queries: int = 0
     wasted: int = 0
-    """Pairs of a query and a key that are on different paths."""
+    """The number of query and key pairs that are on different paths."""
 
     def takes(self, span: Span, shared: int, tile_cost: int) -> bool:
-        """If that costs less than a new tile, and lowers what each query costs."""
+        """Whether adding the span costs less than a new tile, and lowers the cost per query."""
         wasted, saved = self._waste_of(span, shared), tile_cost + shared * GATHER_COST
         pays = wasted <= saved and wasted * self.n_queries <= (saved + self.wasted) * span.new
         return pays and self.n_queries + span.new <= MAX_TILE_QUERIES
@@ -104,7 +104,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tenso
 
 
 class TiledAttention:
-    """For the new tokens of `spans`, in order. Spans that share the most should be neighbours."""
+    """Attention for the new tokens of `spans`, in order. Spans that share the most should be neighbours."""
 
     def __init__(
         self, spans: Sequence[Span], windows: set[int | None], device: torch.device, dtype: torch.dtype
@@ -127,7 +127,10 @@ class TiledAttention:
         }
 
     def __call__(self, query_TGHD: Tensor, memory_S2GD: Tensor, window: int | None) -> Tensor:
-        """G counts key heads, and H the query heads of each. `memory` holds keys and values by slot."""
+        """Return the attention output.
+
+        G counts key heads, and H the query heads of each. `memory` holds keys and values by slot.
+        """
         outputs, dtype = [], query_TGHD.dtype
         if query_TGHD.is_cpu and query_TGHD.requires_grad:  # the backward pass is quicker in float32
             query_TGHD, memory_S2GD = query_TGHD.float(), memory_S2GD.float()
@@ -141,7 +144,7 @@ class TiledAttention:
 
 
 class RowAttention:
-    """For one new token in each row, with no step on the host, so that a CUDA graph can hold it."""
+    """Attention for one new token per row. It has no step on the host, so a CUDA graph can hold it."""
 
     def __init__(
         self, keys_BK: Tensor, positions_B: Tensor, windows: set[int | None], dtype: torch.dtype
@@ -153,7 +156,7 @@ class RowAttention:
         self._biases = {window: _bias(_within(distance_B11K, window), dtype) for window in windows}
 
     def __call__(self, query_BGHD: Tensor, memory_S2GD: Tensor, window: int | None) -> Tensor:
-        """The query heads of one key head stand in for a run of queries."""
+        """Return the attention output, treating the query heads of one key head as a run of queries."""
         memory_BK2GD = memory_S2GD.index_select(0, self._keys).unflatten(0, (len(query_BGHD), -1))
         key, value = memory_BK2GD.permute(2, 0, 3, 1, 4).unbind()
         return _attention(query_BGHD, key, value, self._biases[window])

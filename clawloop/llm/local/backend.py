@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_TEMPERATURE = 1.0
 FIRST_MAX_TOKENS = 512
-"""With no limit given, a longer reply is drawn again with more, since a batch holds room for each limit."""
+"""The first limit tried when none is set.
+
+A longer reply is sampled again with more, since a batch reserves room for each row's limit.
+"""
 LOOP_COMPRESSION = 8
 
 
@@ -84,6 +87,6 @@ class LocalBackend:
 
 
 def _is_looping(reply: Reply) -> bool:
-    """Whether its last tokens repeat themselves, so that more room would not end it."""
+    """Whether a reply's last tokens repeat, so that a higher limit would not end it."""
     tail = str(reply.turn.sampled_ids[-FIRST_MAX_TOKENS:] if reply.turn else "").encode()
     return len(tail) > LOOP_COMPRESSION * len(zlib.compress(tail))

@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from clawloop.llm.local.vision import Vision
 
 IMAGE_MARK = "\ufffc"
-"""Stands on both sides of an image's number, in a message's text."""
+"""The character on both sides of an image's number in a message's text."""
 TEMPLATE_DATE = date(2025, 1, 1)
-"""For templates that ask for today's. With the real one, a run would not resume to the same prompts."""
+"""The date given to templates that ask for today's.
+
+It is fixed so that a resumed run has the same prompts.
+"""
 
 _IMAGE = re.compile(rf"{IMAGE_MARK}(\d+){IMAGE_MARK}")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -34,7 +37,7 @@ class Rendered(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, placeholder: str | None = None) -> None:
-        """`placeholder` is what the template writes for an image."""
+        """Probe what the template supports. `placeholder` is what it writes for an image."""
         self._tokenizer, self._placeholder = tokenizer, placeholder
         user, system = ({"role": role, "content": _PROBE} for role in ("user", "system"))
         self._wants_parts = False
@@ -58,7 +61,10 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: list[Tool] | None, settings: dict[str, Any], *, ask: bool = True
     ) -> Rendered:
-        """Every content must be a string. With `ask`, the text ends by opening the assistant's turn."""
+        """Render messages whose contents are strings.
+
+        With `ask`, the text ends by opening the assistant's turn.
+        """
         try:
             try:
                 return self._apply(*self._fitted(messages, tools), settings, ask)
@@ -127,7 +133,7 @@ class PromptSettings(NamedTuple):
 class Prompt(NamedTuple):
     ids: list[int]
     images: dict[int, str]
-    """As in a `Turn`."""
+    """The URL of each image, by its negative token id."""
 
 
 class ChatFormat:
@@ -144,7 +150,7 @@ class ChatFormat:
         return self._tokenize(self._template.render(messages, tools, settings.template), urls)
 
     def as_turn(self, messages: list[Message], tools: list[Tool] | None, settings: PromptSettings) -> Turn:
-        """The turn in which the model would have written the last message, an assistant's."""
+        """Return the turn in which the model would have written the last message, an assistant's."""
         messages, urls = self._as_text(messages, settings.max_images)
         asked = self._template.render(messages[:-1], tools, settings.template)
         whole = self._template.render(messages, tools, settings.template, ask=False).text
@@ -173,7 +179,7 @@ class ChatFormat:
         return Reply.from_message(message, finish_reason, len(turn.prompt_ids), len(turn.sampled_ids), turn)
 
     def spell(self, ids: list[int]) -> str:
-        """Sampled tokens as text, with only those special tokens that its markup needs."""
+        """Return sampled tokens as text, with only those special tokens that its markup needs."""
         return str(self._tokenizer.decode([token for token in ids if token not in self._hidden]))
 
     def _ids(self, text: str) -> list[int]:
@@ -186,7 +192,7 @@ class ChatFormat:
         return Prompt(*self._vision.tokenize(rendered.text, shown, self._ids))
 
     def _as_text(self, messages: list[Message], max_images: int) -> tuple[list[Message], list[str]]:
-        """Each content as a string, in which an image is its marked number; and the images' URLs."""
+        """Return the messages with each image as its marked number in the text, and the images' URLs."""
         counts = [sum(part.get("type") != "text" for part in _parts(message)) for message in messages]
         latest = next(filter(None, reversed(counts)), 0)
         to_drop = sum(counts) - max(max_images, latest)
@@ -226,7 +232,7 @@ _OPENING = "(The conversation begins.)"
 
 
 def without_system(messages: list[Message], *, keep_first: bool = False) -> list[Message]:
-    """System messages become the user's. With `keep_first`, those at the start become one instead."""
+    """Turn system messages into user messages. With `keep_first`, the leading ones merge into one instead."""
     merged: list[Message] = []
     was_system = False
     for message in messages:
@@ -242,7 +248,7 @@ def without_system(messages: list[Message], *, keep_first: bool = False) -> list
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """The user speaks first, and nobody twice in a row."""
+    """Return the messages merged so that the user speaks first, and no role twice in a row."""
     merged: list[Message] = []
     for message in messages:
         if merged and merged[-1]["role"] == message["role"] != "tool":
@@ -256,7 +262,7 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each further call of a turn gets a turn of its own, just before its result."""
+    """Return the messages with each tool call in a turn of its own, just before its result."""
     split: list[Message] = []
     unanswered: list[Message] = []
     for message in messages:
@@ -295,7 +301,7 @@ MARKERS = frozenset(
     | {"<|tool_call>", "<tool_call|>", '<|"|>'}
     | {"<|channel|>", "<|message|>", "<|end|>"}
 )
-"""The special tokens that must be left in the text for it to be read."""
+"""The special tokens that must stay in the text for `read_reply` to parse it."""
 
 
 class Said(NamedTuple):
@@ -305,7 +311,10 @@ class Said(NamedTuple):
 
 
 def read_reply(text: str, prompt_end: str, tools: list[Tool] | None, *, cut_off: bool) -> Said:
-    """`prompt_end` tells where the reply begins: some templates open the reasoning themselves."""
+    """Split a reply into reasoning, content and calls.
+
+    `prompt_end` shows whether the template has already opened the reasoning.
+    """
     if prompt_end.endswith("<|start|>assistant"):
         return _read_channels(text, has_tools=bool(tools), cut_off=cut_off)
     opened = _with_think_tags(prompt_end).rstrip().endswith("<think>")
@@ -319,7 +328,10 @@ def _with_think_tags(text: str) -> str:
 
 
 def _read_channels(text: str, *, has_tools: bool, cut_off: bool) -> Said:
-    """gpt-oss writes several messages, each with a header that names its channel and any recipient."""
+    """Parse a reply in channels.
+
+    gpt-oss writes several messages, each with a header that names its channel and any recipient.
+    """
     reasoning, content, calls = [], [], []
     messages = text.split("<|end|>")
     for n, message in enumerate(messages, 1):

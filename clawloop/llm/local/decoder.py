@@ -1,6 +1,6 @@
-"""The fast path's forward pass, for models built like Llama. Sampling and training both use it.
+"""The fast path's forward pass for models built like Llama, with its KV cache and CUDA graphs.
 
-It works on a flat list of tokens with no padding, and on the loaded model's own weights. LoRA is
+Sampling and training share it. It runs an unpadded list of tokens on the model's own weights. LoRA is
 added beside them and never merged, so they cannot drift, and bfloat16 cannot round an update away.
 """
 
@@ -32,19 +32,19 @@ SIMD_ROWS = 8
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 """(layer number, query_TGHD, keys and values of the same tokens as T2GD) -> output_TGHD."""
 FusedLora = list[list[Factors | None]]
-"""By layer, then by projection."""
+"""LoRA factors by layer, then by projection."""
 
 
 class Tokens(NamedTuple):
     ids_T: Tensor
     positions: Tensor
-    """One for each token, or three rows of them."""
+    """One position for each token, or three rows of them for Qwen-VL."""
     features_DNE: Tensor | None = None
-    """Of the tokens that are an image's, as in `EncodedImage`."""
+    """The features of the image tokens, as in `EncodedImage`."""
 
 
 def why_not_covered(config: Any) -> str | None:
-    """What keeps a model with this transformers config off the fast path, if anything."""
+    """Return why a model with this transformers config cannot take the fast path, or None."""
     if getattr(config, "quantization_config", None):
         return "quantised weights"
     if config.model_type in VISION_ARCHITECTURES:
@@ -59,7 +59,7 @@ def why_not_covered(config: Any) -> str | None:
 
 
 def spare_rows(count: int, device: torch.device) -> int:
-    """Rows to add to a small batch on a CPU, where BLAS multiplies 32 rows sooner than 23."""
+    """Return how many rows pad a small batch on a CPU, where BLAS multiplies 32 rows faster than 23."""
     return -count % SIMD_ROWS if device.type == "cpu" and SIMD_ROWS < count <= FEW_TOKENS else 0
 
 
@@ -124,7 +124,7 @@ class Layer:
         self._heads = config.num_attention_heads, config.num_key_value_heads, attention.head_dim
 
     def before(self, x_TE: Tensor, cos: Tensor, sin: Tensor, lora: Factors | None) -> tuple[Tensor, Tensor]:
-        """What attention is given."""
+        """Return the queries, and the stacked keys and values, for attention."""
         n_query, n_key, size = self._heads
         heads_TND = self.projections[0](_normalise(x_TE, self._norms[0]), lora).unflatten(1, (-1, size))
         heads_TND = heads_TND.contiguous()
@@ -151,7 +151,7 @@ class Decoder:
             Layer(layer, f"{prefix}layers.{n}", config) for n, layer in enumerate(self._body.layers)
         ]
         self.halted = False
-        """Set from any thread, it ends a pass at the next layer, forward or backward."""
+        """Whether to end the pass at the next layer, forward or backward. Any thread may set it."""
         self.windows = {layer.window for layer in self.layers}
         self.head: Tensor = network.lm_head.weight
         self.device, self.dtype = self.head.device, self.head.dtype
@@ -163,7 +163,10 @@ class Decoder:
         return [[part.fuse(lora) if lora else None for part in layer.projections] for layer in self.layers]
 
     def __call__(self, tokens: Tokens, attend: Attend, lora: FusedLora, recompute: bool = False) -> Tensor:
-        """The hidden states that `head` reads. `recompute` trades time for the backward pass's memory."""
+        """Return the hidden states that `head` reads.
+
+        `recompute` trades time for the backward pass's memory.
+        """
         ids_T, positions, features_DNE = tokens
         x_TE = embedding(ids_T.clamp(min=0), self._body.embed_tokens.weight)
         deeper_DNE: Sequence[Tensor] = ()
@@ -208,7 +211,7 @@ class Storage:
     def __init__(self, decoder: Decoder, capacity: int) -> None:
         empty = decoder.head.new_empty  # on a CPU, a slot takes no memory until it is written
         self.spare_slot = capacity
-        """Takes the writes of rows that only pad a batch."""
+        """The slot that padding rows write to."""
         self.hidden = empty(capacity + 1, decoder.head.shape[1])
         self._memory = [empty(capacity + 1, *decoder.memory_shape) for _ in decoder.layers]
         self._decoder = decoder
@@ -232,7 +235,7 @@ class Storage:
 MIN_ROWS = 8
 MIN_WIDTH = 256
 MAX_KEYS = 2**18
-"""Each row gathers its own keys. Past this many, reading a shared prefix once is the better trade."""
+"""The most keys that a graph gathers. Each row gathers its own, so beyond this tiling is faster."""
 
 Work = Callable[[], None]
 
@@ -252,7 +255,7 @@ def _tensors(lora: FusedLora) -> list[Tensor]:
 
 
 class CudaCapture:
-    """Turns work into its replay. Graphs never run at once, so they share their memory."""
+    """A recorder of work as a CUDA graph. Graphs never run at once, so they share their memory."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -274,7 +277,10 @@ class CudaCapture:
 
 
 class GraphedDecoder:
-    """A graph reads fixed addresses, so inputs and adapters are copied in rather than passed."""
+    """Decode steps replayed as CUDA graphs.
+
+    A graph reads fixed addresses, so inputs and adapters are copied in rather than passed.
+    """
 
     def __init__(self, decoder: Decoder, storage: Storage, capture: Callable[[Work], Work]) -> None:
         self._decoder, self._storage, self._capture = decoder, storage, capture
@@ -286,7 +292,7 @@ class GraphedDecoder:
     def run(
         self, tokens: Sequence[int], positions: Indices, paths: Sequence[Indices], lora: FusedLora
     ) -> bool:
-        """Compute the last token of each path. False, with nothing done, if they are too long."""
+        """Compute the last token of each path. Returns False, having done nothing, if they are too long."""
         rows, width = _bucket(len(paths), MIN_ROWS), _bucket(max(map(len, paths)), MIN_WIDTH)
         if rows * width > MAX_KEYS:
             return False

@@ -40,7 +40,7 @@ class Sampling(NamedTuple):
 
 
 class InferenceEngine:
-    """Loads its model for the first job. Work that is cancelled is dropped at the next step."""
+    """A model's thread, which loads it for the first job. Cancelled work is dropped at the next step."""
 
     def __init__(self, spec: ModelSpec, distributed: bool = False) -> None:
         self.spec = spec

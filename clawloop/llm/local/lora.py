@@ -33,7 +33,7 @@ class Factors(NamedTuple):
 
 
 def linear_layers(network: Any) -> dict[str, tuple[int, int]]:
-    """(inputs, outputs) of every linear layer but the output head, by name."""
+    """Return the (inputs, outputs) of every linear layer but the output head, by name."""
     head = network.get_output_embeddings()
     return {
         name: (module.nx, module.nf)
@@ -45,7 +45,7 @@ def linear_layers(network: Any) -> dict[str, tuple[int, int]]:
 
 
 def text_prefix(network: Any) -> str:
-    """What the names of the language model's layers start with."""
+    """Return the prefix of the names of the language model's layers."""
     body = network.get_decoder()
     return next(f"{name}." if name else "" for name, module in network.named_modules() if module is body)
 
@@ -57,7 +57,7 @@ def _keys(layer: str) -> tuple[str, str]:
 @dataclass(frozen=True, eq=False)
 class Lora:
     factors: Mapping[str, Factors]
-    """By the name of the layer, in float32."""
+    """The float32 factors, by layer name."""
     rank: int
     alpha: float
 
@@ -67,7 +67,7 @@ class Lora:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """By their names in a PEFT file."""
+        """The factors by their names in a PEFT file."""
         return {k: t for name, pair in self.factors.items() for k, t in zip(_keys(name), pair, strict=True)}
 
     @property
@@ -80,7 +80,7 @@ class Lora:
 
     @classmethod
     def fresh(cls, network: Any, rank: int, alpha: float, seed: int) -> "Lora":
-        """On the language model's linear layers, drawn as PEFT draws it. Untrained, it changes no output."""
+        """Return an untrained LoRA on the language model's linear layers, initialised as in PEFT."""
         prefix = text_prefix(network) if "image" in network.input_modalities else ""
         rng = torch.Generator().manual_seed(seed)
         factors = {}
@@ -116,7 +116,7 @@ class Lora:
         return cls(factors, rank, alpha)
 
     def files(self, network: Any) -> dict[str, bytes]:
-        """The contents of a folder that `PeftModel.from_pretrained` loads."""
+        """Return the contents of a folder that `PeftModel.from_pretrained` loads."""
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",

@@ -1,4 +1,4 @@
-"""A loaded model: its weights, its chat format, and the sampler that suits it."""
+"""A local model: loading it on a device, choosing its sampler, and saving it with a LoRA merged."""
 
 import ctypes
 import gc
@@ -41,10 +41,10 @@ logger = logging.getLogger(__name__)
 
 class Pretrained(NamedTuple):
     network: Any
-    """On the CPU."""
+    """The transformers model, on the CPU."""
     tokenizer: Any
     processor: Any
-    """None unless the model reads images."""
+    """The image processor, or None if the model reads only text."""
 
 
 def read_pretrained(name: str, dtype: str) -> Pretrained:
@@ -65,7 +65,7 @@ def read_pretrained(name: str, dtype: str) -> Pretrained:
 
 
 def images_only(processor_class: Any) -> Any:
-    """The same processor without its part for video, which would need torchvision."""
+    """Return the same processor without its part for video, which would need torchvision."""
     parts = [part for part in processor_class.get_attributes() if part != "video_processor"]
     return type(
         processor_class.__name__, (processor_class,), {"get_attributes": classmethod(lambda _: parts)}
@@ -123,7 +123,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def fastest_dtype(device: torch.device) -> Literal["float32", "bfloat16"]:
-    """Where bfloat16 is only emulated, it is slower than float32."""
+    """Return bfloat16 if the device has it natively, else float32, which beats emulation."""
     if device.type == "cpu":
         is_native = _cpu_has_bfloat16()
     else:
@@ -137,7 +137,7 @@ def _cpu_has_bfloat16() -> bool:
 
 
 class LocalModel:
-    """Used only on its engine's thread. The base weights never change."""
+    """A loaded model, used only on its engine's thread. The base weights never change."""
 
     def __init__(self, spec: ModelSpec, pretrained: Pretrained, distributed: bool) -> None:
         network, tokenizer, processor = pretrained
@@ -194,13 +194,16 @@ class LocalModel:
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps what the loader's threads allocated, half the model's size, where nothing reuses it."""
+    """Return the loader's freed memory to the system. glibc would keep about half the model's size."""
     with suppress(AttributeError, OSError, TypeError):  # other systems have no such call
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def save_merged(base: str, adapter: Path, folder: Path) -> None:
-    """In float32 whatever the run used: bfloat16 would round much of a small update away."""
+    """Save a base model with its adapter merged in.
+
+    Uses float32: bfloat16 would round a small update away.
+    """
     network, tokenizer, processor = read_pretrained(base, "float32")
     if getattr(network.config, "quantization_config", None):
         raise ConfigError(f"{base} is quantised, so merging would change its outputs; use --format peft")

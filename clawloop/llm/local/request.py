@@ -1,4 +1,4 @@
-"""The fields of a request that a server would act on: `stop`, `tool_choice` and `response_format`."""
+"""A request to a local model: its options, like `stop` and `tool_choice`, and its row in a batch."""
 
 import json
 from collections.abc import Callable
@@ -34,7 +34,10 @@ def stop_texts(request: Request) -> tuple[str, ...]:
 
 
 def with_options_in_words(request: Request) -> tuple[Request, list[str]]:
-    """Sampling is never constrained, so the prompt asks instead. Also gives the options that it asks for."""
+    """Return the request with its format options asked for in the prompt, and those options' names.
+
+    Sampling itself is never constrained.
+    """
     tools, asks = request.tools, {}
     match request.options.get("tool_choice"):
         case "none":
@@ -82,14 +85,14 @@ class BatchRow:
 
     @cached_property
     def rng(self) -> "Generator":
-        """One per row, so that the reply does not depend on the other rows."""
+        """The row's own generator, so that its reply does not depend on the other rows."""
         from numpy.random import default_rng
 
         return default_rng(self.seed and self.seed % 2**64)
 
     @property
     def done(self) -> bool:
-        """Finished, failed or cancelled."""
+        """Whether the row has finished, failed or been cancelled."""
         return self.future.done()
 
     @property

@@ -1,6 +1,6 @@
-"""The fast path's sampler: continuous batching over one cache of shared prefixes.
+"""The samplers: continuous batching over a prefix cache, and padded batches for other architectures.
 
-Each step computes the next token of every row and some of the prompts that have arrived, in one
+On the fast path, each step computes every row's next token and some of the waiting prompts, in one
 forward pass. Rows with the same tokens so far share that work, within a reply too.
 """
 
@@ -94,12 +94,15 @@ class CachePath:
 
     @property
     def room(self) -> int:
-        """Slots that it may still ask for."""
+        """The number of slots that the path may still ask for."""
         return len(self.slots) - self.length
 
 
 class PrefixTree:
-    """Tokens that no row uses stay cached until their slots are needed; least recently used go first."""
+    """The index of the KV cache.
+
+    Tokens that no row uses stay cached until their slots are needed; least recently used go first.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -187,7 +190,7 @@ class FastSampler:
         self._running: dict[BatchRow, CachePath] = {}
         self._images: dict[BatchRow, PromptImages] = {}
         self._adapters: dict[Path | None, FusedLora] = {}
-        """Least recently used first."""
+        """The loaded adapters, least recently used first."""
         self._allocate(capacity or affordable_tokens(decoder))
 
     @property
@@ -227,7 +230,7 @@ class FastSampler:
         self._graphs = GraphedDecoder(self._decoder, self._storage, CudaCapture()) if on_cuda else None
 
     def _admit(self, row: BatchRow) -> bool:
-        """False if the row must wait until the cache has room for the longest that it could become."""
+        """Start a row, or return False if it must wait until the cache has room for its longest length."""
         if not row.done and row.adapter not in self._adapters:
             try:
                 lora = self._read_adapter(row.adapter) if row.adapter else None
@@ -258,7 +261,7 @@ class FastSampler:
         return adapter
 
     def _claim_tokens(self, rows: dict[BatchRow, CachePath]) -> list[_Work]:
-        """The tokens to compute, with equal prefixes side by side. A reply under way never waits."""
+        """Return the tokens to compute, with equal prefixes side by side. A reply under way never waits."""
         work = []
         allowance = self._step_tokens
         for row, path in rows.items():
@@ -351,7 +354,7 @@ class PlainSampler:
         mask = [[0] * (width - len(row.ids)) + [1] * len(row.ids) for row in rows]
 
         def choose(_: Tensor, logits_BV: Tensor) -> Tensor:
-            """Leaves the greedy search one choice: the token that was drawn."""
+            """Draw each row's token, and return logits that force the greedy search to take it."""
             forced_BV = torch.zeros_like(logits_BV)
             if live := [n for n, row in enumerate(rows) if not row.done]:
                 forced_BV[live, draw(logits_BV, [rows[n] for n in live], live)] = 1

@@ -1,4 +1,4 @@
-"""Sampling on every process of a group, a step at a time."""
+"""The group of processes that hold copies of a model, and sampling on all of them in step."""
 
 from array import array
 from collections import deque
@@ -27,7 +27,7 @@ class _RemoteCall(NamedTuple):
 
 
 class ProcessGroup:
-    """Without torchrun it has one process, and sends nothing."""
+    """The processes that hold a copy of one model. Without torchrun there is one, and nothing is sent."""
 
     def __init__(self, model: object, spec: ModelSpec, distributed: bool) -> None:
         self.size = dist.get_world_size() if distributed else 1
@@ -36,7 +36,7 @@ class ProcessGroup:
         self._members: dict[object, Any] = {}
 
     def member(self, kind: Callable[[Any], M]) -> M:
-        """This process's one instance of `kind`, which is made from the model."""
+        """Return this process's one instance of `kind`, which is made from the model."""
         if kind not in self._members:
             self._members[kind] = kind(self._model)
         member: M = self._members[kind]
@@ -87,7 +87,7 @@ def follow(load: Callable[[ModelSpec], ProcessGroup]) -> NoReturn:
 
 
 def _result_or_error(work: Callable[[], R]) -> R | ClawloopError:
-    """An error as a value, so that a process that fails still reports, and none is left waiting."""
+    """Return the work's result or its error, so that a failed process still reports and none waits."""
     try:
         return work()
     except ClawloopError as error:
@@ -98,7 +98,7 @@ def _result_or_error(work: Callable[[], R]) -> R | ClawloopError:
 
 REMEMBERED_PROMPTS = 1024
 TOLERATED_LEAD = 8
-"""How many rows more than the idlest process one may take, to reuse what it has cached."""
+"""How many more rows than the idlest one a process may take, to reuse its cached prefixes."""
 _NOT_SENT = ("future", "spell")
 
 
@@ -159,7 +159,7 @@ class ShardedSampler:
                 settle(shard.pop(number).future, outcome)
 
     def _place(self, row: BatchRow) -> int:
-        """The process that has cached the start of its prompt, unless that one has too many rows."""
+        """Return the process that has cached the start of its prompt, unless that one has too many rows."""
         prompt, loads = array("q", row.ids).tobytes(), [len(shard) for shard in self._shards]
         rank = next((rank for earlier, rank in self._placements if prompt.startswith(earlier)), None)
         if rank is None or loads[rank] >= min(loads) + TOLERATED_LEAD:

@@ -27,7 +27,10 @@ def parse(text: str, tools: list[Tool]) -> tuple[str, list[tuple[str, Any]]]:
 
 
 def with_ids(calls: list[tuple[str, Any]], serial: int) -> list[dict[str, Any]]:
-    """`serial` makes the ids unique. Mistral's template wants nine letters or digits."""
+    """Return the calls with ids of nine characters, as Mistral's template needs.
+
+    `serial` makes them unique.
+    """
     return [
         {"id": f"c{serial:06d}{n:02d}", "function": {"name": name, "arguments": arguments}}
         for n, (name, arguments) in enumerate(calls)
@@ -53,7 +56,7 @@ def _json_calls(text: str, schemas: dict[Any, Any]) -> list[tuple[str, Any]]:
 
 
 def _gemma_calls(text: str) -> list[tuple[str, Any]]:
-    """Like `<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>`."""
+    """Parse calls like `<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>`."""
     calls = []
     for block in text.split("<|tool_call>call:")[1:]:
         call, closed, _ = block.partition("<tool_call|>")
@@ -83,7 +86,7 @@ def _xml_calls(text: str, schemas: dict[Any, Any]) -> list[tuple[str, Any]]:
 
 
 def with_parsed_arguments(message: Message) -> Message:
-    """Templates take a call's arguments as an object, and some take an empty list for a call."""
+    """Return a message as templates expect it: arguments as objects, and no empty list of calls."""
     calls = [call | {"function": _parsed(function_of(call))} for call in message.get("tool_calls") or []]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"tool_calls": calls} if calls else rest
@@ -97,7 +100,7 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def spell_out(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
-    """The same conversation in system, user and assistant text, for a template that ignores tools."""
+    """Return the same conversation in system, user and assistant text, for a template that ignores tools."""
     plain: list[Message] = []
     for previous, message in zip([{}, *messages], messages, strict=False):
         role, content = message["role"], message["content"]

@@ -18,13 +18,13 @@ def under_torchrun() -> bool:
 
 
 def refuse_torchrun(command: str, remedy: str) -> None:
-    """For commands in which each of torchrun's processes would repeat the same work."""
+    """Raise `ConfigError` under torchrun, for a command whose work each process would repeat."""
     if under_torchrun():
         raise ConfigError(f"`clawloop {command}` does not run under torchrun; {remedy}")
 
 
 def stay_on_loopback() -> None:
-    """Left alone, gloo and NCCL listen on the machine's outside address even when every process is here."""
+    """Bind gloo and NCCL to loopback if every process is local. By default they use the outside address."""
     if sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
@@ -37,7 +37,7 @@ def has_joined() -> bool:
 
 
 def join_process_group() -> None:
-    """Return at once without torchrun, and in its first process. The others exit when that one does."""
+    """Join torchrun's group, if any. The first process returns; the others work for it until it exits."""
     if not under_torchrun():
         return
     import torch

@@ -29,11 +29,11 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 @dataclass(frozen=True)
 class EncodedImage:
     text: str
-    """What takes the place of its placeholder in the prompt."""
+    """The text that replaces the image's placeholder in the prompt."""
     features_DNE: Tensor
     """The embedding of each of its tokens, then what Qwen3-VL adds after each of the first layers."""
     shapes: dict[str, Tensor]
-    """What the model is told of its size, like `image_grid_thw`."""
+    """The model inputs that give the image's size, like `image_grid_thw`."""
     output: Any
     """The features as the model's own forward pass takes them."""
 
@@ -45,7 +45,7 @@ class PromptImages:
     places: Indices
     features_DNE: Tensor
     positions_3T: Indices | None
-    """Qwen-VL gives each token a time, a row and a column."""
+    """Each token's time, row and column for Qwen-VL; None for other models."""
 
     def positions(self, places: Indices) -> Indices:
         if self.positions_3T is None:
@@ -62,7 +62,7 @@ class PromptImages:
 def decoder_inputs(
     spans: Sequence[Span], images: Sequence[PromptImages | None], device: torch.device
 ) -> tuple[Indices, Tensor | None]:
-    """For the new tokens of these spans: their positions, and the features of those that are an image's."""
+    """Return the positions of these spans' new tokens, and the features of the image tokens among them."""
     pairs = [(span.positions, seen) for span, seen in zip(spans, images, strict=True)]
     positions = [seen.positions(places) if seen else places for places, seen in pairs]
     if any(part.ndim == 2 for part in positions):
@@ -81,7 +81,7 @@ class Vision:
         self._cached_bytes = 0
 
     def without_placeholders(self, text: str) -> str:
-        """A text that spells out the placeholder stays text."""
+        """Return `text` with any image placeholder broken up, so that it is read as plain text."""
         for token in self._tokens:
             text = text.replace(token, f"{token[0]} {token[1:]}")
         return text
@@ -89,7 +89,7 @@ class Vision:
     def tokenize(
         self, text: str, urls: list[str], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], dict[int, str]]:
-        """The ids of a text that has a placeholder for each URL, and the URL of each negative id."""
+        """Return the ids of a text that has a placeholder for each URL, and the URL of each negative id."""
         numbers = [-1 - seed_from(url) % 2**52 for url in urls]  # JSON readers keep 53 bits
         images = [self._image(number, url) for number, url in zip(numbers, urls, strict=True)]
         first, *rest = text.split(self.placeholder)
@@ -107,7 +107,7 @@ class Vision:
         return PromptImages(np.flatnonzero(ids_T.numpy() < 0), features, positions)
 
     def forward_inputs(self, ids_BT: Tensor, urls: Mapping[int, str]) -> dict[str, Any]:
-        """For the plain path: `input_ids`, and what else transformers' forward pass takes for the images."""
+        """Return `input_ids` and the image inputs for transformers' forward pass, on the plain path."""
         images, device = self._in_order(ids_BT.flatten().tolist(), urls), ids_BT.device
         output = {
             key: _joined([image.output[key] for image in images], key, device) for key in images[0].output
@@ -171,7 +171,7 @@ def _shapes(images: list[EncodedImage]) -> dict[str, Tensor]:
 
 
 def _joined(values: list[Any], key: str, device: torch.device) -> Any:
-    """One field of several outputs of the tower: a batch, a list by image, or such a list for each layer."""
+    """Concatenate one field of several tower outputs: a batch, a list by image, or such lists by layer."""
     if key == "deepstack_features":
         return [_joined(list(layer), "", device) for layer in zip(*values, strict=True)]
     if isinstance(values[0], Tensor):

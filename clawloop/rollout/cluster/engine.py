@@ -53,7 +53,7 @@ class ClusterEngine:
         yield from self._tasks
 
     async def run(self, job: Job) -> Episode:
-        """An episode's last try has a worker to itself, so one that kills workers takes no other along."""
+        """Run an episode on a worker. Its last try runs alone, so one that kills workers harms no other."""
         if job.policy.weights:
             raise ConfigError("rollout.engine: workers cannot read this run's weights; use engine local")
         deaths = 0
@@ -63,7 +63,7 @@ class ClusterEngine:
                     return Episode.model_validate(json.loads(await _run_on(worker, job)))
                 except ChannelClosed:
                     deaths += not worker.is_excluded
-                except RunFailed as failure:  # its key or its network may be its own
+                except RunFailed as failure:  # perhaps only this worker's key or network is bad
                     self._pool.exclude(worker, failure)
         return Episode(
             task_id=job.task.id,
@@ -72,7 +72,7 @@ class ClusterEngine:
             attempt=job.attempt,
             policy=job.policy.version,
             playbook=job.policy.playbook_version,
-            error=f"{SHARED_TRIES + 1} workers died playing it, and the last played nothing else",
+            error=f"{SHARED_TRIES + 1} workers died running it, and the last ran nothing else",
         )
 
     async def check(self) -> None:
@@ -95,7 +95,10 @@ class ClusterEngine:
 
 
 async def _run_on(worker: RemoteWorker, job: Job) -> bytes:
-    """Only a worker's first job carries the nearest examples. It starts its jobs in the order sent."""
+    """Run a job on a worker.
+
+    Only a worker's first job carries the nearest examples. It starts its jobs in the order sent.
+    """
     nearest = job.policy.nearest
     has_them = nearest is not None and nearest is worker.nearest
     if has_them:
@@ -113,7 +116,7 @@ async def open_cluster_engine(
     async with open_local_engine(builder, config, clients, run_dir) as local:
         try:
             tasks: list[Task] | Exception = collect_tasks(local.tasks)
-        except Exception as error:  # the reader's to handle: a run that has stored its tasks may go on
+        except Exception as error:  # raised when they are read: a run with stored tasks can do without
             if isinstance(error, ClawloopError) and not (run_dir / TASKS).exists():
                 raise
             tasks = error

@@ -1,4 +1,4 @@
-"""A worker's side of a run. It lasts as long as the connection, so a dead coordinator leaves nothing."""
+"""A worker's side of a run, and its channel to the coordinator. Both end with the connection."""
 
 import asyncio
 import itertools
@@ -49,7 +49,7 @@ class ChannelClosed(RunFailed):
 
 
 class Channel:
-    """Messages of one turn of the event loop share a write, so a busy channel costs less per call."""
+    """Calls in both directions over one connection. Messages of one event loop turn share a write."""
 
     def __init__(self, comm: Connection) -> None:
         self.closed = False
@@ -136,15 +136,15 @@ class WorkerSpec(NamedTuple):
     config: dict[str, Any]
     roles: Sequence[Role]
     builder: bytes
-    """Pickled apart, since it may need `folders` to load."""
+    """The pickled builder, kept apart since it may need `folders` to load."""
     folders: list[str]
     """Where the coordinator finds the user's modules."""
     fingerprint: str | None
-    """Of the coordinator's tasks, unless it has only those that the run stored."""
+    """The digest of the coordinator's tasks, or None if it has only those that the run stored."""
 
 
 def fingerprint_of(tasks: Iterable[Task]) -> str:
-    """The same for the same tasks in any order. An object that JSON cannot hold counts by its type."""
+    """Return a digest of tasks that ignores their order. An object that JSON cannot hold counts by type."""
     rows = ([task.id, task.input, task.answer] for task in tasks)
     texts = (json.dumps(row, default=lambda value: type(value).__name__, skipkeys=True) for row in rows)
     return digest(sorted(map(digest, texts)))
@@ -155,7 +155,7 @@ def install(dask_worker: Worker) -> None:
 
 
 async def _host_run(comm: Comm) -> None:
-    """On an event loop of its own: if episodes blocked the worker's, Dask would take it for dead."""
+    """Serve a run on its own event loop. If episodes blocked the worker's, Dask would think it dead."""
     try:
         await in_thread(asyncio.run, _serve(_Bridge(comm, asyncio.get_running_loop())))
     finally:
@@ -185,7 +185,7 @@ class _Bridge:
 
 
 class _Host:
-    """Also the `Meter` of its clients: no request is sent until the coordinator has journalled it."""
+    """A worker's engine, and its clients' `Meter`: no request is sent until the coordinator journals it."""
 
     _engine: LocalEngine
 
@@ -214,7 +214,7 @@ class _Host:
             )
 
     async def run(self, job: Job, with_last_nearest: bool) -> bytes:
-        """The episode as it is stored: its metrics may hold objects that cannot be pickled."""
+        """Run a job, and return the episode encoded as stored, since its metrics may not be picklable."""
         self._nearest = job.policy.nearest or self._nearest
         if with_last_nearest:
             job = job._replace(policy=replace(job.policy, nearest=self._nearest))
@@ -231,13 +231,13 @@ class _Host:
         try:
             return await asyncio.shield(asking)
         except asyncio.CancelledError:  # or the coordinator would hold its reservation for ever
-            self._returns.add(task := asyncio.create_task(self._give_back(asking)))
+            self._returns.add(task := asyncio.create_task(self._release(asking)))
             task.add_done_callback(self._returns.discard)
             raise
 
     async def charge(self, grant: Grant, usage: Usage | None) -> None:
         await self._channel.call("charge", grant, usage)
 
-    async def _give_back(self, asking: asyncio.Future[Grant]) -> None:
+    async def _release(self, asking: asyncio.Future[Grant]) -> None:
         with suppress(ClawloopError):
             await self.charge(await asking, Usage(calls=-1))

@@ -1,4 +1,4 @@
-"""The coordinator's view of a cluster: which workers are fit to play, as they come and go."""
+"""The coordinator's view of a cluster: which workers can run episodes, as they come and go."""
 
 import asyncio
 import logging
@@ -37,12 +37,12 @@ class RemoteWorker:
     channel: Channel
     load: int = 0
     reserved: bool = False
-    """One episode has it to itself."""
+    """Whether one episode has this worker to itself."""
     is_excluded: bool = False
     nearest: NearestExamples | None = None
-    """Those that it was last sent."""
+    """The nearest examples that this worker was last sent."""
     grants: set[Grant] = field(default_factory=set)
-    """Of its calls in flight."""
+    """The budget grants of its calls in flight."""
 
     def has_one_episode(self) -> bool:
         return self.load == 1
@@ -74,7 +74,7 @@ class WorkerPool:
 
     @asynccontextmanager
     async def acquire(self, *, alone: bool) -> AsyncIterator[RemoteWorker]:
-        """The least busy worker; with `alone`, once it has nothing else to do."""
+        """Yield the least busy worker. With `alone`, waits until it has nothing else to do."""
         while True:
             await self._until(self._available)
             worker = min(self._available(), key=attrgetter("load"))
@@ -92,7 +92,7 @@ class WorkerPool:
                 self._changed.set()
 
     def exclude(self, worker: RemoteWorker, problem: object) -> None:
-        """Go on without it. Raises `RunFailed` if it is the last, or if the fault is the coordinator's."""
+        """Stop using a worker. Raises `RunFailed` if it is the last, or if the fault is the coordinator's."""
         if self._meter_failure:
             raise self._meter_failure
         if self.workers == [worker]:
@@ -126,7 +126,7 @@ class WorkerPool:
             await self._changed.wait()
 
     async def _watch(self) -> None:
-        """Losing the scheduler, or staying without a worker, fails whoever is waiting for one."""
+        """Track the workers. Losing the scheduler, or having no worker for too long, fails all waiters."""
         empty_since: float | None = None
         try:
             while True:
@@ -188,7 +188,7 @@ class WorkerPool:
             self._joining.discard(address)
             self._changed.set()
             if worker and self._remove(worker) and not self._closing:
-                log.warning("Lost %s; its episodes are played again.", name)
+                log.warning("Lost %s; its episodes are run again.", name)
             if comm:
                 comm.abort()
             if worker:
@@ -196,7 +196,7 @@ class WorkerPool:
                 while worker.grants:
                     await self._meter.charge(worker.grants.pop(), None)
         if name not in self._unfit:
-            self._managers.pop(address, None)  # if only the connection broke, it is met again
+            self._managers.pop(address, None)  # if only the connection broke, it is reconnected
 
     async def _connect(self, address: str) -> Comm:
         # The version is read by a function of Python's own, which any worker can load.
@@ -234,7 +234,7 @@ class WorkerPool:
             await self._metered(self._meter.charge(grant, usage))
 
     async def _metered(self, journalling: Awaitable[T]) -> T:
-        """A full disk here comes back from the worker that met it, which is not to blame."""
+        """Await a ledger call, and note its failure so that no worker is blamed for a full disk here."""
         try:
             return await journalling
         except RunFailed as failure:

@@ -19,7 +19,7 @@ def probe(*options, **config):
     return CliRunner().invoke(app, ["probe", write_config(config), *options], catch_exceptions=False)
 
 
-def test_each_model_is_called_once_and_nothing_is_played_or_written(serve, model_server):
+def test_each_model_is_called_once_and_nothing_is_run_or_written(serve, model_server):
     server, model = serve(Sleuth(8)), model_server(lambda body: "OK")
     done = probe(
         env_type="opensleuth", env_config={"base_url": server.url}, llm_clients={"task": model.client()}

@@ -37,7 +37,7 @@ MAX_GRADIENT_NORM = 1.0
 class Update:
     loss: float
     kl: float
-    """The mean over tokens; 0 unless it is penalised."""
+    """The mean KL divergence over tokens, or 0 if it is not penalised."""
     sampler_gap: float
     """The mean distance between the sampler's log-probabilities and the trainer's."""
     gradient_norm: float
@@ -55,7 +55,7 @@ class Optimiser:
         self._limit = config.micro_batch_tokens
 
     def load(self, folder: Path | None) -> None:
-        """Go on from a checkpoint, or start from the base model."""
+        """Load a checkpoint, or start from the base model."""
         config, network = self._config, self._model.network
         if folder:
             lora = Lora.read(folder, network)
@@ -88,7 +88,10 @@ class Optimiser:
     def _update(
         self, turns: Sequence[WeightedTurn], objective: Objective, learning_rate: float
     ) -> Iterator[Update | None]:
-        """Yields None after each micro-batch, so that other work can go between, and the result last."""
+        """Make one update.
+
+        Yields None after each micro-batch, so that other work can run, then the result.
+        """
         group, replica = self._model.group, self._model.group.member(Replica)
         replica.parameters = self._parameters
         group.map(Replica, Replica.begin, [objective] * group.size)

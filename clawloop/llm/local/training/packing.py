@@ -21,29 +21,29 @@ RECOMPUTE_COST = 1.5
 class MicroBatch:
     turns: list[WeightedTurn] = field(default_factory=list)
     tokens: int = 0
-    """How many go through the model."""
+    """The number of tokens that go through the model."""
     recompute: bool = False
 
 
 def inputs(turn: Turn) -> Indices:
-    """The last sampled token is predicted, but predicts nothing."""
+    """Return a turn's input ids: all but the last sampled token, which predicts nothing."""
     return np.array(turn.prompt_ids + turn.sampled_ids[:-1])
 
 
 def default_limit(turns: Sequence[WeightedTurn], *, on_cpu: bool) -> int:
-    """A CPU is busy with few tokens, so it takes only enough turns to spread the cost of their prefix."""
+    """Return the default tokens per micro-batch. A CPU takes just enough to spread the cost of a prefix."""
     longest = max(len(item.turn.prompt_ids) + len(item.turn.sampled_ids) for item in turns)
     return min(MOST_CPU_TOKENS, max(FEWEST_CPU_TOKENS, 4 * longest)) if on_cpu else GPU_TOKENS
 
 
 def partition(turns: Sequence[WeightedTurn], parts: int) -> list[list[WeightedTurn]]:
-    """An equal share for each process, with equal prefixes side by side."""
+    """Return an equal share for each process, with equal prefixes side by side."""
     ordered = sorted(turns, key=lambda item: item.turn.prompt_ids + item.turn.sampled_ids)
     return [ordered[n * len(turns) // parts : (n + 1) * len(turns) // parts] for n in range(parts)]
 
 
 def plan_shared(turns: Sequence[WeightedTurn], limit: int) -> list[MicroBatch]:
-    """For the fast path. Each micro-batch pays for a common prefix again, so a long one wants few of them."""
+    """Return the fast path's micro-batches. Each recomputes a common prefix, so a long one favours few."""
     plans = (_fill(turns, limit, limit), _fill(turns, limit * RECOMPUTE_ROOM, limit))
     return min(plans, key=lambda plan: sum(b.tokens * (RECOMPUTE_COST if b.recompute else 1) for b in plan))
 
@@ -65,7 +65,7 @@ def _fill(turns: Sequence[WeightedTurn], room: int, limit: int) -> list[MicroBat
 
 
 def plan_padded(turns: Sequence[WeightedTurn], limit: int) -> list[MicroBatch]:
-    """For the plain path, where every row is as long as the longest."""
+    """Return the plain path's micro-batches, in which every row is padded to the longest."""
     batches: list[MicroBatch] = []
     for item in sorted(turns, key=lambda item: len(inputs(item.turn))):
         width = len(inputs(item.turn))

@@ -1,4 +1,4 @@
-"""One process's part in an update: its copy of the LoRA, and the gradient of its micro-batches."""
+"""One process's part in an update: log-probabilities, the loss, and the gradient of its micro-batches."""
 
 import inspect
 from collections.abc import Sequence
@@ -23,14 +23,17 @@ from clawloop.llm.local.vision import Vision, decoder_inputs
 
 
 def policy_loss(logprob: Tensor, sampled_logprob: Tensor, advantage: Tensor, config: WeightsConfig) -> Tensor:
-    """The ratio is against the sampler's own probabilities, which also corrects for its rounding."""
+    """Return GRPO's clipped loss per token.
+
+    The ratio is against the sampler's own probabilities, which also corrects for its rounding.
+    """
     ratio = (logprob - sampled_logprob).exp()
     clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return -torch.minimum(ratio * advantage, clipped * advantage)
 
 
 def divergence(logprob: Tensor, base_logprob: Tensor) -> Tensor:
-    """An estimate of the KL divergence from the base model that is never negative."""
+    """Return an estimate of the KL divergence from the base model that is never negative."""
     gap = base_logprob - logprob
     return gap.expm1() - gap
 
@@ -42,7 +45,7 @@ GPU_LOGITS = 2**27
 def logprobs(
     model: LocalModel, turns: Sequence[Turn], lora: Lora | None, temperature: float, recompute: bool = False
 ) -> Tensor:
-    """One number for each sampled token, turn after turn."""
+    """Return the log-probability of each sampled token, turn after turn."""
     if model.decoder:
         return _shared(model.decoder, model.vision, PackedTurns.of(turns), lora, temperature, recompute)
     with applied(lora, model.network):
@@ -128,7 +131,7 @@ def _padded(model: LocalModel, turns: Sequence[Turn], temperature: float) -> Ten
 @dataclass(frozen=True)
 class Objective:
     config: WeightsConfig | None
-    """GRPO's. None for the supervised loss."""
+    """GRPO's settings, or None for the supervised loss."""
     temperature: float
     layout: Layout
 
@@ -147,7 +150,7 @@ class Replica:
         self.gradient = torch.zeros_like(self.parameters)
 
     def accumulate(self, batch: MicroBatch | None) -> list[float] | None:
-        """Add a micro-batch's gradient, and return its `_terms`; or add nothing, if it is too big."""
+        """Add a micro-batch's gradient and return its `_terms`. Returns None if it runs out of memory."""
         if batch is None:
             return [0.0, 0.0, 0.0]
         parameters = self.parameters.detach().requires_grad_()
@@ -165,7 +168,7 @@ class Replica:
         self._model.group.reduce(self.gradient)
 
     def _terms(self, batch: MicroBatch, parameters: Tensor) -> Tensor:
-        """Summed over tokens: the loss, the KL divergence, and the distance from the sampler."""
+        """Return the loss, the KL divergence and the distance from the sampler, each summed over tokens."""
         config, temperature = self._objective.config, self._objective.temperature
         turns = [item.turn for item in batch.turns]
         per_token = [(item.advantage, item.weight) for item in batch.turns for _ in item.turn.sampled_ids]
@@ -182,6 +185,6 @@ class Replica:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a class for it."""
+    """Whether an error means out of memory. Only CUDA has a class for it."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)

@@ -27,7 +27,7 @@ _NOT_FINITE = "the loss or its gradient was not finite; lower weights."
 
 
 class LoraTrainer(Trainer):
-    """Works on the sampler's own base weights. GRPO is at the sampler's temperature."""
+    """A LoRA trainer on the sampler's own base weights. GRPO uses the sampler's temperature."""
 
     def __init__(self, engine: InferenceEngine, sampling: Sampling, config: WeightsConfig, seed: int) -> None:
         self._engine, self._sampling, self._config, self._seed = engine, sampling, config, seed

@@ -13,11 +13,11 @@ class WeightedTurn:
     turn: Turn
     advantage: float
     weight: float
-    """Of each of its sampled tokens, so that micro-batches simply add up."""
+    """The loss weight of each sampled token, chosen so that micro-batches simply add up."""
 
 
 def weigh(samples: Sequence[Sample], loss: LossType, max_tokens: int) -> list[WeightedTurn]:
-    """Samples with no advantage count in the divisor like any other."""
+    """Return each turn with its loss weight. Samples with no advantage still count in the divisor."""
     samples = [sample for sample in samples if sample.tokens]
     total = sum(sample.tokens for sample in samples)
     weighted = []
