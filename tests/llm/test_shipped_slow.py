@@ -32,7 +32,9 @@ def test_it_runs_with_no_reply_cut_and_no_error(model_server, monkeypatch, path)
     provider = Provider(6000, lambda body: ANY_ROLE, refuses=("stop", "temperature", "top_p", "max_tokens"))
     monkeypatch.setenv("OPENAI_BASE_URL", model_server(provider).url)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
-    config = load_config(REPO / path, ["output_dir=run", "n_iterations=1", "episodes_per_iter=4"])
+    # This judge gives every reply the same score, so a check against users' ratings would stop the run.
+    unchecked = ["env_config.judge_checks=0"] if path == "configs/traces.yaml" else []
+    config = load_config(REPO / path, ["output_dir=run", "n_iterations=1", "episodes_per_iter=4", *unchecked])
     result = train(config, on_event=lambda event: None)
     assert (result.status, result.obstacle, result.episodes.errors) == ("completed", None, 0)
     assert {episode["finish_reason"] for episode in read_lines("run/episodes.jsonl")} == {"stop"}
