@@ -20,6 +20,8 @@ MAX_TITLE_ROWS = 50
 
 _DELIMITERS = ",;\t|"
 
+log = logging.getLogger(__name__)
+
 
 class Header(NamedTuple):
     fit: tuple[int, ...]
@@ -94,9 +96,6 @@ def _starts(lines: list[str], delimiter: str) -> list[list[str]]:
 
 def _width(cells: Iterable[str]) -> int:
     return max((n for n, cell in enumerate(cells, 1) if cell), default=0)
-
-
-log = logging.getLogger(__name__)
 
 
 def workbook_rows(path: Path, wanted: Wanted, sheet: str | None) -> Iterator[Row]:

@@ -42,5 +42,5 @@ def test_a_dry_run_costs_nothing():
 
 def test_help_cuts_no_command_short(cli):
     lines = cli("--help").out.split("Commands:")[1].strip().splitlines()
-    assert len(lines) == len(typer.main.get_command(app).commands)
+    assert len(lines) == len(typer.main.get_command(app).list_commands(None))
     assert [line for line in lines if line.endswith("...")] == []

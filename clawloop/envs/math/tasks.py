@@ -26,6 +26,8 @@ MAX_PER_DIFFICULTY = 20_000
 _NAMES = ("Ada", "Bruno", "Chen", "Dara", "Emeka", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena")
 _GOODS = ("pencils", "candles", "mugs", "notebooks", "stamps", "tiles", "batteries", "postcards")
 
+log = logging.getLogger(__name__)
+
 
 def capacity(difficulty: Difficulty) -> int:
     return DISTINCT_SUMS if difficulty == "sums" else MAX_PER_DIFFICULTY
@@ -175,7 +177,6 @@ class MathConfig(FileOptions):
 MAX_ANSWER_CHARS = 300
 
 _COLUMNS = ("question", "problem", "answer", "solution")
-_log = logging.getLogger(__name__)
 
 
 def load_tasks(config: MathConfig) -> Iterator[Task]:
@@ -203,7 +204,7 @@ def _task(row: Row) -> Task | None:
     if boxes := list(boxed(text)):
         answer = boxes[-1]
     elif r"\boxed{}" in text:
-        _log.warning("%s: left out, since its answer's box is empty", row.where)
+        log.warning("%s: left out, since its answer's box is empty", row.where)
         return None
     else:
         answer = text.rpartition("####")[2].strip() if stated or "####" in text else ""
