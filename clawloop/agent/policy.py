@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.playbook import Playbook
@@ -15,6 +15,8 @@ from clawloop.agent.router import Router
 from clawloop.agent.stages import leading_system, prompt_of
 from clawloop.core.digest import digest
 from clawloop.core.messages import Json, Message, Tool, text_of
+
+AgentRole = Literal["task", "teacher"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,20 @@ class Policy:
         teacher = ["teacher"] if self.by_teacher else []
         router = [self.router.version] if self.router else []
         return digest(self.system_prompt, self.playbook_version, self.weights, *nearest, *teacher, *router)
+
+    @property
+    def role(self) -> AgentRole:
+        """The role of the client that answers for this policy."""
+        return "teacher" if self.by_teacher else "task"
+
+    @property
+    def routed_models(self) -> dict[AgentRole, str]:
+        """The models besides the task's that may answer a conversation, by role."""
+        return {"teacher": self.router.teacher_model} if self.router else {}
+
+    def for_role(self, role: str) -> "Policy":
+        """Return the policy, with no router, for a conversation that was routed to this role."""
+        return self.teacher if role in self.routed_models else self.student
 
     @property
     def needs_teacher(self) -> bool:
