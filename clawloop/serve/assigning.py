@@ -1,8 +1,10 @@
 """Assigns conversations to versions, and decides when a canary's trial ends. A conversation keeps its arm."""
 
 import random
+from collections.abc import Collection
 from typing import Literal
 
+from clawloop.config.llm import Role
 from clawloop.config.serve import ServeConfig
 from clawloop.measure.live_gains import LiveGain
 from clawloop.runs.versions import BARE, Version, Versions
@@ -10,13 +12,11 @@ from clawloop.traces.turns import Assignment, Earlier, LiveTurn
 
 
 class Assigner:
-    def __init__(
-        self, config: ServeConfig, versions: Versions, seed: int, *, has_teacher: bool = False
-    ) -> None:
+    def __init__(self, config: ServeConfig, versions: Versions, seed: int, roles: Collection[str]) -> None:
         self._config = config
         self._versions = versions
         self._rng = random.Random(seed)
-        self._has_teacher = has_teacher
+        self._roles = roles
 
     def choose(self, earlier: Earlier | None) -> tuple[int, Assignment | None]:
         """Return the version, and the arm of a new conversation if there are several to draw from."""
@@ -41,11 +41,11 @@ class Assigner:
         candidate = self._versions.candidate
         return number in (BARE, *self._versions.in_good_standing, candidate and candidate.number)
 
-    def picks_teacher(self, turn: LiveTurn, earlier: Earlier | None) -> bool:
-        """A conversation keeps its model, even if its client cuts off the opening that the router read."""
-        if not (self._has_teacher and (router := self._versions.policy(turn.version).router)):
-            return False
-        return earlier.by_teacher if earlier else router.picks_teacher(turn.body["messages"])
+    def role_for(self, turn: LiveTurn, earlier: Earlier | None) -> Role:
+        """Return the role that answers a turn. A conversation keeps it, even if its opening is cut off."""
+        policy = self._versions.policy(turn.version)
+        answering = policy.for_role(earlier.role) if earlier else policy.route(turn.body["messages"])
+        return answering.role if answering.role in self._roles else "task"
 
 
 def trial_share(candidate: Version, config: ServeConfig) -> float:

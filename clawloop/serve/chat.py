@@ -7,6 +7,7 @@ from aiohttp import web
 
 from clawloop.agent.agent import with_policy
 from clawloop.agent.policy import Policy
+from clawloop.config.llm import Role
 from clawloop.core.errors import ClawloopError
 from clawloop.core.messages import Json, json_or
 from clawloop.llm.client import LLMClient
@@ -61,7 +62,7 @@ class LiveChat:
             return response
 
     def with_policy(self, body: Json) -> Json:
-        return body_of(self._applied(self.directory.versions.current.policy.student, body), body)
+        return body_of(self._applied(self.directory.versions.current.policy.for_role("task"), body), body)
 
     async def chat(self, exchange: ChatExchange) -> web.StreamResponse:
         request, body, versions = exchange.request, exchange.body, self.directory.versions
@@ -74,14 +75,14 @@ class LiveChat:
             policy = versions.policy(recording.turn.version)
             if recording.follows_rollback:
                 exchange = exchange.with_own_history()
-            if not recording.turn.by_teacher:
-                return await self._answer(exchange, policy.student, recording)
-            exchange = self._for_teacher(exchange)
-            recording.id_prefix = _id_prefix(exchange)
-            return await self._answer(exchange, policy.teacher, recording)
+            if (role := recording.turn.role) != "task":
+                exchange = self._redirected(exchange, role)
+                recording.id_prefix = _id_prefix(exchange)
+            return await self._answer(exchange, policy.for_role(role), recording)
 
-    def _for_teacher(self, exchange: ChatExchange) -> ChatExchange:
-        config, connection = self.clients["teacher"].config, self.connections.get("teacher")
+    def _redirected(self, exchange: ChatExchange, role: Role) -> ChatExchange:
+        """Return the same request, addressed to another role's model."""
+        config, connection = self.clients[role].config, self.connections.get(role)
         exchange = exchange.for_server(config.protocols if connection else ("chat_completions",))
         exchange.body = exchange.body | {"model": config.kept(exchange.body.get("model")) or config.model}
         return exchange
@@ -93,7 +94,7 @@ class LiveChat:
         self, exchange: ChatExchange, policy: Policy, recording: Recording
     ) -> web.StreamResponse:
         exchange.headers = [(VERSION_HEADER, label_of(recording.turn.version))]
-        client = self.clients["teacher" if policy.by_teacher else "task"]
+        client = self.clients[policy.role]
         try:
             with self.metrics.request(str(exchange.format.api), recording.turn):
                 request = self._applied(policy, body := exchange.body)

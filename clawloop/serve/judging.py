@@ -105,7 +105,7 @@ async def _verdict_or_none(scoring: Awaitable[Outcome]) -> Outcome | None:
 class ReplayEngine(LocalEngine):
     async def run(self, job: Job) -> Episode:
         """Replay a turn, and return its episode without the request, which the traffic store has already."""
-        episode = await super().run(job._replace(policy=job.policy.student))  # as the turn was answered
+        episode = await super().run(job._replace(policy=job.policy.for_role("task")))
         return episode.model_copy(
             update={"policy": job.policy.version, "messages": episode.messages[-1:], "tools": None}
         )
@@ -126,8 +126,8 @@ def as_task(sample: LiveSample, conditions: str) -> Task:
 def as_episode(sample: LiveSample, versions: Versions, model: str) -> Episode:
     """Return a sample as the reflector reads it, stamped with the version that served it."""
     turn, policy = sample.last, versions.policy(sample.last.version)
-    if sample.by_teacher and policy.router:
-        model, policy = policy.router.teacher_model, policy.teacher
+    if sample.role in policy.routed_models:
+        model, policy = policy.routed_models[sample.role], policy.for_role(sample.role)
     remarks = [
         text if len(sample.remarks) == 1 else f"[{reward:g} for {shorten(render(reply), 100)}] {text}"
         for reply, reward, text in sample.remarks

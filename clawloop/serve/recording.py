@@ -113,10 +113,10 @@ class Recorder:
         opener = self._openers.setdefault(turn.session, turn) if turn.session and not earlier else turn
         if opener is turn or not self._assigner.may_go_on(opener.version):
             turn.version, turn.assignment = self._assigner.choose(earlier)
-            turn.by_teacher = self._assigner.picks_teacher(turn, earlier)
+            turn.role = self._assigner.role_for(turn, earlier)
         else:
             turn.version, turn.assignment = opener.version, opener.assignment
-            turn.by_teacher = opener.by_teacher
+            turn.role = opener.role
         return turn, earlier
 
     def _release(self, turn: LiveTurn) -> None:

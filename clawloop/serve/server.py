@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 from aiohttp import web
 
+from clawloop.config.llm import AGENT_ROLES
 from clawloop.config.serve import address_of
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import seed_from
@@ -112,13 +113,13 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
         connections: dict[str, Connection] = {
             role: Connection(config.llm_clients[role], key, role)
             for role, key in model_keys.items()
-            if role in ("task", "teacher")
+            if role in AGENT_ROLES
         }
         for connection in connections.values():
             stack.push_async_callback(connection.close)
         secrets = [secret for secret in (*keys, *model_keys.values()) if secret]
         seed = seed_from(config.seed, "arms", await directory.store.run(turns.count_ever))
-        assigner = Assigner(settings, directory.versions, seed, has_teacher="teacher" in trainer.clients)
+        assigner = Assigner(settings, directory.versions, seed, trainer.clients)
         metrics = ServerMetrics()
         recorder = Recorder(directory.store, assigner, secrets, 60 * settings.conversation_minutes)
         chat = LiveChat(trainer.clients, connections, directory, recorder, trainer.activity, metrics)

@@ -9,10 +9,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from clawloop.agent.stages import prompt_of
+from clawloop.config.llm import Role
 from clawloop.core.messages import Message, Tool
 from clawloop.core.task import FULL_REWARD, Outcome, Split
 from clawloop.traces.history import as_said, dialogue, fingerprints
-from clawloop.traces.store import HELD_BACK, NEWEST_HELD_BACK, Database, is_routed, read_pieces
+from clawloop.traces.store import HELD_BACK, NEWEST_HELD_BACK, Database, read_pieces, role_in
 
 MAX_FAILURES, MAX_SUCCESSES = 48, 16
 """The most failures and successes that one step studies. Further failures wait for the next."""
@@ -53,7 +54,7 @@ class LiveSample:
     last: StoredTurn
     remarks: list[tuple[Message, float, str]]
     """Each rated reply, its reward, and what was said of it."""
-    by_teacher: bool = False
+    role: Role = "task"
 
 
 class Counts(NamedTuple):
@@ -113,9 +114,9 @@ def draw(db: Database) -> list[float]:
     # In order of reward, so that each split gets its share of failures.
     for turns in sorted(episodes, key=_mean_reward):
         worst = min(reversed(turns), key=itemgetter("reward"))
-        # What is learned never reaches the teacher, so its turns are neither studied nor tested on.
+        # What is learned reaches only the task's model, so another's turns are neither studied nor tested on.
         conversation = worst["conversation"]
-        split = None if is_routed(db, conversation) else assigner.split_for(worst)
+        split = assigner.split_for(worst) if role_in(db, conversation) == "task" else None
         # The holdout's turns are never studied: the bare agent's failures are mostly fixed already.
         number = db.execute(
             """INSERT INTO samples (conversation, worst_turn, asked, reward, split, studied)
@@ -218,8 +219,8 @@ def _sample(db: Database, row: sqlite3.Row) -> LiveSample:
     worst = _turn(db, next(turn for turn in turns if turn["n"] == row["worst_turn"]))
     last = worst if turns[-1]["id"] == worst.id else _turn(db, turns[-1])
     remarks = [(*read_pieces(db, t["conversation"], t["reply"]), t["reward"], t["feedback"]) for t in turns]
-    by_teacher = is_routed(db, row["conversation"])
-    return LiveSample(row["n"], row["split"] or "val", row["reward"], worst, last, remarks, by_teacher)
+    role = role_in(db, row["conversation"])
+    return LiveSample(row["n"], row["split"] or "val", row["reward"], worst, last, remarks, role)
 
 
 def _turn(db: Database, row: sqlite3.Row) -> StoredTurn:

@@ -10,6 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from clawloop.config.llm import Role
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.files import writing
 
@@ -35,7 +36,7 @@ CREATE TABLE IF NOT EXISTS conversations (
 CREATE INDEX IF NOT EXISTS by_session ON conversations (session) WHERE session IS NOT NULL;
 CREATE INDEX IF NOT EXISTS by_age ON conversations (seen);
 
--- The conversations that a router gave to the teacher.
+-- The conversations that another model than the task's answers.
 CREATE TABLE IF NOT EXISTS routed (
     conversation INTEGER PRIMARY KEY REFERENCES conversations ON DELETE CASCADE
 );
@@ -234,8 +235,10 @@ def _drop_oldest(db: Database, room: int) -> None:
                         return
 
 
-def is_routed(db: Database, conversation: int) -> bool:
-    return bool(db.execute("SELECT 1 FROM routed WHERE conversation = ?", [conversation]).fetchall())
+def role_in(db: Database, conversation: int) -> Role:
+    """Return the role of the model that answers a conversation."""
+    is_routed = db.execute("SELECT 1 FROM routed WHERE conversation = ?", [conversation]).fetchall()
+    return "teacher" if is_routed else "task"
 
 
 def read_pieces(db: Database, conversation: int, digests: str | None) -> list[Any]:

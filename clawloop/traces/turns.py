@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
+from clawloop.config.llm import Role
 from clawloop.core.messages import Json, Message, render
 from clawloop.traces.history import dialogue, fingerprints, text_digest
 from clawloop.traces.redaction import redact
-from clawloop.traces.store import Database, is_routed, read_pieces
+from clawloop.traces.store import Database, read_pieces, role_in
 from clawloop.wire.format import ApiError, options_of
 
 Arm = Literal["current", "holdout", "canary"]
@@ -91,7 +92,7 @@ class LiveTurn:
     """The arm that was drawn, if this turn begins a conversation."""
     rater: str | None = None
     """A digest of whom the request names as its end user, or else of its session."""
-    by_teacher: bool = False
+    role: Role = "task"
     id: str = ""
     reply: Message | None = None
     error: str | None = None
@@ -117,14 +118,14 @@ class Earlier(NamedTuple):
 
     version: int
     goes_on: bool
-    by_teacher: bool = False
+    role: Role = "task"
 
 
 def earlier(db: Database, turn: LiveTurn, max_silence: float) -> Earlier | None:
     if not (previous := _previous(db, turn, max_silence)):
         return None
     goes_on = _goes_on(previous, turn, max_silence)
-    return Earlier(previous["version"], goes_on, is_routed(db, previous["conversation"]))
+    return Earlier(previous["version"], goes_on, role_in(db, previous["conversation"]))
 
 
 def count_ever(db: Database) -> int:
@@ -151,7 +152,7 @@ def record(db: Database, turn: LiveTurn, max_silence: float) -> None:
         conversation = db.execute(start, [turn.session, turn.started]).lastrowid
         if conversation and turn.assignment:
             assign(db, conversation, turn.assignment, turn.rater)
-        if turn.by_teacher:
+        if turn.role != "task":
             db.execute("INSERT INTO routed VALUES (?)", [conversation])
     pieces = _Pieces(db, conversation, turn.secrets)
     body, asked, reply = turn.body, turn.prefixes[-1], turn.reply
