@@ -15,6 +15,7 @@ from clawloop.core.episode import Usage
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, print_event, printable
 from clawloop.core.messages import counted, one_line
+from clawloop.learn.registry import all_learners
 from clawloop.measure.comparison import Comparison
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export.diff import as_diff
@@ -35,20 +36,6 @@ def breakdown(scores: Mapping[str, Score | None]) -> str:
     # Only a category's figure is a reward.
     titled = {"score" if title == "reward" else title: score for title, score in measured.items()}
     return _categories(measured) + _metrics(titled) + _fields(titled) + _confusions(titled)
-
-
-def beside_teacher(result: Result) -> str:
-    columns = {
-        name: {
-            "reward": f"{score.reward:.3f}",
-            "calls": f"{cost.calls:,.1f}",
-            "tokens in": f"{cost.input_tokens:,.0f}",
-            "tokens out": f"{cost.output_tokens:,.0f}",
-            "cost of 1,000": f"${1000 * cost.usd:,.4f}" if cost.usd else "no price",
-        }
-        for name, score, cost in result.sides
-    }
-    return _table("Per episode", _row_names(columns), columns)
 
 
 def _categories(scores: dict[str, Score]) -> str:
@@ -176,21 +163,19 @@ def reporting(result: R, summarise: Callable[[R], str], as_json: bool) -> Iterat
 def summarise_run(result: Result) -> str:
     iterations, policy = counted(result.iterations, "iteration"), _returned_policy(result)
     is_free = result.dry_run and not result.run_dir  # a stored run with a mock may have real models too
+    parts = [learner.summary(result) for learner in all_learners()]
     rows = {
         "Baseline": result.baseline and _score(result.baseline, result.split),
         "Final": result.final and _score(result.final, result.split),
-        "Gain": _gain(result),
-        "Teacher": result.teacher and result.teacher.answer,
-        "Router": result.routing,
-        "": result.routing and result.routing.verdict,
+        "Gain": _gain(result, any(part.changes_agent for part in parts)),
+        **{name: text for part in parts for name, text in part.scores.items()},
         "Judge": result.judge_agreement,
         "Warning": not result.dry_run and result.judge_agreement and result.judge_agreement.warning,
         "Measured": _how_measured(result),
         **_context(result.baseline),
         "Grader": result.grader,
         "Hint": result.grader_hint,
-        "Examples": result.nearest_examples
-        and f"the {result.nearest_examples} nearest train tasks, with each request",
+        **{name: text for part in parts for name, text in part.learned.items()},
         "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {iterations}",
         "Episodes": f"{result.episodes.total:,}, of which {result.episodes.errors:,} errored",
         "Skipped": result.skipped_groups
@@ -205,11 +190,11 @@ def summarise_run(result: Result) -> str:
     rows["To go on"] = result.run_dir and _how_to_go_on(result)
     advice = "".join(f"\n  {'Tip':<12}{text}" for text in result.advice)
     scores = breakdown({"baseline": result.baseline, "final": result.final})
-    teacher = "" if is_free else beside_teacher(result)
+    costs = {} if is_free else {title: cells for part in parts for title, cells in part.costs.items()}
     return (
         _rows(result, rows)
         + advice
-        + teacher
+        + _table("Per episode", _row_names(costs), costs)
         + _changed_texts(result, policy)
         + scores
         + _how_to_use(result, policy)
@@ -304,16 +289,15 @@ def _how_measured(result: Result) -> str | None:
     return None
 
 
-def _gain(result: Result) -> str | None:
+def _gain(result: Result, is_changed: bool) -> str | None:
     if (gain := result.gain) is None:
-        if result.judge_agreement and result.judge_agreement.warning and not result.dry_run:
+        if result.is_judge_doubted:
             return "none is claimed: the judge was not shown to agree with the users better than chance"
         was_skipped = result.baseline is None and result.status in ("completed", "budget_exhausted")
         return "not measured: splits.test is 0" if was_skipped and not result.partial else None
     if result.folds and gain.low == gain.high == 0:
         return "0: no fold changed the agent"
-    is_routed = result.routing and result.routing.teacher_share
-    may_differ = result.edits.kept or result.nearest_examples or result.folds or is_routed
+    may_differ = is_changed or result.edits.kept or result.folds
     if result.final == result.baseline and not may_differ:
         return "0, not distinguishable from zero: no change was kept, so the agent is as it was"
     verdict = "distinguishable from zero" if gain.low > 0 else "not distinguishable from zero"

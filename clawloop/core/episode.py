@@ -8,6 +8,9 @@ from pydantic import BaseModel, Field, FiniteFloat
 from clawloop.core.messages import Message, Tool
 from clawloop.core.task import FULL_REWARD, Split
 
+BASELINE, FINAL = "baseline", "final"
+"""The purposes of the episodes that a run's gain is measured on."""
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
@@ -50,6 +53,11 @@ class Episode(BaseModel):
     sample: int = 0
     """Tells repeats of one task under one policy apart."""
     attempt: int = 0
+    purpose: str | None = None
+    """Why it was first run: baseline, final, evaluation, practice, trial, comparison, or a learner's own.
+
+    A stored episode is reused wherever the same one is needed again, and keeps this.
+    """
     policy: str
     """Version of the whole agent: system prompt, playbook and weights."""
     playbook: str

@@ -14,6 +14,7 @@ from clawloop.data.splits import Splits, by_split
 from clawloop.grading.config import AUTO
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, check_draft, stored_draft
+from clawloop.learn.registry import all_learners
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import encode
 from clawloop.runs.layout import CONFIG, FOLDS, TASKS
@@ -56,8 +57,8 @@ def refuse_changes(run: RunWriter, setup: Setup) -> None:
     keys = changed_keys(stored := stored_setup(run.path), setup)
     if setup.config.system_prompt not in ("", run.policy().system_prompt) and "system_prompt" not in keys:
         keys.append("system_prompt")  # it was edited in the stored config
-    if not run.has_teacher_rewards:
-        keys = [key for key in keys if not key.startswith("llm_clients.teacher")]
+    allowed = tuple(prefix for learner in all_learners() for prefix in learner.may_change(run))
+    keys = [key for key in keys if not key.startswith(allowed)]
     if stored.config.n_iterations != setup.config.n_iterations and (run.path / FOLDS).exists():
         keys.append("n_iterations")  # the folds measure what so many iterations give
     with suppress(MissingFile):  # the checkpoint has it

@@ -1,23 +1,21 @@
 """A training run, from its config to its stored result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from clawloop.agent.examples import answered_chat
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
 from clawloop.agent.protection import refuse_unmatched
 from clawloop.config.train import TrainConfig
-from clawloop.core.errors import ConfigError, RunFailed, require_extra
+from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.events import Listener, Notice, Planned
 from clawloop.core.files import expand_home
 from clawloop.core.messages import count_message_tokens, count_tokens, counted
 from clawloop.core.task import Split, Task
-from clawloop.data.splits import Splits, clusters_of, target_sizes
+from clawloop.data.splits import Splits, target_sizes
 from clawloop.envs.stub import build_stub
 from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.program import watching_program
@@ -26,21 +24,17 @@ from clawloop.launch.resume import latest_run_of, refuse_changes, resumed_splits
 from clawloop.launch.settling import NOTICE, as_dry_run, settle_dtypes, settle_grader, uses_mocks
 from clawloop.launch.splitting import folds_of, learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, fold_conflicts, set_up
-from clawloop.learn.advice import advice_for
 from clawloop.learn.budget import Budget
-from clawloop.learn.examples.learner import nearest_examples
-from clawloop.learn.experience import Experience, logged_failures
-from clawloop.learn.folds import cross_validate
-from clawloop.learn.learner import Learner
-from clawloop.learn.loop import learn
+from clawloop.learn.experience import Experience, Expert, logged_failures
+from clawloop.learn.learner import Learner, Workload
 from clawloop.learn.plan import Plan, dollar_estimate
-from clawloop.learn.registry import LEARNERS, learners_of
+from clawloop.learn.registry import LEARNERS, first_policy, has_expert, learners_of
 from clawloop.learn.rules.texts import own_texts_in
 from clawloop.learn.state import RunState
-from clawloop.learn.teacher.labels import label
+from clawloop.learn.training import cross_validate, learn_and_test
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_process_group
-from clawloop.measure.agreement import check_judge, withhold_unfounded_gain
+from clawloop.measure.agreement import check_judge
 from clawloop.report import try_to_report
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.runner import Runner
@@ -63,6 +57,8 @@ def check_protect(config: TrainConfig, tasks: Iterable[Task]) -> None:
 
 
 _GUESSED_TASKS = 100
+SMALL_TEST = 50
+"""On fewer tasks, a gain's interval is seldom narrower than 0.15 on each side."""
 
 
 async def train_into(
@@ -70,8 +66,8 @@ async def train_into(
 ) -> None:
     """Train, with a result that the caller still holds if it is interrupted."""
     setup = as_dry_run(set_up(config)) if dry_run else set_up(config)
-    if config.routing:
-        require_extra("routing", "routing", "sklearn")
+    for learner in learners_of(setup.config):
+        learner.check_installed()
     join_process_group()
     config = setup.config
     result.dry_run = uses_mocks(setup)
@@ -107,30 +103,66 @@ async def train_into(
             await regrade(run, setup, chain(*splits.values()), invocation.emit)
             result.run_dir = None if dry_run else str(path)
             result.folds = config.splits.folds
-            result.nearest_examples = state.policy.nearest.k if state.policy.nearest else 0
+            for learner in learners_of(config):
+                learner.describe(state.policy, result)
 
             runner = invocation.runner(engine, run.episodes, watches_rewards=not result.dry_run)
             runner.skipped_groups = state.checkpoint.skipped_groups
-            budget = Budget(invocation.ledger, runner, invocation.clients["task"], state.checkpoint)
-
-            def learners(state: RunState) -> list[Learner]:
-                return [learner(config, invocation.clients, state) for learner in learners_of(config)]
-
             with _storing(result, run, invocation.ledger, runner), recording_stops(result):
-                splits = await label(splits, runner, state)
-                folds, experience = folds_of(setup, splits), _experience(setup, splits, budget)
-                if (history := setup.needs.history) and history.judge_checks:
-                    held_out = [*chain(*splits.values())] if folds else splits[result.split] or splits["val"]
-                    judge = invocation.clients["judge"]
-                    await check_judge(history, held_out, judge, config, state, result)
-                if folds:
-                    await cross_validate(plan, learners, experience, state, folds, result)
-                else:
-                    test = splits[result.split] if config.splits.test else []
-                    await learn(plan, learners(state), experience, state, test, result)
-                if not result.dry_run and result.split == "test":
-                    can_fold = not any(fold_conflicts(config))
-                    result.advice = list(advice_for(plan, run, splits["train"], can_fold=can_fold))
+                await _train(setup, invocation, plan, splits, runner, state, result)
+
+
+async def _train(
+    setup: Setup,
+    invocation: Invocation,
+    plan: Plan,
+    splits: Splits,
+    runner: Runner,
+    state: RunState,
+    result: Result,
+) -> None:
+    """Do all that calls a model, in a run that is open and planned."""
+    config, clients, history = setup.config, invocation.clients, setup.needs.history
+
+    def make_learners(state: RunState) -> list[Learner]:
+        return [learner(config, clients, state) for learner in learners_of(config)]
+
+    learners = make_learners(state)
+    for learner in learners:
+        splits = await learner.prepare_tasks(splits, runner)
+    folds = folds_of(setup, splits)
+    experience = Experience(
+        runner,
+        Budget(invocation.ledger, runner, clients["task"], state.checkpoint),
+        splits["train"],
+        splits["val"],
+        config.episodes_per_iter,
+        is_step_size_fixed=not config.is_planned("episodes_per_iter"),
+        max_iterations=config.max_iterations,
+        recorded=logged_failures(history, [*splits["train"], *splits["val"]]) if history else (),
+        val_is_readable=state.checkpoint.val_is_readable,
+        answers_are_replies=setup.needs.examples,
+        expert=next((learner for learner in learners if isinstance(learner, Expert)), None),
+    )
+    if history and history.judge_checks:
+        held_out = [*chain(*splits.values())] if folds else splits[result.split] or splits["val"]
+        await check_judge(history, held_out, clients["judge"], config, state.run, state.emit, result)
+    if folds:
+        await cross_validate(plan, learners, make_learners, experience, state, folds, result)
+    else:
+        test = splits[result.split] if config.splits.test else []
+        await learn_and_test(plan, learners, experience, state, test, result)
+    if not result.dry_run and result.split == "test":
+        result.advice = list(_advice(plan.workload, splits["train"], state.run))
+
+
+def _advice(workload: Workload, train: Sequence[Task], run: RunWriter) -> Iterator[str]:
+    """Yield the settings that would serve a finished run better. Calls no model."""
+    config, tested, total = workload.config, workload.tested, sum(workload.sizes.values())
+    for learner in learners_of(config):
+        yield from learner.advice(workload, train, run)
+    if not (config.splits.folds or any(fold_conflicts(config))) and 0 < tested < min(SMALL_TEST, total / 2):
+        yield f"splits.folds=5 in place of splits.test would measure on all {total:,} tasks, not {tested}"
 
 
 def _begin(
@@ -143,20 +175,22 @@ def _begin(
         emit(Notice(engine.account))
     splits = resumed_splits(run, setup, engine.tasks) if resumed else new_splits(setup, offered, source)
     if resumed:
-        start, nearest = (stored := run.checkpoint()).start, stored.policy.nearest
+        start, first = (stored := run.checkpoint()).start, stored.policy
     else:
         _refuse_seen_test(source, [*chain(*splits.values())] if config.splits.folds else splits["test"])
         start = starting_policy(config)
-        nearest = _nearest_examples(setup, splits["train"], start)
-    plan = _plan(setup, splits, start, nearest)
+        first = start.student if setup.builder is build_stub else first_policy(config, splits["train"], start)
+    plan = _plan(setup, splits, start, first)
     if not resumed:
+        for learner in learners_of(config) if plan.workload.splits else ():
+            learner.check_tasks(plan.workload)
         plan.check_budget()
         check_protect(config, chain(*splits.values()))
     text = f"{NOTICE}\n{plan}" if uses_mocks(setup) else str(plan)
     text = "\n".join(filter(None, [text, setup.grader_line, dollar_estimate(plan)]))
-    emit(Planned(text, dict(plan.sizes), plan.expected_calls))
+    emit(Planned(text, dict(plan.workload.sizes), plan.expected_calls))
 
-    checkpoint = run.begin(config, chain(*splits.values()), start, nearest)
+    checkpoint = run.begin(config, chain(*splits.values()), start, first)
     if not resumed:
         is_relied_on = scored_on == "val" or any(learner.needs_unseen_val for learner in learners_of(config))
         checkpoint.val_is_readable = not (is_relied_on or any(task.split == "val" for task in offered))
@@ -167,34 +201,6 @@ def _begin(
     return splits, plan, RunState(run, checkpoint, emit)
 
 
-def _experience(setup: Setup, splits: Splits, budget: Budget) -> Experience:
-    history = setup.needs.history
-    return Experience(
-        budget.runner,
-        budget,
-        splits["train"],
-        splits["val"],
-        setup.config.episodes_per_iter,
-        recorded=logged_failures(history, [*splits["train"], *splits["val"]]) if history else (),
-        val_is_readable=budget.checkpoint.val_is_readable,
-        answers_are_replies=setup.needs.examples,
-        teacher=budget.checkpoint.teacher if setup.config.teacher else None,
-    )
-
-
-def _nearest_examples(setup: Setup, train: list[Task], start: Policy) -> NearestExamples | None:
-    if not (k := setup.config.playbook.nearest_examples) or setup.builder is build_stub:
-        return start.nearest
-    if setup.config.teacher:
-        return None  # they are found by running episodes
-    if nearest := nearest_examples(clusters_of(train), k, inherited=start.nearest):
-        return nearest
-    raise ConfigError(
-        "playbook.nearest_examples: no train task has a text input and a known reply to show; "
-        "give the tasks answers, add llm_clients.teacher, or set it to 0"
-    )
-
-
 @contextmanager
 def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> Iterator[None]:
     try:
@@ -202,7 +208,6 @@ def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> 
     finally:
         result.episodes, result.usage = run.episodes.count, ledger.usage
         result.skipped_groups = runner.skipped_groups
-        withhold_unfounded_gain(result)
         try:
             run.write(RESULT, result)
         except RunFailed:
@@ -227,26 +232,16 @@ def _run_path(setup: Setup, resume: bool) -> Path:
     return latest_run_of(setup) if resume else new_run_path(setup.config.env_type)
 
 
-def _plan(setup: Setup, splits: Splits, start: Policy, nearest: NearestExamples | None) -> Plan:
+def _plan(setup: Setup, splits: Splits, start: Policy, first: Policy) -> Plan:
     config, needs = setup.config, setup.needs
     if setup.builder is build_stub:
         held_out = sum(size for size in (config.splits.val, config.splits.test) if isinstance(size, int))
         sizes = target_sizes(needs.tasks or _GUESSED_TASKS + 2 * held_out, config.splits)
-        return Plan(config, needs, sizes, is_guess=needs.tasks is None)
-    if config.teacher and not nearest:  # so far, only the known answers can be counted
-        nearest = nearest_examples(clusters_of(splits["train"]), config.playbook.nearest_examples)
-    sample = splits["test"] or splits["train"]
-    inputs = fmean(map(_input_tokens, sample))
+        return Plan(Workload(config, needs, sizes, has_expert(config)), is_guess=needs.tasks is None)
     sizes = {split: len(tasks) for split, tasks in splits.items()}
-    return Plan(
-        config,
-        needs,
-        sizes,
-        count_tokens(start.system_prompt) + inputs,
-        example_tokens=nearest.tokens if nearest else 0,
-        known_answers=sum(map(bool, map(answered_chat, splits["train"]))) if needs.examples else 0,
-        unlabelled={split: sum(task.awaits_answer for task in tasks) for split, tasks in splits.items()},
-    )
+    inputs = fmean(map(_input_tokens, splits["test"] or splits["train"]))
+    workload = Workload(config, needs, sizes, has_expert(config), splits, first)
+    return Plan(workload, count_tokens(start.system_prompt) + inputs)
 
 
 def _input_tokens(task: Task) -> int:

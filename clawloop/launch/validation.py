@@ -19,7 +19,14 @@ from clawloop.envs.protocol import Builder, Needs
 from clawloop.envs.registry import find_builder, spec_of
 from clawloop.grading.config import GraderConfig
 from clawloop.grading.judge import missing_judge
-from clawloop.learn.registry import LEARNERS, learner_roles
+from clawloop.learn.learner import Learner
+from clawloop.learn.registry import (
+    LEARNERS,
+    all_learners,
+    continual_learners,
+    learners_of,
+    training_roles,
+)
 from clawloop.llm.prices import has_price
 from clawloop.runs.directory import RunDir, refuse_if_served
 from clawloop.runs.evaluation import is_evaluation
@@ -50,7 +57,7 @@ class Setup:
         return self.grader and f"Grader: {self.grader}{reason}."
 
     def clients(self) -> dict[Role, LLMClientConfig]:
-        return self.config.clients_for(_roles(self.config, self.needs))
+        return self.config.clients_for(training_roles(self.config, self.needs))
 
 
 def validate_config(config: TrainConfig) -> None:
@@ -106,18 +113,12 @@ def check_draft(draft: Draft) -> Setup:
             config.model_fields_set.update(("n_iterations", "episodes_per_iter"))
         if not needs.examples:
             config.playbook.max_examples = 0
-        roles = [role for role in _roles(config, needs) if ("llm_clients", role) not in draft.faulty]
-        draft.problems += agent_conflicts(config, roles)
+        roles = [role for role in training_roles(config, needs) if ("llm_clients", role) not in draft.faulty]
+        draft.problems += agent_conflicts(config, roles, learners_of(config))
         draft.problems += _training_conflicts(config, needs)
     if draft.problems or config is None or builder is None:
         raise ConfigError(*dict.fromkeys(draft.problems))
     return Setup(config, builder, env_config, needs)
-
-
-def _roles(config: TrainConfig, needs: Needs) -> Sequence[Role]:
-    """Those that a training run calls, besides the task's."""
-    teacher: list[Role] = ["teacher"] if config.teacher else []
-    return [*needs.roles, *learner_roles(config.mode), *teacher]
 
 
 def _check_environment(draft: Draft) -> tuple[Builder | None, BaseModel | None, Needs]:
@@ -138,13 +139,17 @@ def _check_environment(draft: Draft) -> tuple[Builder | None, BaseModel | None, 
     return builder, env_config, Needs() if env_config is None else spec.needs(env_config)
 
 
-def agent_conflicts(config: AgentConfig, roles: Sequence[Role]) -> Iterator[str]:
-    for learner in LEARNERS[config.mode]:
+def agent_conflicts(
+    config: AgentConfig, roles: Sequence[Role], learners: Sequence[type[Learner]] = ()
+) -> Iterator[str]:
+    """Yield the problems with the settings that a run and a server share. By default, for a server."""
+    for learner in learners or continual_learners(config.mode):
         yield from learner.problems(config)
+    for learner in all_learners():
+        if learner not in LEARNERS[config.mode]:
+            yield from learner.unused_settings(config)
     if "judge" in roles and "judge" not in config.llm_clients:
         yield missing_judge(config.llm_clients["task"])
-    if config.weights.warm_start and config.mode == "harness_learning":
-        yield "weights.warm_start: mode harness_learning trains no weights; set mode to weight or full"
     for role, client in config.llm_clients.items():
         key = f"llm_clients.{role}"
         if client.provider == "local" and client.api_base:
@@ -172,10 +177,8 @@ def _training_conflicts(config: TrainConfig, needs: Needs) -> Iterator[str]:
             yield "splits.test: with splits.folds every task is tested; remove one of the two"
     elif isinstance(val, float) and isinstance(test, float) and val + test >= 1:
         yield f"splits: val {val} and test {test} leave nothing to train on; lower them"
-    if config.playbook.nearest_examples and not needs.examples:
-        yield f"playbook.nearest_examples: the tasks of {config.env_type} cannot be examples; set it to 0"
-    if config.routing and not config.teacher:
-        yield "routing: needs a stronger model to route to; add llm_clients.teacher"
+    for learner in learners_of(config):
+        yield from learner.run_problems(config, needs)
     if needs.one_process and config.rollout.engine != "local":
         yield f"rollout.engine: {config.env_type} cannot be spread ({needs.one_process}); use engine local"
 
@@ -184,10 +187,8 @@ def fold_conflicts(config: TrainConfig) -> Iterator[str]:
     for key in ("val_path", "test_path"):
         if (config.env_config or {}).get(key):
             yield f"splits.folds: tests every row in turn, but env_config.{key} sets some aside; remove one"
-    if config.routing:
-        yield "splits.folds: a router cannot be cross-validated; use splits.test"
-    if config.mode != "harness_learning":
-        yield f"splits.folds: mode {config.mode} cannot be cross-validated; use splits.test"
+    for learner in learners_of(config):
+        yield from learner.fold_problems(config)
 
 
 def _quoted(text: str) -> str:

@@ -97,7 +97,10 @@ async def compare(
     If the budget cuts the comparison short, the verdict so far comes with that error.
     """
     draws = range(min(max_episodes // 2, MAX_PASSES * len(tasks)))
-    jobs = [Job(tasks[n % len(tasks)], candidate, first_sample + n // len(tasks)) for n in draws]
+    jobs = [
+        Job(tasks[n % len(tasks)], candidate, first_sample + n // len(tasks), purpose="comparison")
+        for n in draws
+    ]
     runner, odds, played, stop = experience.runner, prior_odds, 0, None
     pairs: list[Pair] = []
     while played < len(jobs) and not (played and (_is_clear(odds) or _repeats_agree(pairs))):

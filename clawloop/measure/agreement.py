@@ -10,17 +10,17 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest, seed_from
 from clawloop.core.errors import EpisodeError, RunFailed
-from clawloop.core.events import Notice, PhaseStarted
+from clawloop.core.events import Listener, Notice, PhaseStarted
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.envs.protocol import History
-from clawloop.learn.state import RunState
 from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import TransientError
 from clawloop.measure.intervals import Interval
 from clawloop.runs.journal import Journal, read_as
 from clawloop.runs.layout import JUDGE_CHECKS
 from clawloop.runs.result import Agreement, Result, Stored
+from clawloop.runs.writer import RunWriter
 
 CHANCE, NEAR_CHANCE = 0.5, 0.6
 
@@ -41,38 +41,36 @@ async def check_judge(
     tasks: Sequence[Task],
     judge: LLMClient,
     config: TrainConfig,
-    state: RunState,
+    run: RunWriter,
+    emit: Listener,
     result: Result,
 ) -> None:
     """Record how the judge agrees with the users. Near chance, stop before any episode is paid for."""
-    result.judge_agreement = agreement = await measure_agreement(history, tasks, judge, config, state)
-    state.emit(Notice(f"The judge {agreement}."))
+    result.judge_agreement = agreement = await measure_agreement(history, tasks, judge, config, run, emit)
+    emit(Notice(f"The judge {agreement}."))
     if not agreement.warning or judge.config.dry_run_role is not None:
         return
-    if agreement.mean is not None and agreement.mean < NEAR_CHANCE and not state.run.has_rewards:
+    if agreement.mean is not None and agreement.mean < NEAR_CHANCE and not run.has_rewards:
         raise RunFailed(f"nothing was learned: {agreement.warning}")
-    state.emit(Notice(f"Warning: {agreement.warning}."))
-
-
-def withhold_unfounded_gain(result: Result) -> None:
-    """Remove the claims that rest on a judge that was not shown to beat chance."""
-    if result.judge_agreement and result.judge_agreement.warning and not result.dry_run:
-        result.gain = None
-        if result.teacher:
-            result.teacher.difference = result.teacher.answer = None
+    emit(Notice(f"Warning: {agreement.warning}."))
 
 
 async def measure_agreement(
-    history: History, tasks: Sequence[Task], judge: LLMClient, config: TrainConfig, state: RunState
+    history: History,
+    tasks: Sequence[Task],
+    judge: LLMClient,
+    config: TrainConfig,
+    run: RunWriter,
+    emit: Listener,
 ) -> Agreement:
     """Each verdict is stored once it is paid for, so a resumed run pays for none again."""
     chosen = _balanced(history, tasks, config.seed)
     conditions = digest(fixed_settings(judge.config), history.rubric)
-    path = state.run.path / JUDGE_CHECKS
+    path = run.path / JUDGE_CHECKS
     stored = (check for _, check in read_as(path, JudgeCheck.model_validate))
     scores = {check.task_id: check.score for check in stored if check.conditions == conditions}
     queue = iter([(task, liked) for task, liked in chosen if task.id not in scores])
-    state.emit(PhaseStarted("Comparing the judge with the users"))
+    emit(PhaseStarted("Comparing the judge with the users"))
 
     async def work(journal: Journal) -> None:
         for task, liked in queue:

@@ -143,8 +143,11 @@ def pass_hat_k(trials_by_task: Collection[Sequence[float]]) -> dict[int, float] 
     } or None
 
 
-async def measure(runner: Runner, policy: Policy, tasks: Sequence[Task], trials: int = 1) -> Measurement:
-    jobs = [Job(task, policy, trial) for trial in range(trials) for task in tasks]
+async def measure(
+    runner: Runner, policy: Policy, tasks: Sequence[Task], trials: int = 1, purpose: str = "evaluation"
+) -> Measurement:
+    """Run the policy `trials` times on each task. Raises `RunFailed` if every episode errors."""
+    jobs = [Job(task, policy, trial, purpose=purpose) for trial in range(trials) for task in tasks]
     played = await runner.run(jobs, EpisodeSummary.of)
     scored = {each.task_id for each in played if each.reward is not None}
     if not scored:

@@ -15,6 +15,7 @@ from markupsafe import Markup
 from clawloop.core.files import write_atomically
 from clawloop.core.messages import counted, shorten
 from clawloop.report import comparison, single, transcripts
+from clawloop.report.charts import Chart, Series
 from clawloop.report.run_data import RunData
 from clawloop.report.single import live_context
 from clawloop.runs.export.diff import as_diff
@@ -86,6 +87,8 @@ def _templates() -> Environment:
         "lines": transcripts.lines_of,
         "diff": as_diff,
         "tone": single.tone_of,
+        "chart": lambda series: Chart.of((Series(*each) for each in series), by_step=False),
+        "template": lambda path: templates.from_string(path.read_text(encoding="utf-8")),
     }
     style = (_TEMPLATES / "style.css").read_text(encoding="utf-8")
     templates.globals |= {

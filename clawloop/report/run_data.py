@@ -11,13 +11,14 @@ from pydantic import FiniteFloat
 from clawloop.agent.playbook import Entry, Place
 from clawloop.agent.policy import Policy
 from clawloop.config.document import read_document
-from clawloop.core.episode import Episode, Usage
+from clawloop.core.episode import BASELINE, Episode, Usage
 from clawloop.core.messages import Message
 from clawloop.core.task import Split
 from clawloop.learn.comparison import ALREADY_PROPOSED, Verdict
 from clawloop.measure.metrics import Metrics, summarisable
 from clawloop.measure.scores import EpisodeSummary, Measurement
 from clawloop.runs import layout as names
+from clawloop.runs import migrations
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import read_as
 from clawloop.runs.result import EpisodeCount, Result, Score, Stored
@@ -165,61 +166,44 @@ class RunData:
         self.usage = sum(by_role.values(), Usage())
 
     def _read_episodes(self, start: Policy) -> None:
-        teacher = start.teacher.version
+        """Find the episodes of both scores. The baseline's are stamped, and give the final agent's keys."""
         self.episodes = EpisodeCount()
         self._causes: dict[str, ErrorCause] = {}
         self._metrics: dict[int, Metrics] = {}
-        self._first_policy: str | None = None
         trials: dict[tuple[str, Split], Trials] = defaultdict(lambda: defaultdict(dict))
         by_folds: Trials = defaultdict(dict)
-        final, has_trained, repeats, total = self.policy.student.version, False, 1, 0
-        taught: dict[tuple[str, int], tuple[float, int]] = {}
-        routed: list[tuple[str, int]] = []
-        for offset, episode in read_as(self.path / names.EPISODES, Episode.model_validate):
-            total += 1
+        self._first_policy = start.version
+        final, repeats = self.policy.student.version, 0
+        passed_on: list[tuple[str, str, int]] = []
+        stored = read_as(self.path / names.EPISODES, Episode.model_validate)
+        for offset, episode in migrations.with_purposes(stored, start):
+            self.episodes.total += 1
             if episode.reward is None:
                 self._count_error(episode)
                 continue
-            if episode.policy == teacher != final:
-                if self.policy.router and episode.split == "test":
-                    taught[episode.task_id, episode.sample] = episode.reward, offset
-                    self._metrics[offset] = summarisable(episode.metrics)
+            if episode.purpose == BASELINE:
+                self._first_policy, repeats = episode.policy, max(repeats, episode.sample + 1)
+            if episode.attempt or episode.sample >= repeats:
                 continue
-            if episode.split == "test" and episode.policy == final and self._is_routed(episode):
-                routed.append((episode.task_id, episode.sample))
-            if self._fold_policies.get(episode.task_id) == episode.policy and not episode.attempt:
-                by_folds[episode.task_id][episode.sample] = episode.reward, offset
+            id, sample = episode.task_id, episode.sample
+            if self._fold_policies.get(id) == episode.policy:
+                by_folds[id][sample] = episode.reward, offset
             if episode.split == "train":
-                has_trained = True
-            else:
-                # A run opens with its baseline, which also shows how often a measurement plays each task.
-                # Further val samples are the learners', and are not part of a score.
-                self._first_policy = self._first_policy or episode.policy
-                if episode.split == "test" or not has_trained:
-                    repeats = max(repeats, episode.sample + 1)
-                is_measured = episode.sample < repeats and not episode.attempt
-                if is_measured and episode.policy in (self._first_policy, final):
-                    samples = trials[episode.policy, episode.split][episode.task_id]
-                    samples[episode.sample] = episode.reward, offset
-                    self._metrics[offset] = summarisable(episode.metrics)
-        self.episodes.total = total
+                continue
+            if episode.by_teacher or episode.policy in (self._first_policy, final):
+                trials[episode.policy, episode.split][id][sample] = episode.reward, offset
+                self._metrics[offset] = summarisable(episode.metrics)
+            # A policy that passes a conversation to another is scored by that one's episode.
+            if episode.policy == final and (other := self.policy.route(episode.messages).version) != final:
+                passed_on.append((other, id, sample))
         self.causes = sorted(self._causes.values(), key=lambda cause: -cause.count)
         only_val = {split for _, split in trials} == {"val"}
         self.split: Split = self.result.split if self.result else "val" if only_val else "test"
-        self.before: Trials = dict(trials[self._first_policy or "", self.split])
-        self.after: Trials = dict(trials[final, self.split]) if self.final else {}
-        for id, sample in routed if self.final else ():
-            if (id, sample) in taught:
-                self.after[id] = self.after.get(id, {}) | {sample: taught[id, sample]}
-        if self.final and by_folds:
-            self.after = {
-                id: {n: each for n, each in samples.items() if n < repeats}
-                for id, samples in by_folds.items()
-            }
-
-    def _is_routed(self, episode: Episode) -> bool:
-        """A routed agent has no episodes of its own: where it picks the teacher, the teacher's stand in."""
-        return bool(self.policy.router and self.policy.router.picks_teacher(episode.messages))
+        self.before: Trials = dict(trials[self._first_policy, self.split])
+        self.after: Trials = dict(by_folds or trials[final, self.split]) if self.final else {}
+        for other, id, sample in passed_on if self.final else ():
+            if found := trials[other, self.split][id].get(sample):
+                self.after[id] = self.after.get(id, {}) | {sample: found}
 
     def _count_error(self, episode: Episode) -> None:
         self.episodes.errors += 1

@@ -4,10 +4,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from clawloop.report.charts import Axis, Chart, Point, Row, Series, matrix, most_confused
+from clawloop.learn.registry import all_learners
+from clawloop.report.charts import Axis, Chart, Row, Series, matrix, most_confused
 from clawloop.report.run_data import RunData
 from clawloop.report.transcripts import AgentEpisodes, changes_between
-from clawloop.runs.result import CurvePoint, Gain, Routing
+from clawloop.runs.result import Gain
 from clawloop.traces.store import TRAFFIC
 
 MAX_NOTES = 8
@@ -75,21 +76,6 @@ def cost_curve(run: RunData) -> Chart:
     return Chart.of([so_far, Series("at the end", "ends", total, joined=False)], whole=True)
 
 
-def routing_curve(routing: Routing) -> tuple[Chart, str]:
-    """With the name of its x axis. Without prices, the teacher's share stands for the cost."""
-
-    def placed(*points: CurvePoint) -> list[Point]:
-        return [(100 * p.teacher_share if p.usd is None else 1000 * p.usd, p.reward) for p in points]
-
-    series = [
-        Series("router", "s0", placed(*routing.curve)),
-        Series("random split", "plain", placed(routing.curve[0], routing.curve[-1])),
-        Series("chosen on val", "ends", placed(routing), joined=False),
-    ]
-    cost = "% of tasks sent to the teacher" if routing.usd is None else "dollars for 1,000 tasks"
-    return Chart.of(series, by_step=False), cost
-
-
 def notes_of(run: RunData) -> list[tuple[str, int]]:
     """Why steps proposed nothing, commonest first. A note that only gives the val reward is on the curve."""
     notes = Counter(each.note for each in run.steps if each.note and not each.note.startswith("val reward"))
@@ -105,18 +91,19 @@ def matrices_of(run: RunData) -> list[list[Row]]:
 
 def page_context(run: RunData) -> dict[str, Any]:
     gain = run.result.gain if run.result and run.changed else None
-    scores = run.baseline, run.final, run.result and run.result.teacher
-    rewards = [score.reward for score in scores if score and score.reward is not None]
+    parts = [learner.report(run.result, run.policy) for learner in all_learners()]
+    rewards = [score.reward for score in (run.baseline, run.final) if score]
+    rewards += [reward for part in parts for reward in part.bars.values()]
     sides = AgentEpisodes(run.path, run.before), AgentEpisodes(run.path, run.after)
     return {
         "run": run,
         "headline": headline(run),
         "gain": gain,
         "gain_axis": gain and gain_axis([gain]),
-        "score_axis": Axis.over([1.0, *rewards]),
+        "score_axis": Axis.over([1.0, *filter(None, rewards)]),
         "learning": run.steps and learning_curve(run),
         "cost": run.steps and cost_curve(run),
-        "routing": run.result and run.result.routing and routing_curve(run.result.routing),
+        "parts": parts,
         "matrices": matrices_of(run),
         "hint": run.result and run.result.grader_hint,
         "notes": notes_of(run),

@@ -16,6 +16,8 @@ class Job(NamedTuple):
     attempt: int = 0
     keep_turns: bool = False
     """Keep the token ids, to train weights on."""
+    purpose: str = "trial"
+    """Why it is run. The runner stamps this on the episode."""
 
 
 class ScoreContext(NamedTuple):

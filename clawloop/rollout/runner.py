@@ -88,7 +88,7 @@ class Runner:
 
     async def episodes(self, jobs: Sequence[Job], group_size: int | None = None) -> list[Episode]:
         """A round of practice, in groups (unset, one). A group without a reward is counted as skipped."""
-        size = group_size or len(jobs) or 1
+        size, jobs = group_size or len(jobs) or 1, [job._replace(purpose="practice") for job in jobs]
         episodes = await self.run(jobs, lambda episode: episode, group_size=size)
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         skipped = sum(all(episode.reward is None for episode in group) for group in groups)
@@ -140,6 +140,7 @@ class Runner:
                 except BudgetExhausted as stop:  # the others in flight are paid for: let them finish
                     out_of_budget.append(stop)
                     return
+                episode.purpose = job.purpose
                 self._record(episode, is_trusted=trusted is None or job.policy is trusted)
                 kept[key] = keep(episode)
 

@@ -3,13 +3,15 @@
 Each upgrade leaves current data as it is, and so it does damaged data, which the reader then names.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from clawloop.agent.playbook import Playbook
+from clawloop.agent.policy import Policy
 from clawloop.config.draft import Draft, Overrides, read_draft
 from clawloop.config.llm import Role
+from clawloop.core.episode import BASELINE, Episode
 from clawloop.runs.journal import Record, read_records
 from clawloop.runs.layout import ADDRESS, CALLS, CONFIG, NEAREST, ROUTER, VERSIONS, is_run
 from clawloop.runs.policies import PolicyRecord
@@ -93,6 +95,23 @@ def checkpoint(data: Any, folder: Path) -> Any:
 def version(record: Record) -> Record:
     """Gather the policy of a line of versions.jsonl that has its fields at the top."""
     return {"policy": record} | record
+
+
+def with_purposes(episodes: Iterable[tuple[int, Episode]], start: Policy) -> Iterator[tuple[int, Episode]]:
+    """Stamp the baseline among a run's episodes that were stored without a purpose.
+
+    A run opened with its baseline. Val episodes that follow a train episode were the learners'.
+    """
+    first, has_trained = None, False
+    for offset, episode in episodes:
+        if episode.purpose is None and episode.reward is not None and episode.policy != start.teacher.version:
+            if episode.split == "train":
+                has_trained = True
+            else:
+                first = first or episode.policy
+                if episode.policy == first and (episode.split == "test" or not has_trained):
+                    episode.purpose = BASELINE
+        yield offset, episode
 
 
 def _memories(learners: Any) -> Any:

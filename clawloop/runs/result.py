@@ -174,17 +174,6 @@ class Routing(CurvePoint):
     curve: list[CurvePoint]
     """What other thresholds give, from none of the teacher to all."""
 
-    def __str__(self) -> str:
-        alone = f"the task's model alone scores {self.student_reward:.3f}"
-        return f"sends {self.teacher_share:.0%} of the test tasks to the teacher; {alone}"
-
-    @property
-    def verdict(self) -> str:
-        lead = self.lead_over_random
-        interval = f"95% interval {lead.low:+z.3f} to {lead.high:+z.3f}"
-        outcome = "it beats a random split" if lead.low > 0 else "no router was found to beat a random split"
-        return f"{outcome}: {lead.mean:+z.3f} in reward, as a mean over all shares ({interval})"
-
 
 class EpisodeCount(Stored):
     total: int = 0
@@ -236,11 +225,9 @@ class Result(Stored):
     """Settings that are likely to serve this job better."""
 
     @property
-    def sides(self) -> list[tuple[str, Score, EpisodeCost]]:
-        """In a run with a teacher: it, the baseline and the final agent, as far as they were measured."""
-        scores = {"teacher": self.teacher, "baseline": self.baseline, "final": self.final}
-        costs = self.teacher.costs if self.teacher else ()
-        return [(name, score, cost) for name, cost in costs if cost and (score := scores[name])]
+    def is_judge_doubted(self) -> bool:
+        """Whether the scores rest on a judge that was not shown to beat chance. Then no gain is claimed."""
+        return bool(self.judge_agreement and self.judge_agreement.warning and not self.dry_run)
 
     @property
     def gain_may_be_errors(self) -> bool:

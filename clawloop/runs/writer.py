@@ -11,7 +11,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.policy import Policy
 from clawloop.config.document import read_document
 from clawloop.config.stored import to_yaml
@@ -89,12 +88,6 @@ class RunWriter(RunDir):
         return (file := self.path / names.VERSIONS).exists() and file.stat().st_size > 0
 
     @property
-    def has_teacher_rewards(self) -> bool:
-        """Until it has, the teacher may still be added or changed."""
-        count = self.episodes.count
-        return count.total - count.errors > self.episodes.own_rewards
-
-    @property
     def is_under_way(self) -> bool:
         """A run with no test split has no reward yet while its warm start trains."""
         return self.has_rewards or any(self.path.glob(f"{names.WARM_ADAPTERS}*"))
@@ -104,17 +97,18 @@ class RunWriter(RunDir):
         config: AgentConfig,
         tasks: Iterable[Task],
         start: Policy,
-        nearest: NearestExamples | None = None,
+        first: Policy | None = None,
     ) -> Checkpoint:
         """Store what an invocation starts from, and return the checkpoint that it goes on from.
 
-        `start` and `nearest` are used only if nothing has been learned or paid for yet.
+        `start` is the baseline, and `first` the policy that learning begins with, if that is another. They
+        are used only if nothing has been learned or paid for yet.
         """
         self.policies = PolicyStore(self.path, config.system_prompt)
         checkpoint = self.checkpoint()
         if not (checkpoint.steps or self.is_under_way or self.has_versions):
             checkpoint.start = self.inherit(start)
-            checkpoint.policy = replace(checkpoint.start.student, nearest=nearest)
+            checkpoint.policy = replace(first or start.student, weights=checkpoint.start.weights)
         self.rewind(checkpoint)
         write_atomically(self.path / names.CONFIG, [to_yaml(config).encode()])
         self.write_tasks(tasks)

@@ -16,7 +16,9 @@ PROBE_SIZE = 6
 """Held-back turns that are replayed first, to learn whether the judge can grade any."""
 FEWEST_HELD_BACK = 3
 MAX_GROUPS = 16
-"""Of a weight step, which plays each of its turns several times."""
+"""The most groups in a weight step, which runs each of its turns several times."""
+MAX_REPLAYS = 4
+"""The most times that a step replays each of its turns, on average."""
 
 
 class NotTestable(Exception):
@@ -26,7 +28,7 @@ class NotTestable(Exception):
 async def live_experience(
     config: LiveConfig, invocation: Invocation, directory: ServeDirectory, judge: LiveJudge, log: EpisodeLog
 ) -> tuple[Experience, list[samples.LiveSample]]:
-    """With the samples that its train tasks were made from."""
+    """Return the experience, and the samples that its train tasks were made from."""
     val = await directory.store.run(samples.held_back)
     if len(val) < FEWEST_HELD_BACK:
         raise NotTestable(
@@ -54,7 +56,8 @@ async def live_experience(
         ],
         unrated_prompts=await directory.store.run(samples.unrated_prompts),
         protected=protected,
-        is_live=True,
+        max_episodes=MAX_REPLAYS * (len(train) + len(val)),
+        stores_prompts=False,
     )
     return experience, train
 

@@ -2,20 +2,25 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 
-from clawloop.core.errors import ClawloopError, describe
+from clawloop.agent.policy import Policy
+from clawloop.core.errors import BudgetExhausted, ClawloopError, describe
 from clawloop.core.events import Listener, Notice
 from clawloop.core.files import expand_home
 from clawloop.core.messages import Json
 from clawloop.launch.invocation import Invocation
 from clawloop.launch.settling import settle_dtypes
-from clawloop.learn.learner import Metrics
-from clawloop.learn.registry import LEARNERS
+from clawloop.learn.experience import Experience
+from clawloop.learn.learner import Learner, Metrics
+from clawloop.learn.loop import learn
+from clawloop.learn.registry import continual_learners
+from clawloop.learn.state import RunState
 from clawloop.measure import live_gains as gains
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.versions import Version, now
@@ -49,7 +54,8 @@ class LiveTrainer:
         self._config = config = config.model_copy(deep=True)
         self._invocation = invocation
         self._ledger, self._emit = invocation.ledger, invocation.emit
-        self._learners = [learner(config, self.clients, directory.state) for learner in LEARNERS[config.mode]]
+        self._draft = _DraftState(directory.state)
+        self._learners = [each(config, self.clients, self._draft) for each in continual_learners(config.mode)]
         self._steps = StepQueue()
         self._reminded = -float("inf")
         self._learning_minutes = self._ledger.spent.minutes
@@ -200,7 +206,7 @@ class LiveTrainer:
         await check_replays(experience, before := state.policy, judge)
         metrics: Metrics = {}
         for learner in self._learners:
-            metrics |= await learner.step(experience)
+            metrics |= await self._learn_with(learner, experience)
         if state.policy == before:
             return metrics, studied, None
         return (
@@ -208,6 +214,58 @@ class LiveTrainer:
             studied,
             await doubt_about(state.policy, before, experience, judge, store, self._config),
         )
+
+    async def _learn_with(self, learner: Learner, experience: Experience) -> Metrics:
+        """Run the loop with one learner, and adopt its policy, which the next learner then builds on."""
+        experience = replace(experience, max_iterations=math.inf if learner.plans_own_steps else 1)
+        progress = _LiveProgress(learner, self._draft)
+        learner.on_new_experience()
+        try:
+            self.directory.state.adopt(await learn([learner], experience, self._draft, progress))
+        finally:
+            self._draft.discard()
+        return learner.on_adopted(experience, progress.metrics)
+
+
+class _DraftState(RunState):
+    """The state as a server's learners see it. What a step adopts is untested, so it is never stored."""
+
+    def __init__(self, served: RunState) -> None:
+        super().__init__(served.run, served.checkpoint, served.emit)
+        self._draft: Policy | None = None
+
+    @property
+    def policy(self) -> Policy:
+        return self._draft or self.checkpoint.policy
+
+    def adopt(self, policy: Policy) -> None:
+        self._draft = policy
+
+    def discard(self) -> None:
+        self._draft = None
+
+
+class _LiveProgress:
+    """Counts a learner's steps within one step of the server, which logs and announces them as one."""
+
+    def __init__(self, learner: Learner, state: RunState) -> None:
+        self.steps = 0
+        self.metrics: Metrics = {}
+        self._learner, self._state = learner, state
+
+    def on_iteration(self, number: int) -> None:
+        pass
+
+    def on_step(self, learner: Learner, metrics: Metrics) -> None:
+        self.steps, self.metrics = self.steps + 1, metrics
+        self._state.save()
+
+    def on_done(self) -> None:
+        pass
+
+    def on_budget_stop(self, stop: BudgetExhausted) -> None:
+        if not self._learner.has_candidates:
+            raise stop
 
 
 def _failed(message: str) -> Json:

@@ -33,7 +33,7 @@ class SignOff(Learner):
         return ["seed: is unlucky; use another"] if config.seed == 13 else []
 
     @staticmethod
-    def estimate(config, sizes):
+    def estimate(workload):
         return Estimate(episodes=1000, least_episodes=2)
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -10,47 +10,96 @@ from statistics import fmean
 
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer, is_above
-from clawloop.config.train import AgentConfig, RoutingConfig, TrainConfig
+from clawloop.config.train import RoutingConfig, TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import seed_from
-from clawloop.core.errors import BudgetExhausted
+from clawloop.core.errors import BudgetExhausted, require_extra
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted
-from clawloop.core.task import Split, Task
+from clawloop.core.task import Task
+from clawloop.envs.protocol import Needs
 from clawloop.learn.experience import Experience
-from clawloop.learn.learner import Estimate, Learner, Metrics
-from clawloop.learn.routing.measuring import ModelPair, cases_of, choose_threshold, fewest_cases, run_pairs
-from clawloop.learn.state import RunState
-from clawloop.llm.factory import Clients
+from clawloop.learn.learner import AddOn, Estimate, Extras, Workload
+from clawloop.learn.routing.measuring import (
+    ModelPair,
+    cases_of,
+    choose_threshold,
+    fewest_cases,
+    measure_routed,
+    run_pairs,
+)
+from clawloop.learn.routing.reporting import block_of, summary_of
 from clawloop.llm.ledger import Cost
+from clawloop.measure.held_out import HeldOutTest
+from clawloop.measure.scores import Measurement
 from clawloop.rollout.engine import Job
 
 FEWEST_TASKS = 5
-"""Of train, to fit on; and of val, to choose by."""
+"""The fewest train tasks to fit on, and the fewest val tasks to choose the threshold by."""
 BUDGET_SHARE = 0.5
-"""The most that is held back from the other learners, of what the tests leave."""
+"""The most that is held back from the other learners, as a share of what the tests leave."""
 
 
-class RouterLearner(Learner):
+class InheritedRouter(AddOn):
+    """Keeps the router of `playbook.start_from`, if there is one, in a run that learns none."""
+
     name = "router"
+
+    @staticmethod
+    def is_on(config: TrainConfig) -> bool:
+        return config.routing is None
+
+    async def finish(self, experience: Experience, policy: Policy) -> Policy:
+        return replace(policy, router=self.state.checkpoint.start.router)
+
+    async def measure_final(
+        self, test: HeldOutTest, policy: Policy, tasks: Sequence[Task]
+    ) -> Measurement | None:
+        if not (router := policy.router):
+            return None
+        routed, test.result.routing = await measure_routed(test.runner, policy, router, tasks, test.trials)
+        return routed
+
+
+class RouterLearner(InheritedRouter):
+    """Fits a new router. If there are too few tasks for that, it keeps the inherited one."""
+
     roles = ("teacher",)
-    takes_steps = False
     needs_unseen_val = True
 
-    def __init__(self, config: AgentConfig, clients: Clients, state: RunState) -> None:
-        super().__init__(config, clients, state)
-        self._max_loss = (getattr(config, "routing", None) or RoutingConfig()).max_loss
-        self._obstacle: str | None = None
+    _obstacle: str | None = None
 
     @staticmethod
-    def estimate(config: TrainConfig, sizes: dict[Split, int]) -> Estimate:
-        """Of the task's model. The teacher plays as many."""
-        tasks = sizes["train"] + sizes["val"]
-        return Estimate(episodes=tasks, least_episodes=min(tasks, 2 * FEWEST_TASKS))
+    def is_on(config: TrainConfig) -> bool:
+        return config.routing is not None
 
     @staticmethod
-    def on_rollback(state: RunState, target: Policy) -> None:
-        """It remembers nothing: its episodes are on disk, and the same ones give the same router."""
+    def run_problems(config: TrainConfig, needs: Needs) -> Iterator[str]:
+        if not config.teacher:
+            yield "routing: needs a stronger model to route to; add llm_clients.teacher"
+
+    @staticmethod
+    def fold_problems(config: TrainConfig) -> Iterator[str]:
+        yield "splits.folds: a router cannot be cross-validated; use splits.test"
+
+    @staticmethod
+    def check_installed() -> None:
+        require_extra("routing", "routing", "sklearn")
+
+    @staticmethod
+    def estimate(workload: Workload) -> Estimate:
+        return Estimate(expert_tasks=math.inf)
+
+    @staticmethod
+    def extras(workload: Workload, learning: Estimate) -> Extras:
+        tasks = workload.sizes["train"] + workload.sizes["val"]
+        # The least is both models'. It holds back up to half of what the tests leave; a step needs the rest.
+        step = workload.rounds(learning) * (workload.calls(learning.least_episodes) + learning.calls_per_step)
+        whole, fewest = (workload.calls(2 * n) for n in (tasks, min(tasks, 2 * FEWEST_TASKS)))
+        return Extras("a router", calls=workload.calls(tasks), least_calls=min(whole, max(fewest, step)))
+
+    summary = staticmethod(summary_of)
+    report = staticmethod(block_of)
 
     @property
     def obstacle(self) -> str | None:
@@ -68,14 +117,11 @@ class RouterLearner(Learner):
             held.append(min(tasks * (ours + theirs) or math.inf, BUDGET_SHARE * max(0.0, room)))
         budget.held_back = Cost(*held)
 
-    async def step(self, experience: Experience) -> Metrics:
-        return {}
-
     async def finish(self, experience: Experience, policy: Policy) -> Policy:
         experience.budget.held_back = Cost()
         experience.budget.reserve_for(policy)
         tasks = self._in_order(experience)
-        pairs = await self._play(experience, policy, tasks)
+        pairs = await self._run_both(experience, policy, tasks)
         in_val = {task.id for task in experience.val}
         scored = [pair for pair in pairs if pair.lead is not None]
         train = [pair for pair in scored if pair.student.task_id not in in_val]
@@ -87,20 +133,21 @@ class RouterLearner(Learner):
                 f"a router needs both models' rewards on {FEWEST_TASKS} train and {FEWEST_TASKS} val tasks, "
                 f"and has {len(train)} and {len(val)}; {remedy}"
             )
-            return policy
+            return await super().finish(experience, policy)
 
+        max_loss = (self.config.routing or RoutingConfig()).max_loss
         scorer = await in_thread(_fit, train)
         cases = cases_of(val, scorer, experience.val)
-        threshold = choose_threshold(cases, self._max_loss)
+        threshold = choose_threshold(cases, max_loss)
         share = fmean(is_above(case.score, threshold) for case in cases)
         line = (
             f"The router learned from {counted(len(train), 'train task')}, "
             f"and sends {share:.0%} of {counted(len(val), 'val task')} to the teacher."
         )
         self.state.emit(Notice(line + " The budget allowed no more tasks." * was_cut))
-        if threshold == "always" and len(val) < (fewest := fewest_cases(self._max_loss)):
+        if threshold == "always" and len(val) < (fewest := fewest_cases(max_loss)):
             remedy = "the budget" if len(experience.val) >= fewest else "splits.val"
-            problem = f"it takes {fewest:,} val tasks to show that a loss is within {self._max_loss:g}"
+            problem = f"it takes {fewest:,} val tasks to show that a loss is within {max_loss:g}"
             self.state.emit(Notice(f"Warning: {problem}; raise {remedy} or routing.max_loss."))
         router = Router(
             task_model=self.clients["task"].config.model,
@@ -112,29 +159,33 @@ class RouterLearner(Learner):
         return replace(policy, router=router)
 
     def _in_order(self, experience: Experience) -> list[Task]:
-        """Shuffled, and from train and val in turn, so that a small budget serves both."""
+        """Return the tasks shuffled, from train and val in turn, so that a small budget serves both."""
         rng = random.Random(seed_from(self.config.seed, self.name))
         splits = [rng.sample(tasks, len(tasks)) for tasks in (experience.train, experience.val)]
         return [tasks[n] for n in range(max(map(len, splits))) for tasks in splits if n < len(tasks)]
 
-    async def _play(self, experience: Experience, student: Policy, tasks: Sequence[Task]) -> list[ModelPair]:
-        """Both models play the first tasks, as many as the budget allows."""
+    async def _run_both(
+        self, experience: Experience, student: Policy, tasks: Sequence[Task]
+    ) -> list[ModelPair]:
+        """Run both models on the first tasks, as many as the budget allows."""
         runner, policies = experience.runner, (student, self.state.checkpoint.teacher)
 
-        def unplayed(task: Task) -> list[Job]:
-            return [job for policy in policies if not runner.has_run(job := Job(task, policy))]
+        def missing(task: Task) -> list[Job]:
+            return [
+                job for policy in policies if not runner.has_run(job := Job(task, policy, purpose="routing"))
+            ]
 
-        jobs = [job for task in tasks for job in unplayed(task)]
-        self.state.emit(PhaseStarted("Both models play train and val", len(jobs)))
+        jobs = [job for task in tasks for job in missing(task)]
+        self.state.emit(PhaseStarted("Both models run train and val", len(jobs)))
         with suppress(BudgetExhausted):
             while batch := self._affordable(experience, jobs):
                 await runner.rewards(batch)
                 jobs = jobs[len(batch) :]
-        return await run_pairs(runner, *policies, [*takewhile(lambda task: not unplayed(task), tasks)])
+        return await run_pairs(runner, *policies, [*takewhile(lambda task: not missing(task), tasks)])
 
     @staticmethod
     def _affordable(experience: Experience, jobs: list[Job]) -> list[Job]:
-        """A job is priced as the dearer model's, so what that overstates is left for the next batch."""
+        """Return the first jobs that fit at the dearer model's price. The next batch uses what is left."""
         policies = {job.policy.by_teacher: job.policy for job in jobs}.values()
         room = min(map(experience.budget.episodes_left, policies), default=0)
         return jobs[: int(min(len(jobs), room + 1e-6))]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer, Threshold, is_above, opening_of
+from clawloop.core.episode import FINAL
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
@@ -125,7 +126,7 @@ async def measure_routed(
     runner: Runner, policy: Policy, router: Router, tasks: Sequence[Task], trials: int
 ) -> tuple[Measurement, Routing | None]:
     """Each episode is that of the model which the router picks, so the routed agent is not paid for too."""
-    alone = await measure(runner, policy.student, tasks, trials)
+    alone = await measure(runner, policy.student, tasks, trials, FINAL)
     pairs = await run_pairs(runner, policy.student, policy.teacher, tasks, trials)
     picks = [is_above(router.scorer.score(pair.opening), router.threshold) for pair in pairs]
     played = [pair.teacher if pick else pair.student for pair, pick in zip(pairs, picks, strict=True)]

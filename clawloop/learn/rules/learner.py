@@ -8,22 +8,23 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from clawloop.agent.policy import Policy
-from clawloop.config.train import AgentConfig, TrainConfig
+from clawloop.config.train import AgentConfig
 from clawloop.core.concurrency import both
 from clawloop.core.digest import digest, seed_from
 from clawloop.core.episode import Episode, Usage
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted
-from clawloop.core.task import FULL_REWARD, Split
+from clawloop.core.task import FULL_REWARD
 from clawloop.learn.comparison import Verdict, compare, paired
 from clawloop.learn.experience import Experience
-from clawloop.learn.learner import Estimate, Learner, Metrics, train_metrics
+from clawloop.learn.learner import Estimate, Learner, Metrics, Workload, train_metrics
 from clawloop.learn.rules import schedule
 from clawloop.learn.rules.ablation import Ablation
 from clawloop.learn.rules.edits import edits_between
 from clawloop.learn.rules.memory import Observation, PlaybookMemory, ReflectorRecord
 from clawloop.learn.rules.proposer import MAX_UNUSABLE, Proposer
+from clawloop.learn.rules.reflector import failures_per_reflection
 from clawloop.learn.state import RunState
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Cost
@@ -37,8 +38,6 @@ QUIET_EPISODES = 150
 """Practice ends after this many have turned up no new failure."""
 TYPICAL_PLAYS = 6
 """Of each task, before more are unlikely to help."""
-LIVE_PLAYS = 4
-"""A server's step replays each of its turns at most this often, on average."""
 
 
 class PlaybookLearner(Learner):
@@ -57,19 +56,23 @@ class PlaybookLearner(Learner):
             memory.reflector = ReflectorRecord(settings=settings)
         self._pool: TaskPool | None = None
         self._latest: tuple[object, Search] | None = None
+        self._was_idle = False
 
     @staticmethod
-    def estimate(config: TrainConfig, sizes: dict[Split, int]) -> Estimate:
+    def estimate(workload: Workload) -> Estimate:
+        config, sizes = workload.config, workload.sizes
         step = config.episodes_per_iter * (1 + schedule.TRIALS_PER_PRACTICE)
         if config.is_planned("n_iterations"):
             step = TYPICAL_PLAYS * min(sizes["train"] + sizes["val"], MAX_TASKS) // config.n_iterations
         closing = min(schedule.FEWEST_COMPARED, config.gate.max_episodes)
+        reflections = max(1, round(step / schedule.EPISODES_PER_REFLECTION))
         return Estimate(
             episodes=config.n_iterations * step + closing,
             least_episodes=2 * schedule.SMALLEST_STEP + closing,
             closing_episodes=closing,
             close_call_episodes=config.gate.max_episodes - closing,
-            calls_per_step=max(1, round(step / schedule.EPISODES_PER_REFLECTION)),
+            calls_per_step=reflections,
+            expert_tasks=config.n_iterations * reflections * failures_per_reflection(config.playbook),
         )
 
     @staticmethod
@@ -89,7 +92,25 @@ class PlaybookLearner(Learner):
     def can_learn_from(self, experience: Experience) -> bool:
         return any(episode.reward not in (None, FULL_REWARD) for episode in experience.recorded)
 
+    def on_new_experience(self) -> None:
+        if self._memory.base != self.state.policy.playbook:
+            self._memory.start_over(self.state.policy.playbook)
+        self._pool, self._memory.plan, self._was_idle = None, None, False
+
+    @property
+    def has_candidates(self) -> bool:
+        return bool(self._memory.candidates)
+
+    def on_adopted(self, experience: Experience, metrics: Metrics) -> Metrics:
+        note = self.obstacle or (None if self.has_candidates else "the reflector proposed nothing new")
+        self._memory.start_over(playbook := self.state.policy.playbook)
+        return train_metrics(experience.recorded) | {"playbook_tokens": playbook.tokens, "note": note}
+
     def is_done(self, experience: Experience) -> bool:
+        allowed = experience.max_episodes - len(self._memory.observations)
+        # Rounds that run no episode would never use up the allowance.
+        if allowed < schedule.FEWEST_EPISODES or (self._was_idle and math.isfinite(allowed)):
+            return True
         if self._memory.plan or not self._memory.rounds:
             return False
         search, proposer = self._search(experience), self._proposer(experience)
@@ -97,12 +118,11 @@ class PlaybookLearner(Learner):
         return not (can_propose or self._practice(experience, 1) or search.trials(1))
 
     async def step(self, experience: Experience) -> Metrics:
-        if experience.is_live:
-            return await self._live_step(experience)
         if self.is_done(experience):  # another learner goes on
             return {"note": "the playbook has nothing more to learn"}
         practice, trials = await self._round(experience)
         episodes = practice + trials
+        self._was_idle = not episodes
         search = self._search(experience)
         self.state.adopt(search.policy)
         if search.best and episodes:
@@ -126,29 +146,6 @@ class PlaybookLearner(Learner):
                 self._record(search, position, kept=kept, verdict=ablation.needless.get(position))
         return search.policy if is_kept else search.baseline
 
-    async def _live_step(self, experience: Experience) -> Metrics:
-        """All the rounds and the last comparison in one step, since what it adopts is served at once."""
-        memory, state = self._memory, self.state
-        if memory.base != state.policy.playbook:
-            memory.start_over(state.policy.playbook)
-        self._pool, memory.plan = None, None
-        while not self.is_done(experience) and self._live_room(experience) >= schedule.FEWEST_EPISODES:
-            try:
-                if not any(await self._round(experience)):
-                    break
-            except BudgetExhausted:
-                if not memory.candidates:
-                    raise
-                break
-            state.save()
-        note = self.obstacle or (None if memory.candidates else "the reflector proposed nothing new")
-        state.adopt(await self.finish(experience, state.policy))
-        memory.start_over(state.policy.playbook)
-        return train_metrics(experience.recorded) | {
-            "playbook_tokens": state.policy.playbook.tokens,
-            "note": note,
-        }
-
     async def _round(self, experience: Experience) -> tuple[list[Episode], list[Episode]]:
         """Its practice and trials. Memory changes only between saves, so a cut round repeats from disk."""
         memory, client = self._memory, self.clients["reflector"]
@@ -158,13 +155,13 @@ class PlaybookLearner(Learner):
             self.state.save()
         plan, practice = memory.plan, self._practice(experience, memory.plan.practice)
         if proposer.failures:  # then the reflector need not wait for practice
-            await proposer.call_teacher(plan.reflections)
+            await proposer.ask_expert(plan.reflections)
             practising = self._play(experience, practice, is_practice=True)
             answers, (episodes, observations) = await both(proposer.ask(client, plan.reflections), practising)
         else:
             episodes, observations = await self._play(experience, practice, is_practice=True)
             proposer = self._proposer(experience, observations)
-            await proposer.call_teacher(plan.reflections)
+            await proposer.ask_expert(plan.reflections)
             answers = await proposer.ask(client, plan.reflections)
         memory.observations += observations
         if proposer.failures:
@@ -191,36 +188,23 @@ class PlaybookLearner(Learner):
         room -= Ablation(self._search(experience), memory.candidates).episodes
         if room < schedule.FEWEST_EPISODES:
             raise budget.exhausted(self.state.policy)
-        steps_left, practice = math.inf, None
-        if experience.is_live:
-            room = min(room, self._live_room(experience))
-        elif isinstance(config, TrainConfig):
-            steps_left = max(1, config.max_iterations - memory.rounds)
-            practice = None if config.is_planned("episodes_per_iter") else config.episodes_per_iter
         return schedule.plan_step(
             played=played,
-            room=room,
-            steps_left=steps_left,
+            room=min(room, experience.max_episodes - played),
+            steps_left=max(1, experience.max_iterations - memory.rounds),
             n_tasks=len(experience.train) + len(experience.val),
             concurrency=experience.runner.engine.max_concurrency,
-            practice=practice,
+            practice=experience.episodes_per_step if experience.is_step_size_fixed else None,
         )
-
-    def _live_room(self, experience: Experience) -> int:
-        return LIVE_PLAYS * (len(experience.train) + len(experience.val)) - len(self._memory.observations)
 
     def _practice(self, experience: Experience, count: int) -> list["PlannedEpisode"]:
         """Practice finds failures, so it ends once there is no use for more, or none are left to find."""
-        memory, config = self._memory, self.config
+        memory = self._memory
         is_quiet = len(memory.observations) - memory.episodes_at_last_failure >= QUIET_EPISODES
         if is_quiet or not self._proposer(experience).may_reflect:
             return []
         few_tasks = len(experience.train) + len(experience.val) < QUIET_EPISODES / 2
-        in_full = (
-            not memory.rounds
-            and isinstance(config, TrainConfig)
-            and not config.is_planned("episodes_per_iter")
-        )
+        in_full = not memory.rounds and experience.is_step_size_fixed
         return self._search(experience).practice(count, math.inf if in_full else 2 if few_tasks else 1)
 
     async def _play(

@@ -25,7 +25,6 @@ from clawloop.learn.rules.quoting import Rows
 from clawloop.learn.rules.reflector import Briefing, failures_per_reflection, reflect
 from clawloop.learn.rules.texts import Texts, Unplaceable, own_texts_in
 from clawloop.learn.state import RunState
-from clawloop.learn.teacher.successes import call_teacher, teacher_successes
 from clawloop.llm.client import LLMClient
 from clawloop.measure.metrics import describe_mistakes
 
@@ -60,8 +59,10 @@ class Proposer:
     @cached_property
     def _texts(self) -> Texts:
         on = self._experience
-        first = on.recorded if on.is_live else [self._read(o) for o in self._first if o.reward is not None]
-        pressing = [] if on.is_live else self._failed([*self.failures][:TEXTS_READ])
+        first, pressing = on.recorded, []
+        if on.stores_prompts:
+            first = [self._read(o) for o in self._first if o.reward is not None]
+            pressing = self._failed([*self.failures][:TEXTS_READ])
         episodes = [*{each.task_id: each for each in (*first, *pressing)}.values()]
         return Texts(self._search.baseline.system_prompt, episodes, on.unrated_prompts)
 
@@ -76,10 +77,10 @@ class Proposer:
             and len(memory.candidates) < MAX_CANDIDATES
         )
 
-    async def call_teacher(self, count: int) -> None:
+    async def ask_expert(self, count: int) -> None:
         """On the failures that `ask` will show."""
         groups = [group for n, group in enumerate(self._groups(count)) if n not in self._memory.reflections]
-        await call_teacher(self._experience, self._of_train(chain(*groups)))
+        await self._experience.ask_expert(self._of_train(chain(*groups)))
 
     async def ask(self, client: LLMClient, count: int) -> list[tuple[list[str], Reflection]]:
         """Up to `count` reflections at once, on different failures. Each is saved as soon as it is paid."""
@@ -139,7 +140,7 @@ class Proposer:
         used |= {example.task_id for example in search.policy.playbook.examples}
         successes = from_successes(self._successes(list(self.failures), SUCCESSES_READ))
         failed = self._of_train(self.failures)
-        taught = teacher_successes(self._experience, (task for task in failed if task.id not in used))
+        taught = self._experience.expert_successes(task for task in failed if task.id not in used)
         answers = from_successes(islice(taught, SUCCESSES_READ))
         answers += [] if search.baseline.nearest else from_answers(failed)
         unused = (
@@ -193,14 +194,14 @@ class Proposer:
             on_trial=[candidates[n].edit.describe(300) for n in search.undecided],
             rejected=[edit.describe(300) for edit in [*dropped, *self._memory.barred.values()]],
             mistakes=describe_mistakes(map(self._read, mistakes[-MISTAKES_READ:])),
-            contrasts=[*teacher_successes(self._experience, self._of_train(ids))],
+            contrasts=[*self._experience.expert_successes(self._of_train(ids))],
         )
 
     def _failed(self, ids: Sequence[str]) -> list[Episode]:
         return [self._read(played) if (played := self.failures[id]) else self._recorded[id] for id in ids]
 
     def _successes(self, near: Sequence[str], count: int) -> list[Episode]:
-        if self._experience.is_live:  # a replay is stored without its history
+        if not self._experience.stores_prompts:  # a replay is stored without its history
             return [episode for episode in self._recorded.values() if episode.is_success][:count]
         played = [each for each in self._search.successes_near(near) if each.task_id in self._readable]
         return [*map(self._read, played[:count])]
@@ -222,13 +223,13 @@ class Proposer:
         on, playbook = self._experience, self._search.policy.playbook
         read = [*self._failed([id for id in shown if id in self.failures])]
         read += [self._recorded[id] for id in shown if id in self._recorded]
-        read += [*self._successes(shown, SUCCESSES_SHOWN), *teacher_successes(on, self._of_train(shown))]
+        read += [*self._successes(shown, SUCCESSES_SHOWN), *on.expert_successes(self._of_train(shown))]
         own = [*chain(*(text.versions for text in self._texts.all)), self._search.baseline.system_prompt]
         return Rows(read, on.readable, [*own, *(rule.text for rule in playbook.rules)])
 
     def _place_and_admit(self, edit: Edit, written_for: list[str], rows: Rows) -> None:
         playbook, failures = self._search.policy.playbook, self._failed(written_for)
-        if self._experience.is_live:  # a replay is stored without its prompt
+        if not self._experience.stores_prompts:  # a replay is stored without its prompt
             failures = [self._recorded[id] for id in written_for if id in self._recorded]
         try:
             if quoted := rows.quoted_in(edit.new or edit.text):

@@ -1,17 +1,20 @@
 """The teacher, the baseline and the final agent side by side, in reward and in cost."""
 
+from pathlib import Path
 from statistics import fmean
 
+from clawloop.agent.policy import Policy
 from clawloop.config.train import AgentConfig
+from clawloop.learn.learner import Block, Summary
 from clawloop.measure.intervals import paired_interval
 from clawloop.measure.scores import Measurement
-from clawloop.runs.result import Costs, Gain, TeacherScore
+from clawloop.runs.result import Costs, EpisodeCost, Gain, Result, Score, TeacherScore
 
 
 def teacher_score(
     config: AgentConfig, teacher: Measurement, baseline: Measurement, final: Measurement | None = None
 ) -> TeacherScore:
-    """`final` is compared with the teacher on the tasks that both have a reward for."""
+    """Return the teacher's score, compared with `final` on the tasks that both have a reward for."""
     costs = Costs(teacher=teacher.cost, baseline=baseline.cost, final=final and final.cost)
     score = TeacherScore(**dict(teacher.score), model=config.llm_clients["teacher"].model, costs=costs)
     both = final.rewards.keys() & teacher.rewards.keys() if final else ()
@@ -35,6 +38,34 @@ def teacher_score(
     return score
 
 
+def summary_of(result: Result) -> Summary:
+    costs = {
+        name: {
+            "reward": f"{score.reward:.3f}",
+            "calls": f"{cost.calls:,.1f}",
+            "tokens in": f"{cost.input_tokens:,.0f}",
+            "tokens out": f"{cost.output_tokens:,.0f}",
+            "cost of 1,000": f"${1000 * cost.usd:,.4f}" if cost.usd else "no price",
+        }
+        for name, score, cost in _sides(result)
+    }
+    return Summary(scores={"Teacher": result.teacher and result.teacher.answer}, costs=costs)
+
+
+def block_of(result: Result | None, policy: Policy) -> Block:
+    if not (result and result.teacher):
+        return Block()
+    template = Path(__file__).with_name("report.html")
+    return Block("Teacher", template, _sides(result), bars={"Teacher": result.teacher.reward})
+
+
+def _sides(result: Result) -> list[tuple[str, Score, EpisodeCost]]:
+    """Return the teacher, the baseline and the final agent, as far as they were measured."""
+    scores = {"teacher": result.teacher, "baseline": result.baseline, "final": result.final}
+    costs = result.teacher.costs if result.teacher else ()
+    return [(name, score, cost) for name, cost in costs if cost and (score := scores[name])]
+
+
 def _in_reward(ours: Measurement, theirs: Measurement, difference: Gain, labelled: int) -> str:
     reward, target = fmean(ours.rewards.values()), fmean(theirs.rewards.values())
     if labelled < len(ours.tasks):
@@ -45,7 +76,7 @@ def _in_reward(ours: Measurement, theirs: Measurement, difference: Gain, labelle
 
 
 def _in_tokens(config: AgentConfig, ours: Measurement, theirs: Measurement) -> str:
-    """Two models' tokens do not cost the same, so a share of tokens is never called a share of the cost."""
+    """Compare the tokens used. Two models' tokens differ in price, so this is never called a cost."""
     sides = {config.llm_clients["task"].model: ours, config.llm_clients["teacher"].model: theirs}
     unpriced = [model for model, side in sides.items() if not side.cost.usd]
     why = f"{unpriced[0]} has no price" if len(unpriced) == 1 else "neither model has a price"

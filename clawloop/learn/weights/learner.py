@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from math import ceil
 from statistics import fmean
 
@@ -19,15 +20,16 @@ from clawloop.config.weights import LossType
 from clawloop.core.episode import Episode
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
-from clawloop.core.task import FULL_REWARD, Split
+from clawloop.core.task import FULL_REWARD
+from clawloop.envs.protocol import Needs
 from clawloop.learn.comparison import FIRST_SAMPLE, LARGEST_BATCH, Verdict, compare
 from clawloop.learn.experience import Experience
-from clawloop.learn.learner import Estimate, Learner, Metrics, train_metrics
+from clawloop.learn.learner import FAILING_SHARE, Estimate, Learner, Metrics, Workload, train_metrics
 from clawloop.learn.state import RunState
-from clawloop.learn.weights.warm_start import warm_start
+from clawloop.learn.weights.warm_start import warm_start, warm_start_episodes
 from clawloop.llm.checkpoints import retire
 from clawloop.llm.factory import Clients
-from clawloop.llm.trainer import Sample
+from clawloop.llm.trainer import Sample, TrainOutput
 from clawloop.rollout.engine import Job
 from clawloop.runs.layout import CHECKPOINTS, LIVE_ADAPTERS
 
@@ -85,25 +87,18 @@ class WeightsLearner(Learner):
 
     @staticmethod
     def problems(config: AgentConfig) -> Iterator[str]:
-        task, size = config.llm_clients["task"], config.weights.group_size
-        if task.provider != "local":
+        if config.llm_clients["task"].provider != "local":
             yield (
                 f"mode: {config.mode} trains weights, which an API model does not allow; "
                 "set llm_clients.task.provider to local, or mode to harness_learning"
             )
-        has_groups = not isinstance(config, TrainConfig) or config.n_iterations > 0
-        if config.weights.warm_start and not isinstance(config, TrainConfig):
-            yield "weights.warm_start: only `run` has one; serve its result with playbook.start_from"
-        if has_groups and size == 1:
-            yield "weights.group_size: an episode is compared with the rest of its group; use 2 or more"
-        if has_groups and task.temperature == 0:
-            yield (
-                "llm_clients.task.temperature: at 0 a group's episodes are all alike and teach nothing; use 1"
-            )
-        if not isinstance(config, TrainConfig):
-            return
-        if has_groups and config.episodes_per_iter % size:
-            yield f"episodes_per_iter: must be whole groups, a multiple of weights.group_size ({size})"
+
+    @staticmethod
+    def run_problems(config: TrainConfig, needs: Needs) -> Iterator[str]:
+        if config.n_iterations:
+            yield from _group_problems(config)
+            if config.episodes_per_iter % (size := config.weights.group_size):
+                yield f"episodes_per_iter: must be whole groups, a multiple of weights.group_size ({size})"
         if config.rollout.engine != "local":
             yield (
                 f"rollout.engine: mode {config.mode} cannot be spread, since its episodes sample from "
@@ -111,19 +106,36 @@ class WeightsLearner(Learner):
             )
 
     @staticmethod
-    def estimate(config: TrainConfig, sizes: dict[Split, int]) -> Estimate:
-        val = min(sizes["val"], config.gate.max_episodes)
+    def fold_problems(config: TrainConfig) -> Iterator[str]:
+        yield f"splits.folds: mode {config.mode} cannot be cross-validated; use splits.test"
+
+    @staticmethod
+    def unused_settings(config: AgentConfig) -> Iterator[str]:
+        if config.weights.warm_start:
+            yield f"weights.warm_start: mode {config.mode} trains no weights; set mode to weight or full"
+
+    @staticmethod
+    def estimate(workload: Workload) -> Estimate:
+        config = workload.config
+        val = min(workload.sizes["val"], config.gate.max_episodes)
         has_steps = config.n_iterations > 0
         checkpoints = ceil(config.n_iterations / config.weights.val_every)
         scoring = (checkpoints + (has_steps and config.weights.warm_start)) * val
         comparison = min(2 * max(val, FIRST_BATCH), 2 * LARGEST_BATCH, config.gate.max_episodes)
         # The last adapter against the best, then that against the base.
         closing = 2 * val * has_steps + comparison
+        warm = warm_start_episodes(workload) if config.weights.warm_start else 0
         return Estimate(
-            episodes=config.n_iterations * config.episodes_per_iter + scoring + comparison,
-            least_episodes=config.episodes_per_iter * has_steps + closing,
+            episodes=warm + config.n_iterations * config.episodes_per_iter + scoring + comparison,
+            least_episodes=warm + config.episodes_per_iter * has_steps + closing,
             closing_episodes=closing,
+            expert_tasks=FAILING_SHARE * warm,
+            learns_without_steps=config.weights.warm_start,
         )
+
+    @classmethod
+    def continual(cls) -> type[Learner]:
+        return ContinualWeightsLearner
 
     @staticmethod
     def on_rollback(state: RunState, target: Policy) -> None:
@@ -131,47 +143,35 @@ class WeightsLearner(Learner):
 
     async def prepare(self, experience: Experience) -> None:
         config, state, memory = self.config, self.state, self._memory
-        if not (isinstance(config, TrainConfig) and config.weights.warm_start):
+        if not config.weights.warm_start:
             return
         trainer = self.clients["task"].backend.trainer(config.weights, config.seed)
         await warm_start(trainer, experience, state, config.weights, config.seed)
-        if config.n_iterations and (name := state.policy.weights) and not (memory.best or memory.trained):
+        if (
+            experience.max_iterations
+            and (name := state.policy.weights)
+            and not (memory.best or memory.trained)
+        ):
             memory.best, reward = await self._compare(experience, name)  # GRPO may make it worse
             memory.scored.append(name)
             state.save()
             state.emit(Notice(f"After the warm start: val reward {reward:.2f}"))
 
     async def step(self, experience: Experience) -> Metrics:
-        state, memory, size = self.state, self._memory, self.config.weights.group_size
         self._retire_superseded()
-        policy = replace(state.policy, weights=memory.head or state.policy.weights)
-        # Always fresh groups: a recorded episode has no others to be compared with.
-        jobs = experience.train_jobs(policy, state.steps, self.config.seed, size)
-        episodes = await self.practise(experience, [job._replace(keep_turns=True) for job in jobs], size)
-        groups = [
-            samples_of(episodes[start : start + size], policy, self.config.weights.loss)
-            for start in range(0, len(episodes), size)
-        ]
-        samples = [sample for group in groups for sample in group]
-        if experience.is_live:
-            if not samples:
-                raise experience.runner.failure("every replay errored")
-            name, metrics = f"{LIVE_ADAPTERS}{memory.trained + 1:04d}", {}
-        else:
-            name = f"{CHECKPOINTS}/step-{state.steps + 1:04d}"
-            metrics = train_metrics(episodes) | {
-                "groups_without_signal": sum(not any(each.advantage for each in group) for group in groups),
-                "cut_off": fmean(episode.finish_reason == "length" for episode in episodes),
-            }
-        source = state.run.path / policy.weights if policy.weights else None
-        trained = await self._trainer.step(samples, source, state.run.path / name)
+        episodes, groups = await self._sample_groups(experience)
+        name = f"{CHECKPOINTS}/step-{self.state.steps + 1:04d}"
+        flat = [not any(each.advantage for each in group) for group in groups]
+        metrics = train_metrics(episodes) | {
+            "groups_without_signal": sum(flat),
+            "cut_off": fmean(episode.finish_reason == "length" for episode in episodes),
+        }
+        trained = await self._train(groups, name)
         if trained.skipped:
-            is_flat = not experience.is_live and samples and not any(each.advantage for each in samples)
-            is_stuck = is_flat and metrics["train_reward"] < FULL_REWARD
+            is_stuck = any(groups) and all(flat) and metrics["train_reward"] < FULL_REWARD
             hint = _TRY_WARM_START if is_stuck and not self.config.weights.warm_start else ""
             return metrics | {"note": f"no weight update: {trained.skipped}{hint}"}
-        advance = self._adopt_if_better if experience.is_live else self._adopt
-        return metrics | trained.metrics | await advance(experience, name)
+        return metrics | trained.metrics | await self._adopt(experience, name)
 
     async def finish(self, experience: Experience, policy: Policy) -> Policy:
         """Saves nothing, so a run that is resumed for more iterations goes on as if it had not ended."""
@@ -191,6 +191,23 @@ class WeightsLearner(Learner):
         emit(Notice(f"No adapter is handed back; the checkpoints stay in the run's {CHECKPOINTS}/."))
         return base
 
+    @property
+    def _in_training(self) -> Policy:
+        return replace(self.state.policy, weights=self._memory.head or self.state.policy.weights)
+
+    async def _sample_groups(self, experience: Experience) -> tuple[list[Episode], list[list[Sample]]]:
+        """Run fresh groups: a recorded episode has no others to be compared with."""
+        policy, settings = self._in_training, self.config.weights
+        size = settings.group_size
+        jobs = experience.train_jobs(policy, self.state.steps, self.config.seed, size)
+        episodes = await self.practise(experience, [job._replace(keep_turns=True) for job in jobs], size)
+        starts = range(0, len(episodes), size)
+        return episodes, [samples_of(episodes[n : n + size], policy, settings.loss) for n in starts]
+
+    async def _train(self, groups: list[list[Sample]], name: str) -> TrainOutput:
+        folder, source = self.state.run.path, self._in_training.weights
+        return await self._trainer.step([*chain(*groups)], folder / source if source else None, folder / name)
+
     async def _adopt(self, experience: Experience, name: str) -> Metrics:
         """Go on from a new checkpoint, untested. The state changes only after the last `await`."""
         policy, memory = self.state.policy, self._memory
@@ -205,19 +222,6 @@ class WeightsLearner(Learner):
         self.state.adopt(replace(policy, weights=name))
         return metrics
 
-    async def _adopt_if_better(self, experience: Experience, name: str) -> Metrics:
-        state, memory = self.state, self._memory
-        memory.head, memory.trained = name, memory.trained + 1
-        state.save()
-        verdict = await self._judge(
-            experience, state.policy, candidate := replace(state.policy, weights=name)
-        )
-        if verdict.kept:
-            state.adopt(candidate)
-        if verdict.finding in ("better", "worse"):
-            memory.head = None
-        return {"weights": name}
-
     async def _compare(self, experience: Experience, name: str) -> tuple[str, float]:
         """The better of a checkpoint and the best so far, under today's playbook; and the former's reward."""
         best = self._memory.best
@@ -229,7 +233,9 @@ class WeightsLearner(Learner):
     async def _val_rewards(self, experience: Experience, weights: str) -> dict[str, float]:
         tasks = experience.val[: self.config.gate.max_episodes]
         policy = replace(self.state.policy, weights=weights)
-        rewards = await experience.runner.rewards([Job(task, policy, CHOOSING_SAMPLE) for task in tasks])
+        rewards = await experience.runner.rewards(
+            [Job(task, policy, CHOOSING_SAMPLE, purpose="comparison") for task in tasks]
+        )
         if all(reward is None for reward in rewards):
             raise experience.runner.failure("every val episode errored")
         return {task.id: reward for task, reward in zip(tasks, rewards, strict=True) if reward is not None}
@@ -270,6 +276,44 @@ class WeightsLearner(Learner):
         if name := self._superseded:
             retire(self.state.run.path / name, keep_adapter=name in (self._inherited, *self._memory.scored))
         self._superseded = None
+
+
+class ContinualWeightsLearner(WeightsLearner):
+    """Goes on training one adapter, and adopts it only once it beats the active one."""
+
+    @staticmethod
+    def problems(config: AgentConfig) -> Iterator[str]:
+        yield from WeightsLearner.problems(config)
+        if config.weights.warm_start:
+            yield "weights.warm_start: only `run` has one; serve its result with playbook.start_from"
+        yield from _group_problems(config)
+
+    async def step(self, experience: Experience) -> Metrics:
+        state, memory = self.state, self._memory
+        _, groups = await self._sample_groups(experience)
+        if not any(groups):
+            raise experience.runner.failure("every replay errored")
+        trained = await self._train(groups, name := f"{LIVE_ADAPTERS}{memory.trained + 1:04d}")
+        if trained.skipped:
+            return {"note": f"no weight update: {trained.skipped}"}
+        memory.head, memory.trained = name, memory.trained + 1
+        state.save()
+        verdict = await self._judge(experience, state.policy, candidate := self._in_training)
+        if verdict.kept:
+            state.adopt(candidate)
+        if verdict.finding in ("better", "worse"):
+            memory.head = None
+        return trained.metrics | {"weights": name}
+
+    async def finish(self, experience: Experience, policy: Policy) -> Policy:
+        return policy  # the step has tested it
+
+
+def _group_problems(config: AgentConfig) -> Iterator[str]:
+    if config.weights.group_size == 1:
+        yield "weights.group_size: an episode is compared with the rest of its group; use 2 or more"
+    if config.llm_clients["task"].temperature == 0:
+        yield "llm_clients.task.temperature: at 0 a group's episodes are all alike and teach nothing; use 1"
 
 
 def prune_live_adapters(state: RunState, served: Collection[str | None]) -> None:

@@ -18,8 +18,8 @@ from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import Message, Tool, counted
 from clawloop.core.task import Task
 from clawloop.learn.experience import Experience
+from clawloop.learn.learner import Workload
 from clawloop.learn.state import RunState
-from clawloop.learn.teacher.successes import successes
 from clawloop.llm.checkpoints import retire
 from clawloop.llm.protocol import Request
 from clawloop.llm.trainer import Demonstration, Exchange, SupervisedUpdate, Trainer
@@ -67,6 +67,13 @@ SAMPLE = 2 * 10**6
 class WarmStartMemory(BaseModel):
     parts: int = 0
     is_done: bool = False
+
+
+def warm_start_episodes(workload: Workload) -> int:
+    """Return how many train tasks the agent runs to find successes to imitate."""
+    if workload.has_expert:
+        return workload.labelled("train")
+    return workload.sizes["train"] - workload.known_answers
 
 
 async def warm_start(
@@ -125,14 +132,14 @@ async def _demonstrations(experience: Experience, state: RunState, has_begun: bo
     known = {
         task.id: from_answer(task, policy) for task in experience.train if experience.answers_are_replies
     }
-    # A teacher shows the way to an answer, so its success is worth more than the bare answer.
+    # An expert shows the way to an answer, so its success is worth more than the bare answer.
     jobs = [
         Job(task, policy, SAMPLE, keep_turns=True)
         for task in experience.train
-        if not known.get(task.id) or (experience.teacher and not task.is_model_labelled)
+        if not known.get(task.id) or (experience.expert and not task.is_model_labelled)
     ]
     experience.budget.reserve_for(policy)
-    played = await successes(experience, jobs, may_call=not has_begun)
+    played = await experience.successes(jobs, may_ask=not has_begun)
     answers = [answer for id, answer in known.items() if answer and id not in played]
     episodes = [*filter(None, (from_episode(e, policy) for e in [*played.values(), *experience.recorded]))]
     labelled = sum(task.is_model_labelled for task in experience.train if known.get(task.id))
