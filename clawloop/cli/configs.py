@@ -45,7 +45,7 @@ def validate(config: ConfigPath, overrides: Overrides = None) -> None:
 
 @commands.command()
 def envs() -> None:
-    """List the environments, including those of other installed packages.
+    """List the environments, built in or from installed packages.
 
     Example: clawloop envs
     """

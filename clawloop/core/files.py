@@ -38,8 +38,9 @@ def decode(data: bytes) -> Decoded:
     Task ids hash their text, so this must not be a statistical guess: chardet and charset-normalizer
     both misread some valid UTF-8.
     """
-    if data.isascii() and b"\0" not in data:  # most configs, so most commands are spared a slow import
-        return Decoded(data.decode(), "utf-8")
+    if b"\0" not in data:  # nearly every file is UTF-8, and is spared a slow import
+        with suppress(UnicodeDecodeError):
+            return Decoded(data.decode("utf-8-sig"), "utf-8")
     from bs4 import UnicodeDammit
 
     found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"])

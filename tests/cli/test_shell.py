@@ -81,7 +81,7 @@ def test_the_examples_work_one_after_another(cli):
     with scripted(respond):
         for name in ("init", "validate", "probe", "run", "eval", "report", "export"):
             cli(*shlex.split(example_of(cli, name))[1:])
-    assert rule in Path("skills/tickets/SKILL.md").read_text()
+    assert rule in Path("tickets_agent/agent.json").read_text()
 
 
 def test_every_command_of_a_loaded_module_is_listed():
