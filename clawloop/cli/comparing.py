@@ -32,7 +32,7 @@ def compare(
     set_b: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Override B alone.")] = None,
     split: Annotated[
         Literal["test", "val", "train", "all"] | None,
-        typer.Option(help="The tasks to play. Unset, test, or those of a saved evaluation."),
+        typer.Option(help="The tasks to run. Unset, test, or those of a saved evaluation."),
     ] = None,
     max_drop: Annotated[
         float | None, typer.Option(help="Exit 1 if B is worse than A by more than this.")

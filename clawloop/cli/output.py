@@ -28,7 +28,7 @@ _MAX_CONFUSIONS = 5
 _NAME_CHARS = 40
 
 Columns = dict[str, dict[str, str]]
-"""By a column's title and a row's name, a cell."""
+"""A table's cells, by column title and then row name."""
 
 
 def breakdown(scores: Mapping[str, Score | None]) -> str:
@@ -79,7 +79,7 @@ def _fields(scores: dict[str, Score]) -> str:
 
 
 def _confusions(scores: dict[str, Score]) -> str:
-    """The commonest of the last score lead. A pair that it no longer has shows 0."""
+    """Return the table of confusions, the last score's commonest first. A pair that is gone shows 0."""
     counts = {
         "count" if title == "score" else title: {
             _pair(each.expected, each.chosen): f"{each.count:,}" for each in score.labels.confusions
@@ -132,7 +132,7 @@ def print_error(message: object) -> None:
 
 @contextmanager
 def progress() -> Iterator[Listener]:
-    """A live display on a terminal, and plain lines elsewhere. What users' code prints goes to stderr."""
+    """Yield a listener: a live display on a terminal, else plain lines. Users' prints go to stderr."""
     with redirect_stdout(sys.stderr):
         if sys.stderr.isatty():
             from clawloop.cli.live import LiveDisplay
@@ -221,7 +221,7 @@ def _how_to_go_on(result: Result) -> str | None:
     is_spent = result.status == "budget_exhausted"
     again = "run it again with --resume" + " and a higher budget" * is_spent
     if result.obstacle:  # more budget alone would meet it again
-        return f"mend what held it up, and {again}"
+        return f"fix what held it up, and {again}"
     return again if is_spent else None
 
 
@@ -274,7 +274,7 @@ def _score(score: Score, split: str) -> str:
 
 
 def _context(score: Score | None) -> dict[str, str | None]:
-    """The rows that put a score in context."""
+    """Return the rows that put a score in context."""
     if score is None:
         return {}
     free = None if score.do_nothing is None else f"{score.do_nothing:.3f} on the same tasks, with no attempt"
@@ -283,7 +283,7 @@ def _context(score: Score | None) -> dict[str, str | None]:
 
 def _how_measured(result: Result) -> str | None:
     if result.gain and result.partial:
-        return "in part: the gain is on the tasks that the final test had played when the budget ended"
+        return "in part: the gain is on the tasks that the final test had run when the budget ended"
     if result.gain and result.folds:
         return f"cross-validated in {result.folds} folds: a gain of the procedure, then run on all tasks"
     return None

@@ -1,4 +1,4 @@
-"""Commands that play episodes."""
+"""Commands that run episodes."""
 
 import os
 import sys
@@ -59,9 +59,7 @@ def evaluate(
         Path, typer.Argument(metavar="CONFIG|RUN_DIR", help="A config's bare agent, or a run's.")
     ],
     overrides: Overrides = None,
-    split: Annotated[
-        Literal["test", "val", "train", "all"], typer.Option(help="The tasks to play.")
-    ] = "test",
+    split: Annotated[Literal["test", "val", "train", "all"], typer.Option(help="The tasks to run.")] = "test",
     min_reward: Annotated[
         float | None, typer.Option(help="Exit 1 unless the reward is at least this.")
     ] = None,

@@ -35,7 +35,7 @@ def _check_address(value: str) -> str:
 
 
 class RolloutConfig(Section):
-    """Where episodes are played."""
+    """Where episodes are run."""
 
     engine: Literal["local", "dask"] = "local"
     """local runs episodes in this process; dask runs them in other processes or on other machines."""
@@ -75,13 +75,16 @@ class SplitsConfig(Section):
     """How many tasks are held out. The rest are trained on."""
 
     val: SplitSize = 0.25
-    """Chooses among adapters and a sweep's trials: a fraction, or a whole number of tasks."""
+    """The tasks that choose among adapters and a sweep's trials: a fraction, or a whole number."""
     test: TestSize = 0.25
-    """Measures the gain, and decides nothing: a fraction, or a whole number of tasks. 0 measures nothing."""
+    """The tasks that measure the gain and decide nothing: a fraction, or a whole number. 0 measures none."""
     folds: Annotated[int, Field(ge=2, le=100, strict=True)] | None = None
     """In place of `test`: cross-validate, so that every task is tested once, and then learn on all."""
     seed: NonNegativeInt | None = None
-    """Fixes the splits alone, so that runs with other seeds hold out the same tasks. Unset, the run's."""
+    """The seed of the splits alone, so that runs with other seeds hold out the same tasks.
+
+    Unset, the run's.
+    """
 
     @property
     def has_test(self) -> bool:
@@ -102,15 +105,15 @@ class PlaybookConfig(Section):
     rewrite: bool = True
     """Whether edits may replace passages of your own prompts and tool descriptions."""
     protect: list[Text] = Field(default_factory=list)
-    """Passages of those texts that no edit may touch."""
+    """Passages of your prompts and tool descriptions that no edit may touch."""
     max_edits: PositiveInt = 6
-    """Edits tried from one reply of the reflector."""
+    """The most edits that are tried from one reply of the reflector."""
     trace_tokens: PositiveInt = 6000
-    """Room for transcripts in the reflector's prompt."""
+    """The most tokens of transcripts in the reflector's prompt."""
 
 
 class GateConfig(Section):
-    """The last comparison with the baseline, which decides whether what was learned is handed back."""
+    """The last comparison with the baseline, which decides whether what was learned is returned."""
 
     max_episodes: PositiveInt = 384
     """The most episodes of the last comparison, both agents together. It ends once the winner is clear."""
@@ -124,7 +127,7 @@ class RoutingConfig(Section):
 
 
 class AgentConfig(Section):
-    """What training and serving have in common."""
+    """The settings that training and serving have in common."""
 
     mode: Literal["harness_learning", "weight", "full"] = "harness_learning"
     """What is learned: a playbook, LoRA weights, or both."""
@@ -133,9 +136,9 @@ class AgentConfig(Section):
     llm_clients: dict[Role, LLMClientConfig]
     """Models by role. A judge must be named; a reflector or user that is left out is the task's model."""
     max_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 32
-    """Episodes at a time."""
+    """The most episodes that run at a time."""
     seed: NonNegativeInt = 0
-    """Fixes the splits, the order of tasks and a local model's sampling."""
+    """The seed of the splits, the order of tasks and a local model's sampling."""
     playbook: PlaybookConfig = Field(default_factory=PlaybookConfig)
     weights: WeightsConfig = Field(default_factory=WeightsConfig)
     gate: GateConfig = Field(default_factory=GateConfig)
@@ -155,7 +158,7 @@ class AgentConfig(Section):
         return self.llm_clients.get("teacher")
 
     def clients_for(self, roles: Iterable[Role]) -> dict[Role, LLMClientConfig]:
-        """The task client and those of `roles`, with each one that was left out filled in."""
+        """Return the task client and those of `roles`, with each one that was left out filled in."""
         task = self.llm_clients["task"]
         clients: dict[Role, LLMClientConfig] = {"task": task}
         for role in roles:
@@ -188,7 +191,7 @@ class TrainConfig(AgentConfig):
     sweep: Annotated[SweepConfig | None, MAY_CHANGE] = None
 
     def is_planned(self, key: Literal["n_iterations", "episodes_per_iter"]) -> bool:
-        """Of a validated config, in which a key that is not planned counts as given."""
+        """Return whether the key was left for the learner to plan. The config must have been validated."""
         return key not in self.model_fields_set
 
     @property

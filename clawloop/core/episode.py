@@ -46,12 +46,12 @@ class Turn:
 
 
 class Episode(BaseModel):
-    """Holds either a `reward` or an `error`, never both."""
+    """One attempt at a task. It holds either a `reward` or an `error`, never both."""
 
     task_id: str
     split: Split
     sample: int = 0
-    """Tells repeats of one task under one policy apart."""
+    """The number that tells repeats of one task under one policy apart."""
     attempt: int = 0
     purpose: str | None = None
     """Why it was first run: baseline, final, evaluation, practice, trial, comparison, or a learner's own.
@@ -64,7 +64,7 @@ class Episode(BaseModel):
     weights: str | None = None
     model: str | None = None
     by_teacher: bool = Field(default=False, exclude_if=lambda by_teacher: not by_teacher)
-    """It is the teacher's, and so in none of the agent's means."""
+    """Whether the teacher's model answered. Such an episode is in none of the agent's means."""
     conditions: str | None = None
     """In a saved evaluation, a hash of the task and of all settings that could change this episode."""
     reward: FiniteFloat | None = None
@@ -74,16 +74,16 @@ class Episode(BaseModel):
     finish_reason: str | None = None
     usage: Usage = Usage()
     agent_usage: Usage | None = Field(default=None, exclude_if=lambda usage: usage is None)
-    """Set where `usage` also has the calls of a judge or a simulated user."""
+    """The agent's own part of `usage`, where that also has the calls of a judge or a simulated user."""
     seconds: float = 0.0
     messages: list[Message] = Field(default_factory=list)
     """The conversation as the environment saw it, without the system prompt and playbook."""
     earlier_prompts: list[Message] = Field(default_factory=list, exclude_if=lambda prompts: not prompts)
     """The system messages of stages that handed the conversation on, and so are not in `messages`."""
     tools: list[Tool] | None = None
-    """All that the environment offered."""
+    """All the tools that the environment offered."""
     turns: list[Turn] = Field(default_factory=list)
-    """Kept only for episodes that weights are trained on."""
+    """The tokens of each call. They are kept only for episodes that weights are trained on."""
 
     @property
     def is_success(self) -> bool:
@@ -95,7 +95,7 @@ class Episode(BaseModel):
         return self.agent_usage or self.usage
 
     def plain_messages(self) -> list[Message]:
-        """Without the reasoning behind each answer. Tool calls keep theirs, since servers require it."""
+        """Return the messages without each answer's reasoning. Tool calls keep theirs: servers require it."""
         return [
             {"role": "assistant", "content": message.get("content")}
             if message.get("role") == "assistant" and not message.get("tool_calls")

@@ -19,7 +19,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Planned(Notice):
-    """Comes before any model call."""
+    """The run's plan, which comes before any model call."""
 
     tasks: dict[Split, int]
     expected_calls: int
@@ -35,7 +35,7 @@ class Scored(Notice):
     split: Split
     reward: float | None
     n: int
-    """Tasks that have a reward."""
+    """The number of tasks that have a reward."""
     errors: int
 
 
@@ -55,7 +55,7 @@ class StepFinished(Notice):
 class PhaseStarted:
     name: str
     episodes: int | None = None
-    """How many it will play, where that is known."""
+    """How many episodes the phase will run, where that is known."""
 
     def __str__(self) -> str:
         return ""
@@ -73,7 +73,7 @@ class EpisodeFinished:
 
 @dataclass(frozen=True)
 class EditJudged:
-    """A change was dropped, or is part of what is handed back."""
+    """A change was dropped, or is part of what is returned."""
 
     change: str
     kept: bool
@@ -81,7 +81,7 @@ class EditJudged:
     step: int
     wins: int
     losses: int
-    """The tasks that it mended, and those that it broke."""
+    """The tasks that it fixed, and those that it broke."""
     episodes: int
     gain: float | None
     """Its estimated effect on the mean reward."""

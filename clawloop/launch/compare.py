@@ -1,4 +1,4 @@
-"""Two agents played on the same tasks, and the paired difference between them."""
+"""Two agents run on the same tasks, and the paired difference between them."""
 
 import logging
 import math
@@ -40,13 +40,13 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class LoadedSide:
-    """One side, before it is played."""
+    """One side of a comparison, before it is run."""
 
     letter: str
     name: str
     agent: LoadedAgent | SavedEvaluation
     tasks: dict[str, Task] = field(default_factory=dict)
-    """All that it can be compared on, by key."""
+    """All the tasks that it can be compared on, by key."""
 
     @property
     def folder(self) -> Path | None:
@@ -84,9 +84,9 @@ def compare(
     page: str | PathLike[str] | None = None,
     on_event: Listener = print_event,
 ) -> Comparison:
-    """Play two agents on the same tasks. `gain` is B less A. Works inside a running event loop too.
+    """Run two agents on the same tasks. `gain` is B less A. Works inside a running event loop too.
 
-    Each is a config, a run directory, or the `output` of `evaluate`, which is not played again. Bad config
+    Each is a config, a run directory, or the `output` of `evaluate`, which is not run again. Bad config
     or input raises a `ValueError`. A failure, or a drop of more than `max_drop`, has the status `failed`.
     """
     comparison, sides = Comparison(), (load_side("A", a, overrides_a), load_side("B", b, overrides_b))
@@ -96,7 +96,10 @@ def compare(
 
 
 def load_side(letter: str, source: Source, overrides: Overrides, shared: Sequence[str] = ()) -> LoadedSide:
-    """`shared` overrides are for every side that is played, so a saved evaluation passes over them."""
+    """Load one side.
+
+    `shared` overrides are for every side that is run, so a saved evaluation ignores them.
+    """
     try:
         if not isinstance(source, str | PathLike):
             agent = LoadedAgent.load(source, overrides)
@@ -120,7 +123,7 @@ async def compare_into(
     max_drop: float | None = None,
     page: Path | None = None,
 ) -> None:
-    """The sides take turns, so that they can share a server or a GPU and neither slows the other."""
+    """Fill in the comparison. The sides take turns, so they can share a server or a GPU at full speed."""
     _check_options(sides, split, max_drop, page)
     with recording_stops(comparison), TemporaryDirectory() as scratch:
         for side in sides:
@@ -129,17 +132,17 @@ async def compare_into(
         if max_drop is not None:
             _refuse_few(len(keys), wanted, comparison.notes)
         ledger = _shared_ledger(sides, len(keys))
-        played: list[SideData] = []
+        sides_data: list[SideData] = []
         tasks = [task for key, task in sides[0].tasks.items() if key in keys]
         for side in sides:
-            saved = await _play(comparison, side, keys, Path(scratch, side.letter), emit, ledger)
+            saved = await _run_side(comparison, side, keys, Path(scratch, side.letter), emit, ledger)
             if saved is None:
                 break
-            played.append(SideData(saved, tasks))
+            sides_data.append(SideData(saved, tasks))
         else:
-            _conclude(comparison, sides, played, max_drop)
+            _conclude(comparison, sides, sides_data, max_drop)
             if page:
-                _write_page(comparison, played, page)
+                _write_page(comparison, sides_data, page)
     if max_drop is not None and comparison.status == "budget_exhausted":
         comparison.status, comparison.message = "failed", f"no gain to check: {comparison.message}"
 
@@ -158,7 +161,7 @@ def _check_options(
 
 
 async def _list_tasks(side: LoadedSide) -> None:
-    """Also finds a missing key or a bad file of either side before anything is paid for."""
+    """List the side's tasks, which also finds a missing key or a bad file before anything is paid for."""
     if isinstance(side.agent, LoadedAgent):
         async with Invocation(side.agent.setup.config, lambda event: None) as invocation:
             engine = await open_engine(side.agent, invocation)
@@ -227,7 +230,7 @@ def _refuse_few(shared: int, wanted: int, notes: Sequence[str]) -> None:
         )
 
 
-async def _play(
+async def _run_side(
     comparison: Comparison,
     side: LoadedSide,
     keys: set[str],
@@ -235,10 +238,10 @@ async def _play(
     emit: Listener,
     ledger: Ledger | None,
 ) -> SavedEvaluation | None:
-    """None if it stopped early, and then `comparison` says why."""
+    """Run one side and return its saved evaluation, or None if it stopped early. `comparison` says why."""
     if isinstance(side.agent, SavedEvaluation):
         return side.agent
-    emit(Notice(f"Playing {side.letter}: {side.name}"))
+    emit(Notice(f"Running {side.letter}: {side.name}"))
     evaluation = Evaluation(split="shared")
     try:
         await evaluate_into(evaluation, side.agent, keys, emit, output=folder, ledger=ledger)
@@ -251,16 +254,21 @@ async def _play(
 
 
 def _conclude(
-    comparison: Comparison, sides: Sequence[LoadedSide], played: Sequence[SideData], max_drop: float | None
+    comparison: Comparison,
+    sides: Sequence[LoadedSide],
+    sides_data: Sequence[SideData],
+    max_drop: float | None,
 ) -> None:
-    a, b = (side.measurement for side in played)
-    comparison.dry_run = any(side.saved.result.dry_run for side in played)
+    a, b = (side.measurement for side in sides_data)
+    comparison.dry_run = any(side.saved.result.dry_run for side in sides_data)
     comparison.gain = b.gain_over(a)
     if comparison.gain is None:
         raise RunFailed("no task has a reward on both sides; see the errors above")
     comparison.a, comparison.b = side_of(sides[0].name, a, b), side_of(sides[1].name, b, a)
     comparison.verdict, comparison.flipped = verdict_on(a, b), flips(a, b)
-    comparison.notes += filter(None, [error_note("A", a, b), error_note("B", b, a), *grading_notes(*played)])
+    comparison.notes += filter(
+        None, [error_note("A", a, b), error_note("B", b, a), *grading_notes(*sides_data)]
+    )
     comparison.notes += filter(None, [*map(_judge_note, sides), _nearest_note(sides)])
     if any(agreement and agreement.warning for agreement in map(_agreement, sides)):
         comparison.verdict = "unclear"
@@ -305,9 +313,9 @@ def _nearest_note(sides: Sequence[LoadedSide]) -> str | None:
     )
 
 
-def _write_page(comparison: Comparison, played: Sequence[SideData], page: Path) -> None:
+def _write_page(comparison: Comparison, sides_data: Sequence[SideData], page: Path) -> None:
     try:
-        write_pair(comparison, played, page)
+        write_pair(comparison, sides_data, page)
         comparison.page = str(page)
-    except RunFailed as error:  # the comparison is paid for, and must still be handed back
+    except RunFailed as error:  # the comparison is paid for, and must still be returned
         log.warning("No page was written: %s", error)

@@ -83,7 +83,7 @@ async def evaluate_into(
                 why = f", since {agent.why_no_test}" if agent.why_no_test else ""
                 raise ConfigError(f"--split: there are no {evaluation.split} tasks{why}; {ON_NEW_TASKS}")
             folder = output or Path(invocation.enter_context(TemporaryDirectory()))
-            measured = await _play(evaluation, agent, tasks, invocation, engine, folder, program.digest)
+            measured = await _score(evaluation, agent, tasks, invocation, engine, folder, program.digest)
     if min_reward is not None and evaluation.status != "failed":
         _check_min_reward(evaluation, measured, min_reward)
 
@@ -107,7 +107,7 @@ def calls_within_budget(setup: Setup, episodes: int) -> int:
     return calls
 
 
-async def _play(
+async def _score(
     evaluation: Evaluation,
     agent: LoadedAgent,
     tasks: list[Task],

@@ -50,7 +50,7 @@ class Invocation(AsyncExitStack):
             self.emit(Notice(notice))
 
     async def open_engine(self, setup: Setup, run_dir: Path) -> Engine:
-        """Mocks are always played here, so that a dry run starts no process and needs no extra."""
+        """Open the engine. Mocks always run here, so that a dry run starts no process and needs no extra."""
         builder, config, enter = setup.builder, setup.config, self.enter_async_context
         if config.rollout.engine == "local" or self.clients["task"].config.dry_run_role is not None:
             return await enter(open_local_engine(builder, config, self.clients, run_dir))
@@ -63,7 +63,7 @@ class Invocation(AsyncExitStack):
         return Runner(engine, log, self.ledger, self.emit, watches_rewards=watches_rewards)
 
     def _priced(self, call: Record) -> Record:
-        """A call that had no known price gets today's: one unknown cost would switch off `max_usd`."""
+        """Return the call, at today's price if it had none: one unknown cost would switch off `max_usd`."""
         if (usage := call["usage"]).get("usd", 0.0) is None:
             clients = self._config.llm_clients
             client = clients.get(call.get("role", "task"), clients["task"])

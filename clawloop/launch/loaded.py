@@ -62,23 +62,23 @@ class LoadedAgent:
 
     @property
     def clients(self) -> dict[Role, LLMClientConfig]:
-        """Those that its episodes call."""
+        """The clients that its episodes call."""
         teacher: list[Role] = ["teacher"] if self.policy.needs_teacher else []
         return self.setup.config.clients_for([*self.setup.needs.roles, *teacher])
 
     @cached_property
     def _changed_keys(self) -> set[str]:
-        """Of those that make or split a run's tasks."""
+        """The overridden keys that make or split a run's tasks."""
         changed = changed_keys(stored_setup(self.run.path), self.setup, everything=True) if self.run else []
         return {key for key in changed if key.startswith(("env_", "splits"))}
 
     @property
     def has_stored_tasks(self) -> bool:
-        """A run is scored on its own tasks, unless an override asks for other data."""
+        """Whether it is scored on its run's own tasks, as it is unless an override asks for other data."""
         return self.run is not None and self._changed_keys <= {"env_config.grader"}
 
     def all_tasks(self, offered: Iterable[Task | str]) -> list[Task]:
-        """Without the rows that a run's teacher could not label."""
+        """Return every task, except the rows that a run's teacher could not label."""
         tasks = self._tasks(offered)
         waiting = sum(task.awaits_answer for task in tasks)
         if waiting and (self._changed_keys or not self.run):
@@ -111,7 +111,7 @@ class LoadedAgent:
 
     @property
     def why_no_test(self) -> str | None:
-        """Set if its splits hold no task out."""
+        """The reason why there is no test split, if its splits hold no task out."""
         splits = self.setup.config.splits
         if splits.folds:
             return "splits.folds gives every task to the final agent to learn from" if self.run else None
@@ -121,7 +121,7 @@ class LoadedAgent:
         return learned_from(self._start, tasks)
 
     def conditions(self, tasks: Iterable[Task], program: str | None) -> dict[str, str]:
-        """For each task, a hash of all that can change its episode. Paths, keys and budgets are no part."""
+        """Return a hash for each task of all that can change its episode. Paths, keys and budgets cannot."""
         setup, config = self.setup, self.setup.config
         clients = {
             role: [
@@ -159,7 +159,7 @@ def _overridden(policy: Policy, stored: TrainConfig, config: TrainConfig) -> Pol
 
 
 def task_key(task: Task) -> str:
-    """The same for the same task, whether it comes from a builder or from a file of stored tasks."""
+    """Return a key that is the same whether the task comes from a builder or from a stored file."""
     return digest(_as_stored([task.id, task.input, task.answer]))
 
 
@@ -168,5 +168,5 @@ def _as_stored(value: object) -> object:
 
 
 def _file_stamps(folder: Path) -> list[tuple[str, int, int]]:
-    """Weights are too large to hash for every evaluation."""
+    """Return stamps that stand for the files, since weights are too large to hash for every evaluation."""
     return sorted((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in folder.glob("*") if f.is_file())

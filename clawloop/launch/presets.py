@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -11,9 +11,11 @@ from clawloop.config.llm import DEFAULT_MODEL, with_model_names
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import check_replaceable, write_atomically
-from clawloop.envs.dataset.starter import DataToSurvey, starter_config
 from clawloop.envs.protocol import EnvSpec
 from clawloop.envs.registry import ENV_BUILDERS, find_builder, spec_of
+
+if TYPE_CHECKING:
+    from clawloop.envs.dataset.starter import DataToSurvey
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
@@ -34,7 +36,7 @@ budget: {{max_calls: 5000}}  # never passed; learning ends sooner if more calls 
 
 
 def json_schema() -> dict[str, Any]:
-    """`TrainConfig`'s schema, with `env_config` tied to the model of each registered environment."""
+    """Return `TrainConfig`'s schema, with `env_config` tied to the model of each registered environment."""
     models = {name: model for name, build in ENV_BUILDERS.items() if (model := spec_of(build).config_model)}
     every: list[type[BaseModel]] = [TrainConfig, *models.values()]
     references, shared = models_json_schema([(model, "validation") for model in every])
@@ -53,7 +55,7 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **shared}
 
 
-def write_starter(env_type: str, target: Path, data: DataToSurvey | None = None) -> list[Path]:
+def write_starter(env_type: str, target: Path, data: "DataToSurvey | None" = None) -> list[Path]:
     """Write a commented config, the data that it names and the schema. Never overwrites the user's files."""
     spec = spec_of(find_builder(env_type))
     if target.suffix.lower() not in ("", ".yaml", ".yml") or target.is_dir():
@@ -63,6 +65,8 @@ def write_starter(env_type: str, target: Path, data: DataToSurvey | None = None)
     if data:
         if env_type != "dataset":
             raise ConfigError(f"--from: is for `clawloop init dataset`, not {env_type}")
+        from clawloop.envs.dataset.starter import starter_config  # slow, and `run` imports this module
+
         text, packaged = starter_config(data, target.parent), {}
     else:
         text = example.read_text(encoding="utf-8") if example else _generic_config(env_type, spec)

@@ -42,7 +42,7 @@ class Finding(BaseModel):
 
 
 async def probe(config: TrainConfig, seconds: float) -> list[Finding]:
-    """One short call to each model, and the environment's build and health check. Plays no episode."""
+    """Call each model once, and build and health-check the environment. Runs no episode."""
     setup = set_up(config)
     servers: list[Finding] = []
     checks = [
@@ -55,7 +55,7 @@ async def probe(config: TrainConfig, seconds: float) -> list[Finding]:
 
 
 async def _within(seconds: float, name: str, check: Awaitable[str]) -> Finding:
-    """Each check has a loop and a thread of its own, so that not even blocking code holds the rest up."""
+    """Run a check on its own loop and thread, so that not even blocking code holds the rest up."""
     failed = partial(Finding, name=name, ok=False)
     limited = asyncio.wait_for(check, seconds)
     try:
@@ -81,7 +81,7 @@ async def _ask(role: Role, config: LLMClientConfig, setup: Setup) -> str:
 
 
 async def _build(setup: Setup, servers: list[Finding]) -> str:
-    """The builder gets mock clients, so that a model's fault is not reported as the environment's."""
+    """Build the environment with mock clients, so that a model's fault is not reported as its own."""
     with TemporaryDirectory() as scratch:
         async with (
             open_clients(as_dry_run(setup).clients(), Ledger(BudgetConfig())) as clients,

@@ -105,7 +105,7 @@ class Program:
         return os.path.relpath(file, self._entries[0].parent)
 
     def _is_left_out(self, path: Path) -> bool:
-        """Tasks have hashes of their own, and clawloop's configs and directories are no part of a program."""
+        """Return whether a file is no part of the program: tasks, or clawloop's configs and directories."""
         if path in self._entries:
             return False
         folder = path if path.is_dir() else path.parent

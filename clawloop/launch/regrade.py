@@ -27,7 +27,7 @@ Regrader = Callable[[Grader, Task, Episode], Awaitable[Outcome | None]]
 
 
 async def regrade(run: RunWriter, setup: Setup, tasks: Iterable[Task], emit: Listener) -> None:
-    """Calls no model, so the judge's grades stay. The user's own function is called only if it was edited."""
+    """Grade the stored replies again if the grader has changed. Calls no model, so a judge's grades stay."""
     settings, changed, source = setup.env_config, {}, None
     is_old = run.manifest.graders_version < GRADERS_VERSION
     if isinstance(settings, DatasetConfig) and settings.is_custom:
@@ -48,14 +48,14 @@ async def regrade(run: RunWriter, setup: Setup, tasks: Iterable[Task], emit: Lis
 
 
 def _source_hash(reference: str) -> str:
-    """Without the address in an object's repr, which differs in each process."""
+    """Hash the grader's source, without the address in an object's repr, which differs in each process."""
     return digest(re.sub(r" at 0x\w+", "", repr(source_of(import_function(reference)))))
 
 
 async def _changed_outcomes(
     run: RunWriter, settings: GraderConfig, tasks: Iterable[Task], grade: Regrader
 ) -> dict[int, Outcome]:
-    """By each episode's offset."""
+    """Return the outcomes that differ now, by each episode's offset."""
     if settings.roles or not run.has_rewards:
         return {}
     grader, by_id, changed = settings.make_grader({}), {task.id: task for task in tasks}, {}
@@ -82,7 +82,7 @@ async def _grade_by_function(grader: Grader, task: Task, episode: Episode) -> Ou
 
 
 async def _grade_program(grader: Grader, task: Task, episode: Episode) -> Outcome | None:
-    """A program's output is not stored, so the model's last reply stands in for it.
+    """Grade the model's last reply in place of the program's output, which is not stored.
 
     Its workspace is gone too. The feedback on its files and its check follows the grader's, if they failed.
     """

@@ -23,7 +23,7 @@ from clawloop.runs.writer import RUNS_FOLDER, RunWriter
 
 
 def stored_setup(run_dir: Path) -> Setup:
-    """For comparing with. A secret that was left out is null, so it gets a stand-in where null is refused."""
+    """Return the stored setup, to compare with. A secret that was left out gets a stand-in for its null."""
     file = run_dir / CONFIG
     first = stored_draft(run_dir)
     with suppress(ConfigError):
@@ -42,7 +42,7 @@ def stored_setup(run_dir: Path) -> Setup:
 
 
 def changed_keys(old: Setup, new: Setup, *, everything: bool = False) -> list[str]:
-    """What makes `new` another experiment. The reflector may change: it only proposes."""
+    """Return the keys that make `new` another experiment. The reflector may change: it only proposes."""
 
     def parts(setup: Setup) -> tuple[object, object]:
         clients = {role: client for role, client in setup.clients().items() if role != "reflector"}
@@ -72,7 +72,7 @@ def refuse_changes(run: RunWriter, setup: Setup) -> None:
 
 
 def latest_run_of(setup: Setup) -> Path:
-    """For `--resume` with no output_dir: the newest run under runs/ that has this config."""
+    """Return the newest run under runs/ that has this config, for `--resume` with no output_dir."""
     unset = {f"llm_clients.{role}.dtype" for role, client in setup.clients().items() if not client.dtype}
     if setup.grader == AUTO:  # it stands for whichever the run chose
         unset |= {"env_config.grader", "llm_clients.judge"}
@@ -87,7 +87,7 @@ def latest_run_of(setup: Setup) -> Path:
 
 
 def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Splits:
-    """The stored splits, once it is clear that the data, if it is still there, has not changed."""
+    """Return the stored splits, after checking that the data, if it is still there, has not changed."""
     stored = run.tasks()
     try:
         current = {task.id: task for part in new_splits(setup, tasks, start=None).values() for task in part}
@@ -106,7 +106,7 @@ def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Sp
 
 
 def as_built(stored: list[Task], built: Iterable[Task]) -> list[Task]:
-    """The stored tasks, as the builder's own objects where it still has them: JSON loses types."""
+    """Return the stored tasks, as the builder's own objects where it still has them: JSON loses types."""
     own = {task.id: task for task in built}
     return [
         replace(same, split=task.split)

@@ -1,4 +1,4 @@
-"""Turning a setup into one that touches nothing outside this process."""
+"""Settling what a config leaves open before it is stored: mocks for a dry run, dtypes, and the grader."""
 
 from collections.abc import Mapping
 from dataclasses import replace

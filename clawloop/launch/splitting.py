@@ -12,7 +12,7 @@ from clawloop.runs.starting import earlier_tasks
 
 
 def read_tasks(tasks: Iterable[Task | str]) -> list[Task]:
-    """A builder's tasks may be lazy, so its code can still fail here."""
+    """Return a builder's tasks as a list. They may be lazy, so its code can still fail here."""
     try:
         return collect_tasks(tasks)
     except ClawloopError:

@@ -46,7 +46,7 @@ from clawloop.runs.tracking import tracking
 from clawloop.runs.writer import RunWriter, new_run_path
 
 _SEND_ONLY_THEIR_TASKS = ("dataset", "math", "traces")
-"""Any other environment may add prompts and tools, so its first episodes are checked instead."""
+"""The environments that add no prompts or tools. For any other, the first episodes are checked."""
 
 
 def check_protect(config: TrainConfig, tasks: Iterable[Task]) -> None:
@@ -58,7 +58,7 @@ def check_protect(config: TrainConfig, tasks: Iterable[Task]) -> None:
 
 _GUESSED_TASKS = 100
 SMALL_TEST = 50
-"""On fewer tasks, a gain's interval is seldom narrower than 0.15 on each side."""
+"""The test size below which a gain's interval is seldom narrower than 0.15 on each side."""
 
 
 async def train_into(

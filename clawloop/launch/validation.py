@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-import clawloop.envs.registry  # noqa: F401 (registers them)
 from clawloop.config.check import as_draft, check
 from clawloop.config.draft import Draft, Overrides, escape, listed, read_draft
 from clawloop.config.llm import IMAGE_SETTINGS, TEMPLATE_SETTINGS, LLMClientConfig, Role
@@ -66,7 +65,7 @@ def validate_config(config: TrainConfig) -> None:
 
 
 def load_config(path: str | PathLike[str], overrides: Overrides = ()) -> TrainConfig:
-    """A valid config from a YAML or JSON file, or from a run directory, with `key=value` overrides."""
+    """Return a valid config from a YAML or JSON file, or a run directory, with `key=value` overrides."""
     refuse_if_served(expand_home(path))
     return check_draft(draft_of(path, overrides)).config
 

@@ -21,7 +21,7 @@ RESERVE_MARGIN = 1.2
 
 
 def spare_calls(max_calls: float, in_flight: float) -> int:
-    """For the final test's retries, and the calls that a kill would lose: up to 1% of the cap."""
+    """Return the calls kept for the final test's retries and for a kill: up to 1% of the cap."""
     return int(max(2, min(in_flight, max_calls / 100)))
 
 
@@ -32,15 +32,15 @@ class Budget:
     task_client: LLMClient
     checkpoint: Checkpoint
     baseline: Measurement | None = None
-    """What the final test is expected to cost. None where there is no such test, as in a server."""
+    """The baseline's test, which predicts the final test's cost. None where there is no test."""
     closing_episodes: int = 0
-    """What the learners' `finish` will play before that test."""
+    """The episodes that the learners' `finish` will run before that test."""
     held_back: Cost = field(default_factory=Cost)
-    """In a fold, for the later folds and the learning on all tasks."""
+    """The budget that is kept for later work, like later folds."""
 
     @property
     def left(self) -> Cost:
-        """Under each cap, outside the reserve. Infinite where there is no cap."""
+        """The amount left under each cap, outside the reserve. Infinite where there is no cap."""
         caps = (getattr(self.ledger.budget, f"max_{name}") or math.inf for name in Cost._fields)
         amounts = zip(caps, self.ledger.spent, self.ledger.reserve, strict=True)
         return Cost(*(max(0.0, cap - spent - reserved) for cap, spent, reserved in amounts))
@@ -50,19 +50,19 @@ class Budget:
         return any(map(math.isfinite, self.left))
 
     def episodes_left(self, policy: Policy) -> float:
-        """How many more fit under every cap, at their mean cost so far. Infinite with no cap."""
+        """Return how many more episodes fit under every cap, at their mean cost. Infinite with no cap."""
         return min(self._episodes_by_cap(policy).values())
 
     def exhausted(self, policy: Policy) -> BudgetExhausted:
-        """Names the cap that is nearest."""
+        """Return the error that names the nearest cap."""
         by_cap = self._episodes_by_cap(policy)
         return self.ledger.exhausted(min(by_cap, key=by_cap.__getitem__))
 
     def affordable(self, jobs: Sequence[Job], share: float = 1.0) -> Sequence[Job]:
-        """As many of the first jobs as fit in a share of what is left. Those on disk cost nothing."""
+        """Return as many of the first jobs as fit in a share of what is left. Those on disk are free."""
         room = share * self.episodes_left(jobs[-1].policy) if jobs else 0
-        unplayed = accumulate(not self.runner.has_run(job) for job in jobs)
-        return [job for job, count in zip(jobs, unplayed, strict=True) if count <= room + 1e-6]
+        new = accumulate(not self.runner.has_run(job) for job in jobs)
+        return [job for job, count in zip(jobs, new, strict=True) if count <= room + 1e-6]
 
     def _episodes_by_cap(self, policy: Policy) -> dict[str, float]:
         each = self.runner.typical_cost(policy)
@@ -87,15 +87,15 @@ class Budget:
     def cost_of_test(
         self, baseline: Measurement, policy: Policy, *, margin: bool = True, measured: Cost | None = None
     ) -> Cost:
-        """Of `policy` on the baseline's tasks. Calls vary least, so their margin is the smallest."""
-        if not (played := baseline.episodes):
+        """Return the cost of `policy` on the baseline's tasks. Calls vary least, so their margin is least."""
+        if not (episodes := baseline.episodes):
             return Cost()
-        cost = Cost(*(amount * len(played) for amount in self._episode_cost(baseline, policy, measured)))
+        cost = Cost(*(amount * len(episodes) for amount in self._episode_cost(baseline, policy, measured)))
         if not margin:
             return cost
         # Three standard deviations of the difference between two tests.
-        spread = 3 * pstdev(each.usage.calls for each in played) * math.sqrt(2 * len(played))
-        in_flight = cost.calls * min(1, self.runner.engine.max_concurrency / len(played))
+        spread = 3 * pstdev(each.usage.calls for each in episodes) * math.sqrt(2 * len(episodes))
+        in_flight = cost.calls * min(1, self.runner.engine.max_concurrency / len(episodes))
         calls = cost.calls + spread + spare_calls(self.ledger.budget.max_calls or 0, in_flight)
         return Cost(*(amount * RESERVE_MARGIN for amount in cost))._replace(calls=calls)
 
@@ -110,15 +110,15 @@ class Budget:
         )
 
     def _episode_cost(self, baseline: Measurement, policy: Policy, measured: Cost | None) -> Cost:
-        """The baseline's, grown by what the policy adds; or what the agent has cost since, if more."""
-        played = baseline.episodes
-        usage = sum((each.usage for each in played), Usage())
+        """Return the baseline's episode cost plus what the policy adds, or the measured cost if more."""
+        episodes = baseline.episodes
+        usage = sum((each.usage for each in episodes), Usage())
         if usage.usd is None:  # it may have been stored before its model had a known price
             usage = Usage(usage.calls) + self.task_client.priced(usage.input_tokens, usage.output_tokens)
         added = usage.calls * max(0, policy.tokens - self.checkpoint.start.tokens)
-        grown = Cost.of(usage + self.task_client.priced(added, 0), 1 / len(played))
+        grown = Cost.of(usage + self.task_client.priced(added, 0), 1 / len(episodes))
         each = Cost(*map(max, grown, measured or self.checkpoint.episode_cost))
-        seconds = [episode.seconds for episode in played]
+        seconds = [episode.seconds for episode in episodes]
         wall = sum(seconds) / min(len(seconds), self.runner.engine.max_concurrency) + max(seconds) / 2
         growth = each.tokens / grown.tokens if grown.tokens else 1
-        return each._replace(minutes=wall / 60 / len(played) * growth)
+        return each._replace(minutes=wall / 60 / len(episodes) * growth)

@@ -1,4 +1,4 @@
-"""Playing a candidate beside the agent that it would replace, until the better of the two is clear."""
+"""Running a candidate beside the agent that it would replace, and the verdict on it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -26,10 +26,10 @@ Finding = Literal["better", "worse", "no gain", "unproven"]
 class Verdict(BaseModel):
     finding: Finding
     episodes: int
-    """Those that were played with the change."""
+    """The episodes that were run with the change."""
     wins: int
     losses: int
-    """The tasks that it mended, and those that it broke."""
+    """The tasks that it fixed, and those that it broke."""
     gain: float | None = None
     """The estimated change in mean reward. `low` and `high` bound its 95% interval."""
     low: float | None = None
@@ -46,8 +46,8 @@ class Verdict(BaseModel):
         size = "" if self.gain is None else f"{self.gain:+z.2f}"
         if self.low is not None:
             size += f", 95% interval {self.low:+z.2f} to {self.high:+z.2f}"
-        mended = f"{counted(self.wins, 'task')}{_named(self.mended)}"
-        tasks = f"mended {mended} and broke {self.losses:,}{_named(self.broke)}"
+        fixed = f"{counted(self.wins, 'task')}{_named(self.mended)}"
+        tasks = f"fixed {fixed} and broke {self.losses:,}{_named(self.broke)}"
         return f"{self.finding}: {size + '; ' if size else ''}{tasks} in {counted(self.episodes, 'episode')}"
 
 
@@ -57,25 +57,25 @@ def _named(ids: list[str]) -> str:
 
 
 CLEAR_ODDS = 12
-"""For or against the candidate. The comparison ends once they are reached."""
+"""The odds, for or against the candidate, at which the comparison ends."""
 WIN_RATES = (0.65, 0.8, 0.93)
 """How often a better agent wins the tasks on which the two differ."""
 FIRST_SAMPLE = 10**6
-"""Past any that learning plays, so that the luck which chose a candidate cannot also confirm it."""
+"""The first draw. It is past any of learning's, so the luck that chose a candidate cannot confirm it."""
 MAX_PASSES = 4
 LARGEST_BATCH = 64
 
 
 class Pair(NamedTuple):
     job: Job
-    """The candidate's."""
+    """The candidate's job."""
     current: float
     candidate: float | None
-    """None if only the candidate errored."""
+    """The candidate's reward. None if only the candidate errored."""
 
     @property
     def difference(self) -> float:
-        """An error is a full loss, or a change could win by failing to finish the hard tasks."""
+        """The candidate's lead. An error is a full loss, or a change could win by failing on hard tasks."""
         if self.candidate is None:
             return -max(FULL_REWARD, abs(self.current))
         return self.candidate - self.current
@@ -92,7 +92,7 @@ async def compare(
     first_batch: int,
     first_sample: int = FIRST_SAMPLE,
 ) -> tuple[Verdict, BudgetExhausted | None]:
-    """The candidate is better if the odds end in its favour. They are looked at after fixed batches.
+    """Run both agents in fixed batches, and return a verdict of better if the odds favour the candidate.
 
     If the budget cuts the comparison short, the verdict so far comes with that error.
     """
@@ -101,29 +101,29 @@ async def compare(
         Job(tasks[n % len(tasks)], candidate, first_sample + n // len(tasks), purpose="comparison")
         for n in draws
     ]
-    runner, odds, played, stop = experience.runner, prior_odds, 0, None
+    runner, odds, done, stop = experience.runner, prior_odds, 0, None
     pairs: list[Pair] = []
-    while played < len(jobs) and not (played and (_is_clear(odds) or _repeats_agree(pairs))):
-        batch = jobs[played : played + min(max(first_batch, played), LARGEST_BATCH)]
+    while done < len(jobs) and not (done and (_is_clear(odds) or _repeats_agree(pairs))):
+        batch = jobs[done : done + min(max(first_batch, done), LARGEST_BATCH)]
         both = [each for job in batch for each in (job, job._replace(policy=current))]
         try:
             batch = batch[: max(1, len(experience.budget.affordable(both)) // 2)]
             first = await paired(runner, current, batch)
             errored = [pair.job._replace(attempt=1) for pair in first if pair.candidate is None]
-            # Playing both again tells a bad change from an outage.
+            # Running both again tells a bad change from an outage.
             pairs += [p for p in first if p.candidate is not None] + await paired(runner, current, errored)
         except BudgetExhausted as error:
             stop = error
             break
-        played += len(batch)
+        done += len(batch)
         odds = prior_odds * bayes_factor(_by_task(pairs).values())
-    if played >= first_batch and not pairs:
+    if done >= first_batch and not pairs:
         raise runner.failure("every episode of the comparison errored")
     return _verdict(pairs, odds), stop
 
 
 async def paired(runner: Runner, current: Policy, jobs: Sequence[Job]) -> list[Pair]:
-    """A draw on which the current agent errors says nothing, and is left out."""
+    """Run the jobs under both agents, and return the pairs in which the current one did not error."""
     rewards = await runner.rewards([*(job._replace(policy=current) for job in jobs), *jobs], trusted=current)
     return [
         Pair(job, before, after)
@@ -133,7 +133,7 @@ async def paired(runner: Runner, current: Policy, jobs: Sequence[Job]) -> list[P
 
 
 def bayes_factor(differences: Collection[float]) -> float:
-    """How much likelier these differences are from a better agent than from an equal one.
+    """Return how much likelier these differences are from a better agent than from an equal one.
 
     A difference of the typical size or more counts as one win or loss, and a smaller one as a part of one.
     """
@@ -150,26 +150,26 @@ def _is_clear(odds: float) -> bool:
 
 
 def _repeats_agree(pairs: Sequence[Pair]) -> bool:
-    """Then both agents are deterministic, and more repeats would add nothing."""
+    """Return whether every task's repeats agree. Then more repeats would add nothing."""
     outcomes = grouped((pair.job.task.id, pair.difference) for pair in pairs).values()
     return bool(pairs) and all(len(each) > 1 and len(set(each)) == 1 for each in outcomes)
 
 
 def _by_task(pairs: Sequence[Pair]) -> dict[str, float]:
-    """Each task counts once however often it is played, so repeats cannot inflate the evidence."""
+    """Return the mean difference of each task, so that repeats cannot inflate the evidence."""
     return means_by((pair.job.task.id, pair.difference) for pair in pairs)
 
 
 def _verdict(pairs: Sequence[Pair], odds: float) -> Verdict:
     differences = _by_task(pairs)
-    mended, broke = ([task for task, each in differences.items() if sign * each > 0] for sign in (1, -1))
+    fixed, broke = ([task for task, each in differences.items() if sign * each > 0] for sign in (1, -1))
     finding: Finding = "unproven" if sum(differences.values()) > 0 else "no gain"
     if odds > 1:
         finding = "better"
     elif bayes_factor([-each for each in differences.values()]) > CLEAR_ODDS / 2:
         finding = "worse"
     verdict = Verdict(
-        finding=finding, episodes=len(pairs), wins=len(mended), losses=len(broke), mended=mended, broke=broke
+        finding=finding, episodes=len(pairs), wins=len(fixed), losses=len(broke), mended=fixed, broke=broke
     )
     if pairs:
         verdict.gain, verdict.low, verdict.high = paired_interval([[each] for each in differences.values()])

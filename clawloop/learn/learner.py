@@ -68,7 +68,7 @@ class Extras(NamedTuple):
     calls: int = 0
     least_calls: int = 0
     fixed_calls: int = 0
-    """The part of `calls` that is outside episodes' variation, and is made whatever is learned."""
+    """The part of `calls` that is made whatever is learned, like those that label rows."""
     prompt_tokens: int = 0
     """The tokens that it adds to each call after the baseline's."""
     lines: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""What a run expects to spend, said before it spends anything."""
+"""What a run expects to spend, in calls and in dollars, said before it spends anything."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,19 +19,19 @@ from clawloop.llm.prices import usd_for
 from clawloop.llm.sizing import TEMPLATE_TOKENS
 
 SLACK = 1.25
-"""For the top of the range: retries, and the episodes that prune a playbook."""
+"""The factor for the top of the range, which covers retries and the episodes that prune a playbook."""
 PLANNED_SLACK = 5
-"""Beside a budget, a playbook may play its tasks this many times as often as is typical."""
+"""How many times the typical number of episodes a playbook may run when it plans for a budget."""
 LONG_EPISODE_SLACK = 3
-"""Where the agent decides how many calls an episode takes."""
+"""The further factor where the agent decides how many calls an episode takes."""
 
 REPLY_TOKENS = 100
 REASONING_TOKENS = 8000
 """The mean reply of a model that reasons at length."""
 PLAYBOOK_SHARE = 0.25
-"""Of `playbook.max_tokens`, in the mean prompt: a playbook starts empty and seldom fills its room."""
+"""The share of `playbook.max_tokens` in the mean prompt: a playbook starts empty and seldom fills it."""
 TURN_TOKENS = 1000
-"""What each turn of a long conversation may add to the later prompts, with tools and their results."""
+"""The tokens that each turn of a long conversation may add to later prompts, with tool results."""
 IMAGE_TOKENS = 3000
 
 
@@ -192,7 +192,7 @@ class Plan:
 class Scenario(NamedTuple):
     calls: float
     reflections: float
-    """Of those calls."""
+    """The reflector's part of those calls."""
     prompt: int
     reply: int
     cached: int = 0

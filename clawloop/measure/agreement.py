@@ -63,7 +63,7 @@ async def measure_agreement(
     run: RunWriter,
     emit: Listener,
 ) -> Agreement:
-    """Each verdict is stored once it is paid for, so a resumed run pays for none again."""
+    """Have the judge rate logged replies. Each verdict is stored, so a resumed run pays for none again."""
     chosen = _balanced(history, tasks, config.seed)
     conditions = digest(fixed_settings(judge.config), history.rubric)
     path = run.path / JUDGE_CHECKS
@@ -92,7 +92,7 @@ async def measure_agreement(
 
 
 def agreement_of(checks: Sequence[tuple[bool, float | None]]) -> Agreement:
-    """From whether the user liked each reply, and the judge's score. A score of 0.5 is half right."""
+    """Return the agreement, given pairs of a user's liking and the judge's score. 0.5 is half right."""
     hits = grouped(
         (liked, 0.5 if score == CHANCE else float((score > CHANCE) == liked))
         for liked, score in checks
@@ -121,7 +121,7 @@ def agreement_of(checks: Sequence[tuple[bool, float | None]]) -> Agreement:
 
 
 def _mean_of_shares(groups: Sequence[Sequence[float]]) -> Interval:
-    """With a 95% interval, by Agresti and Caffo: each group is given one more hit and one more miss."""
+    """Return the mean share with Agresti and Caffo's 95% interval, which adds a hit and a miss to each."""
     mean = fmean(map(fmean, groups))
     shares = [((sum(hits) + 1) / (len(hits) + 2), len(hits) + 2) for hits in groups]
     centre = fmean(share for share, _ in shares)
@@ -131,7 +131,7 @@ def _mean_of_shares(groups: Sequence[Sequence[float]]) -> Interval:
 
 
 def _balanced(history: History, tasks: Sequence[Task], seed: int) -> list[tuple[Task, bool]]:
-    """As many liked as disliked turns, where there are enough. Of each kind, one to a conversation."""
+    """Return as many liked as disliked turns, where there are enough, one of each kind a conversation."""
     kinds: dict[bool, dict[str, Task]] = {True: {}, False: {}}
     for task in sorted(tasks, key=lambda task: digest(seed, "judge", task.id)):
         if (liked := history.logged(task).liked) is not None:

@@ -1,4 +1,4 @@
-"""What two measurements on the same tasks say: which agent is better, and whether a drop is too large."""
+"""Comparing two agents on the same tasks: which is better, and whether a drop is too large."""
 
 import json
 import math
@@ -26,7 +26,7 @@ class Latency(Stored):
 
 
 class Side(Score):
-    """The score is on the tasks that both sides have a reward for. The rest is of all its episodes."""
+    """One agent's score on the tasks that both have a reward for, and the usage of all its episodes."""
 
     name: str
     usage: Usage = Usage()
@@ -38,7 +38,7 @@ class Flip(Stored):
 
     task_id: str
     input: str
-    """Shortened."""
+    """The task's input, shortened."""
     a: float
     b: float
 
@@ -51,7 +51,7 @@ class DropCheck(Stored):
     gain: Gain
     """The gain that was checked: in it, an error of B has the lowest reward, and one of A the highest."""
     conclusive: bool
-    """The whole interval is on one side of the limit."""
+    """Whether the whole interval is on one side of the limit."""
     tasks_needed: int | None = None
     """About how many tasks like these would make it conclusive. None if it is, or if no number would."""
 
@@ -66,10 +66,10 @@ class Comparison(Stored):
     gain: Gain | None = None
     """B less A."""
     verdict: Literal["better", "worse", "unclear"] | None = None
-    """Of B. Neither side is called the better one if its lead could come from its errors."""
+    """Whether B is better or worse. Neither side wins if its lead could come from its errors."""
     check: DropCheck | None = None
     flipped: list[Flip] = Field(default_factory=list)
-    """B's largest losses first."""
+    """The tasks whose rewards differ, with B's largest losses first."""
     notes: list[str] = Field(default_factory=list)
     """What was left out, and what else to know before trusting the gain."""
     usage: Usage = Usage()
@@ -114,26 +114,28 @@ def input_text(task: Task) -> str:
 
 
 def extra_errors(own: Measurement, other: Measurement) -> Counter[str]:
-    """By task, how many more of its episodes errored than of the other's."""
+    """Return, by task, how many more of its episodes errored than of the other's."""
     ours, theirs = (Counter(p.task_id for p in each.episodes if p.reward is None) for each in (own, other))
     return ours - theirs
 
 
 def with_errors_as_losses(own: Measurement, other: Measurement) -> Measurement:
-    """For decisions, never for a score: its extra errors get 0, or the lowest reward if that is lower."""
+    """Return it with the lowest reward, at most 0, for its extra errors. For decisions, never a score."""
     lowest, _ = reward_range(own, other)
-    extra, played = extra_errors(own, other), []
+    extra, episodes = extra_errors(own, other), []
     for each in own.episodes:
         is_extra = each.reward is None and extra[each.task_id] > 0
         extra[each.task_id] -= is_extra
-        played.append(each._replace(reward=lowest) if is_extra else each)
-    return replace(own, episodes=played)
+        episodes.append(each._replace(reward=lowest) if is_extra else each)
+    return replace(own, episodes=episodes)
 
 
 def with_errors_as(measurement: Measurement, reward: float) -> Measurement:
     """Return it with that reward for each error. This is for checks, never for a score."""
-    played = [each._replace(reward=reward) if each.reward is None else each for each in measurement.episodes]
-    return replace(measurement, episodes=played)
+    episodes = [
+        each._replace(reward=reward) if each.reward is None else each for each in measurement.episodes
+    ]
+    return replace(measurement, episodes=episodes)
 
 
 def reward_range(*measurements: Measurement) -> tuple[float, float]:
@@ -182,7 +184,7 @@ def _is_conclusive(clusters: Sequence[Sequence[float]], max_drop: float) -> bool
 
 
 def _tasks_needed(clusters: list[list[float]], max_drop: float) -> int | None:
-    """Repeats the differences that were seen until their interval clears the limit."""
+    """Return the tasks needed, by repeating the differences until their interval clears the limit."""
     tasks, times = sum(map(len, clusters)), 2
     while tasks * times <= MAX_TASKS_NEEDED:
         if _is_conclusive(clusters * times, max_drop):

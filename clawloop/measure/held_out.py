@@ -17,7 +17,7 @@ from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.result import Gain, Result, Score
 
 FOLDS_WIDENING = 1.25
-"""Folds share train tasks, so their gains are not independent. Set with benchmarks/folds.py."""
+"""The factor on a cross-validated interval, as folds share train tasks. Set with benchmarks/folds.py."""
 
 
 class TestParticipant:

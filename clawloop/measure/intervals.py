@@ -15,7 +15,7 @@ class Interval(NamedTuple):
 
 
 def sign_flip_z(differences: Iterable[float]) -> float:
-    """The sum of the differences, in standard deviations of what it would be if each sign were a coin flip.
+    """Return the sum of the differences, in standard deviations of that sum under random signs.
 
     For wins and losses this is McNemar's statistic: 9 wins and 0 losses give 3.
     """
@@ -25,7 +25,7 @@ def sign_flip_z(differences: Iterable[float]) -> float:
 
 
 def t_975(degrees: int) -> float:
-    """Student's 97.5% quantile, by the Cornish-Fisher series (within 0.3% from 4 degrees on)."""
+    """Return Student's 97.5% quantile, by the Cornish-Fisher series (within 0.3% from 4 degrees on)."""
     z = NormalDist().inv_cdf(0.975)
     terms = (
         (z**3 + z) / 4,
@@ -36,7 +36,7 @@ def t_975(degrees: int) -> float:
 
 
 def paired_interval(clusters: Sequence[Sequence[float]], widening: float = 1.0) -> Interval:
-    """The mean of all differences, with a 95% interval in which a cluster counts as one observation.
+    """Return the mean difference, with a 95% interval in which a cluster counts as one observation.
 
     A plain t interval has no width when all differences agree, and covers too seldom near there. So one
     win and one loss are added (Bonett and Price's adjustment). `widening` multiplies the margin.

@@ -1,4 +1,4 @@
-"""What users' feedback says of one arm beside another."""
+"""The gain of one arm of live traffic over another, with an interval that may be read at any time."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,11 +13,11 @@ from clawloop.traces.turns import Arm
 
 ALPHA = 0.05
 MIXTURE = 0.1
-"""Makes the interval tightest, for its sample, near 100 rewards in the smaller arm."""
+"""The mixture's variance. This one makes the interval tightest near 100 rewards in the smaller arm."""
 
 
 class Tally(NamedTuple):
-    """Of rewards from 0 to 1. A simulation may put an array in each field."""
+    """The sums of an arm's rewards, each from 0 to 1. A simulation may put an array in each field."""
 
     n: float = 0
     total: float = 0.0
@@ -29,7 +29,7 @@ class Tally(NamedTuple):
 
     @property
     def variance(self) -> float:
-        """With a 0 and a 1 added, so that a few rewards which agree are not taken for certainty."""
+        """The variance with a 0 and a 1 added, so that a few equal rewards are not taken for certainty."""
         return (self.squares + 1 - (self.total + 1) ** 2 / (self.n + 2)) / (self.n + 1)
 
 
@@ -38,7 +38,7 @@ def pooled(tallies: Sequence[Tally]) -> Tally:
 
 
 def running_interval(periods: Sequence[tuple[Tally, Tally]]) -> Interval:
-    """The first arm less the second. With 95% confidence, no reading ever misses the true difference.
+    """Return the first arm less the second. With 95% confidence, no reading misses the true difference.
 
     This is Robbins's normal mixture bound with estimated variances, an asymptotic confidence sequence.
     Arms are compared only within a period, so a change of shares cannot pass a trend off as a gain.
@@ -66,7 +66,7 @@ class LiveGain(NamedTuple):
     mean: float | None = None
     low: float | None = None
     high: float | None = None
-    """None until both arms have feedback."""
+    """The gain and its interval. None until both arms have feedback."""
 
 
 class HoldoutGains(NamedTuple):
@@ -75,7 +75,7 @@ class HoldoutGains(NamedTuple):
 
 
 def over_holdout(db: Database) -> HoldoutGains | None:
-    """The versions that were in force, less the bare agent. None if nothing was ever held out."""
+    """Return the gain of the active versions over the bare agent, or None if nothing was held out."""
     if not (periods := _periods(db, "current", "holdout", "holdout_share > 0")):
         return None
     by_version = {version: _gain(each) for version, each in grouped(periods).items()}
@@ -83,18 +83,18 @@ def over_holdout(db: Database) -> HoldoutGains | None:
 
 
 def of_canary(db: Database, number: int) -> LiveGain:
-    """That version, less the one in force while it was on trial."""
+    """Return that version's gain over the one that was active during its trial."""
     return _gain([tallies for _, tallies in _periods(db, "canary", "current", "canary = ?", number)])
 
 
 def of_canaries(db: Database) -> dict[int, LiveGain]:
-    """Of each version that has had a trial."""
+    """Return the gain of each version that has had a trial."""
     rows = db.execute("SELECT DISTINCT canary FROM arms WHERE arm = 'canary'").fetchall()
     return {number: of_canary(db, number) for (number,) in rows}
 
 
 def stored(database: Path, read: Callable[[Database], T]) -> T | None:
-    """One of the above, whether or not a server is running."""
+    """Return what `read` finds in the stored traffic, whether or not a server is running."""
     if not database.is_file():
         return None
     with reading(database) as db:
@@ -105,7 +105,7 @@ def stored(database: Path, read: Callable[[Database], T]) -> T | None:
 def _periods(
     db: Database, arm: Arm, control: Arm, condition: str, *values: object
 ) -> list[tuple[int, tuple[Tally, Tally]]]:
-    """With the version that was in force in each."""
+    """Return both arms' tallies in each period, with the version that was active in it."""
     rows = db.execute(f"SELECT * FROM arms WHERE {condition} ORDER BY version", values)
     periods = grouped(
         (

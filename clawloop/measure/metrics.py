@@ -22,7 +22,7 @@ Metrics = Mapping[str, Any]
 
 
 def summarisable(metrics: Metrics) -> dict[str, Any]:
-    """Only what the summaries read, so that keeping it for every episode keeps no long text."""
+    """Return only the metrics that the summaries read, so that no long text is kept for each episode."""
     kept: dict[str, Any] = _numbers(metrics)
     for name in (EXPECTED_LABEL, CHOSEN_LABEL, PASSES_WITH):
         kept.pop(name, None)
@@ -34,7 +34,7 @@ def summarisable(metrics: Metrics) -> dict[str, Any]:
 
 
 def metric_means(by_task: Iterable[tuple[str, Metrics]]) -> dict[str, float] | None:
-    """Like the reward, each is a mean over tasks: those that report it."""
+    """Return the mean of each metric over the tasks that report it."""
     trials = grouped(((name, task), v) for task, metrics in by_task for name, v in _numbers(metrics).items())
     tasks = grouped((name, _mean(values)) for (name, _), values in trials.items())
     return {name: _mean(values) for name, values in _commonest(tasks)} or None
@@ -74,7 +74,7 @@ def field_scores(episodes: Iterable[Metrics]) -> dict[str, FieldScore] | None:
 
 
 def grader_hint(failures: Sequence[Metrics]) -> GraderHint | None:
-    """The grader that would pass many of these failures, if there is one."""
+    """Return the grader that would pass many of these failures, if there is one."""
     for grader, passes in Counter(m[PASSES_WITH] for m in failures if PASSES_WITH in m).most_common(1):
         if passes >= max(MIN_OTHER_PASSES, MIN_OTHER_SHARE * len(failures)):
             return GraderHint(grader=grader, passes=passes, failures=len(failures))
@@ -82,7 +82,7 @@ def grader_hint(failures: Sequence[Metrics]) -> GraderHint | None:
 
 
 def describe_mistakes(episodes: Iterable[Episode], limit: int = 8) -> str:
-    """For the reflector: the commonest confusions and the weakest fields. Empty if there are none."""
+    """Describe the commonest confusions and the weakest fields for the reflector. Empty if there are none."""
     metrics = [summarisable(episode.metrics) for episode in episodes if episode.reward is not None]
     lines = []
     if (labels := label_scores(metrics)) and labels.confusions:
@@ -102,7 +102,7 @@ def describe_mistakes(episodes: Iterable[Episode], limit: int = 8) -> str:
 
 
 def _numbers(metrics: Mapping[Any, Any]) -> dict[str, float]:
-    """The finite numbers, with true as 1. NumPy's scalars count, as they do once they are stored."""
+    """Return the finite numbers, with true as 1. NumPy's scalars count, as they do once they are stored."""
     plain = ((name, v.tolist() if getattr(v, "ndim", None) == 0 else v) for name, v in metrics.items())
     return {
         shorten(str(name), MAX_NAME_CHARS): float(value)

@@ -53,7 +53,7 @@ class Measurement:
 
     @property
     def rewards(self) -> dict[str, float]:
-        """The mean of each task that has one."""
+        """The mean reward of each task that has one."""
         return means_by(self._scored())
 
     @property
@@ -90,7 +90,7 @@ class Measurement:
         return Measurement(tasks, [each for each in self.episodes if each.task_id in ids], self.score_context)
 
     def __add__(self, other: "Measurement") -> "Measurement":
-        """Of two sets of tasks."""
+        """Join the measurements of two sets of tasks."""
         ours, theirs = self.score_context, other.score_context
         context = ScoreContext({**ours.do_nothing, **theirs.do_nothing}, theirs.benchmark)
         return Measurement([*self.tasks, *other.tasks], self.episodes + other.episodes, context)
@@ -100,7 +100,7 @@ class Measurement:
         return Gain(**paired_interval(differences, widening)._asdict()) if differences else None
 
     def differences_from(self, baseline: "Measurement") -> list[list[float]]:
-        """In clusters, on the tasks that both have a reward for."""
+        """Return the differences in reward, in clusters, on the tasks that both have a reward for."""
         before, after = baseline.rewards, self.rewards
         paired = [task for task in self.tasks if task.id in before and task.id in after]
         return [[after[task.id] - before[task.id] for task in group] for group in clusters_of(paired)]
@@ -130,7 +130,7 @@ class Measurement:
 
 
 def pass_hat_k(trials_by_task: Collection[Sequence[float]]) -> dict[int, float] | None:
-    """For each k, the mean of C(successes, k) / C(trials, k) over the tasks that have k scored trials."""
+    """Return, for each k, the mean of C(successes, k) / C(trials, k) over tasks with k scored trials."""
     if not all(0 <= reward <= FULL_REWARD for trials in trials_by_task for reward in trials):
         return None
     counts = [
@@ -148,9 +148,9 @@ async def measure(
 ) -> Measurement:
     """Run the policy `trials` times on each task. Raises `RunFailed` if every episode errors."""
     jobs = [Job(task, policy, trial, purpose=purpose) for trial in range(trials) for task in tasks]
-    played = await runner.run(jobs, EpisodeSummary.of)
-    scored = {each.task_id for each in played if each.reward is not None}
+    episodes = await runner.run(jobs, EpisodeSummary.of)
+    scored = {each.task_id for each in episodes if each.reward is not None}
     if not scored:
         raise runner.failure(f"all {len(jobs)} episodes errored")
     score_context = await runner.engine.score_context([task for task in tasks if task.id in scored])
-    return Measurement(tasks, played, score_context)
+    return Measurement(tasks, episodes, score_context)

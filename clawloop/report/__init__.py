@@ -8,7 +8,7 @@ from clawloop.core.files import check_replaceable
 from clawloop.runs.layout import REPORT
 
 _SIGNS = (" · clawloop</title>\n<style>".encode(), b"content=\"default-src 'none'; style-src 'sha256-")
-"""From the head of every page that any release has written."""
+"""Text from the head of every page that any release has written."""
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Chart layout. Positions are percentages, so a chart fits any width without scaling its text."""
+"""Laying out charts and confusion matrices. Positions are percentages, so a chart fits any width."""
 
 import math
 from collections import Counter
@@ -23,7 +23,7 @@ class Axis:
 
     @classmethod
     def over(cls, values: Iterable[float], *, whole: bool = False, zero: bool = True) -> "Axis":
-        """Covers the values and, by default, zero, with round ticks; with `whole`, at whole numbers only."""
+        """Return an axis with round ticks that covers the values, and by default zero."""
         numbers = [*values, *[0.0] * zero]
         low, high = min(numbers), max(numbers)
         if high - low < 1e-9:
@@ -57,7 +57,7 @@ class Chart:
 
     @classmethod
     def of(cls, series: Iterable[Series], *, whole: bool = False, by_step: bool = True) -> "Chart":
-        """Unless it goes by step, only its x axis has to reach zero."""
+        """Lay out a chart. Unless it goes by step, only its x axis has to reach zero."""
         drawn = [each for each in series if each.points]
         sizes = [math.ceil(len(each.points) / MAX_POINTS) for each in drawn]
         drawn = [each._replace(points=_means(each.points, n)) for each, n in zip(drawn, sizes, strict=True)]
@@ -82,17 +82,17 @@ SHADES = 4
 class Cell(NamedTuple):
     episodes: int
     shade: int
-    """From 0 for none of the row's episodes, to `SHADES` for all."""
+    """The shade, from 0 for none of the row's episodes to `SHADES` for all."""
 
 
 class Row(NamedTuple):
     label: str
     cells: list[Cell]
-    """One for each label shown, one for all other labels, and one for replies that chose none."""
+    """A cell for each label shown, one for all other labels, and one for replies that chose none."""
 
 
 def most_confused(scores: Sequence[LabelScores]) -> list[str]:
-    """The labels to draw, with each confused pair side by side. If all fit, in alphabetical order."""
+    """Return the labels to draw, with each confused pair side by side. If all fit, in alphabetical order."""
     labels = sorted({label for each in scores for label in each.by_label})
     if len(labels) <= MAX_LABELS:
         return labels

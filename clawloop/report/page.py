@@ -24,7 +24,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def write_report(run_dirs: Sequence[Path], file: Path) -> None:
-    """The report on one run, or the comparison of several with the first."""
+    """Write the report on one run, or the comparison of several with the first."""
     runs = [RunData(path, name) for path, name in zip(run_dirs, _names(run_dirs), strict=True)]
     if len(runs) == 1:
         write_page("single.html", single.page_context(runs[0]) | live_context(runs[0].path), file)
@@ -38,7 +38,7 @@ def write_page(template: str, context: dict[str, Any], file: Path) -> None:
 
 
 def _names(run_dirs: Sequence[Path]) -> list[str]:
-    """As much of each path as tells the runs apart."""
+    """Return as much of each path as tells the runs apart."""
     paths = [path.resolve() for path in run_dirs]
     if len({path.name for path in paths}) == len(paths):
         return [path.name for path in paths]

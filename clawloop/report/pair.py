@@ -25,13 +25,13 @@ class SideData:
     def __init__(self, saved: SavedEvaluation, tasks: list[Task]) -> None:
         self.saved, self.tasks = saved, tasks
         self.trials: Trials = {}
-        ids, played = {task.id for task in tasks}, {}
+        ids, episodes = {task.id for task in tasks}, {}
         for offset, episode in saved.episodes():
             if episode.task_id in ids:
-                played[episode.task_id, episode.sample] = EpisodeSummary.of(episode)
+                episodes[episode.task_id, episode.sample] = EpisodeSummary.of(episode)
                 if episode.reward is not None:
                     self.trials.setdefault(episode.task_id, {})[episode.sample] = episode.reward, offset
-        self.measurement = Measurement(tasks, list(played.values()))
+        self.measurement = Measurement(tasks, list(episodes.values()))
 
 
 def grading_notes(a: SideData, b: SideData) -> Iterator[str]:

@@ -60,7 +60,7 @@ class EditRecord(Stored):
 
     @property
     def change(self) -> tuple[object, ...]:
-        """Identifies an edit across retries. An addition has no id until it is kept."""
+        """A key for the edit across retries. An addition has no id until it is kept."""
         id, where = None if self.op in ("add", "replace") else self.id, self.place and self.place.name
         return self.op, id, where, self.text, self.old, self.new, self.messages, self.weights
 
@@ -104,7 +104,7 @@ class RunData:
 
     @property
     def baseline(self) -> Score | None:
-        """For an unfinished run, computed from the episodes so far."""
+        """The baseline's score. For an unfinished run, it is computed from the episodes so far."""
         if self.result:
             return self.result.baseline
         return self.measurement(self.before).score if self.before else None
@@ -119,15 +119,15 @@ class RunData:
         return {self._first_policy} != ({*self._fold_policies.values()} or {self.policy.version})
 
     def measurement(self, trials: Trials) -> Measurement:
-        played = [
+        episodes = [
             EpisodeSummary(task_id, reward, Usage(), 0.0, self._metrics.get(offset, {}))
             for task_id, samples in trials.items()
             for reward, offset in samples.values()
         ]
-        return Measurement(self.tasks, played)
+        return Measurement(self.tasks, episodes)
 
     def evidence_for(self, learned: Entry | str) -> EditRecord | None:
-        """The last kept edit that made an adapter, or gave an entry its current text."""
+        """Return the last kept edit that made an adapter, or gave an entry its current text."""
         if isinstance(learned, str):
             return self._last_kept.get((learned, ""))
         return self._last_kept.get((learned.id, learned.text if learned.kind == "rule" else ""))
@@ -135,12 +135,12 @@ class RunData:
     @property
     def kept_earlier(self) -> list[EditRecord]:
         """Kept edits that are not part of the final agent: removals, and edits since replaced."""
-        in_force: list[Entry | str] = [*self.policy.playbook.entries, self.policy.weights or ""]
-        shown = {id(self.evidence_for(learned)) for learned in in_force}
+        active: list[Entry | str] = [*self.policy.playbook.entries, self.policy.weights or ""]
+        shown = {id(self.evidence_for(learned)) for learned in active}
         return [edit for edit in self.kept if id(edit) not in shown]
 
     def kept_later(self, edit: EditRecord) -> EditRecord | None:
-        """The later attempt, if any, at which a rejected edit was kept."""
+        """Return the later attempt, if any, at which a rejected edit was kept."""
         retries = (each for each in self.kept if each.step >= edit.step and each.change == edit.change)
         return next(retries, None) if edit.verdict == "rejected" else None
 

@@ -49,7 +49,7 @@ def gain_headline(gain: Gain) -> Headline:
 
 
 def gain_axis(gains: list[Gain]) -> Axis:
-    """Padded on both sides of zero, so that the zero line is visible."""
+    """Return an axis for the gains, padded on both sides of zero so that the zero line is visible."""
     ends = [end for gain in gains for end in (gain.low, gain.high)]
     room = max(map(abs, ends), default=0) / 10
     return Axis.over([*ends, -room, room])
@@ -77,13 +77,13 @@ def cost_curve(run: RunData) -> Chart:
 
 
 def notes_of(run: RunData) -> list[tuple[str, int]]:
-    """Why steps proposed nothing, commonest first. A note that only gives the val reward is on the curve."""
+    """Return why steps proposed nothing, commonest first. A note of the val reward is on the curve."""
     notes = Counter(each.note for each in run.steps if each.note and not each.note.startswith("val reward"))
     return notes.most_common(MAX_NOTES)
 
 
 def matrices_of(run: RunData) -> list[list[Row]]:
-    """The baseline's confusion matrix, and the final agent's if it differs, over the same labels."""
+    """Return the baseline's confusion matrix, and the final agent's if it differs, over the same labels."""
     measured = (run.baseline, run.final if run.changed else None)
     scores = [score.labels for score in measured if score and score.labels]
     return [matrix(each, most_confused(scores)) for each in scores]
@@ -112,7 +112,7 @@ def page_context(run: RunData) -> dict[str, Any]:
 
 
 def live_context(path: Path) -> dict[str, Any]:
-    """Where conversations were held out, their feedback gives the headline."""
+    """Return the live gain's part of the page. Where conversations were held out, it is the headline."""
     if not (path / TRAFFIC).is_file():
         return {"live": None}
     from clawloop.measure import live_gains as gains  # it imports numpy, which other pages do without

@@ -13,7 +13,7 @@ from clawloop.runs.journal import record_at
 from clawloop.runs.layout import EPISODES
 
 MAX_TASKS = 20
-"""Shown for each direction: improved, and regressed."""
+"""The most tasks shown in each direction: improved, and regressed."""
 MAX_MESSAGES = 40
 TRANSCRIPT_CHARS = 12_000
 IMAGE_CHARS = 4 * 2**20
@@ -72,7 +72,7 @@ class TaskChanges(NamedTuple):
 
 
 def changes_between(tasks: list[Task], before: AgentEpisodes, after: AgentEpisodes) -> TaskChanges:
-    """The largest changes are shown, each by the two trials that differ most."""
+    """Return the tasks that moved, the largest changes each with the two trials that differ most."""
     moves = [
         (_mean(after, task) - _mean(before, task), task)
         for task in tasks
@@ -126,7 +126,10 @@ class _Reader:
         return Transcript(_mean(side, task), len(samples), lines, left_out, feedback)
 
     def _add_last_image(self, lines: list[Line], messages: list[Message], run_dir: Path) -> None:
-        """An image on another host stays a marker in the text: the page makes no request."""
+        """Inline the last image.
+
+        One on another host stays a marker in the text: the page makes no request.
+        """
         for line, message in zip(reversed(lines), reversed(messages), strict=True):
             if _image_urls(message):
                 url = _image_urls(*with_images_inline([message], run_dir))[-1]

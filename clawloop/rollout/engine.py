@@ -1,4 +1,4 @@
-"""What plays one episode, wherever that happens."""
+"""What runs one episode, wherever that happens."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -12,10 +12,10 @@ class Job(NamedTuple):
     task: Task
     policy: Policy
     sample: int = 0
-    """With the seed and the task, fixes a local model's draws: two policies meet the same luck."""
+    """The draw. With the seed and the task it fixes a local model's, so two policies meet the same luck."""
     attempt: int = 0
     keep_turns: bool = False
-    """Keep the token ids, to train weights on."""
+    """Whether to keep the token ids, to train weights on."""
     purpose: str = "trial"
     """Why it is run. The runner stamps this on the episode."""
 
@@ -24,7 +24,7 @@ class ScoreContext(NamedTuple):
     """What an environment offers to read a score against."""
 
     do_nothing: Mapping[str, float] = {}
-    """By task id: of every task that was asked about, or of none."""
+    """The reward for no attempt, by task id: for every task that was asked about, or for none."""
     benchmark: str | None = None
 
 
@@ -33,17 +33,17 @@ class Engine(Protocol):
 
     @property
     def tasks(self) -> Iterable[Task | str]:
-        """As the builder gave them, so possibly lazy and good for one reading."""
+        """The tasks as the builder gave them, so possibly lazy and good for one reading."""
 
     @property
     def account(self) -> str | None:
-        """The adapter's, once the tasks have been read."""
+        """The adapter's account of its tasks, once they have been read."""
 
     async def run(self, job: Job) -> Episode:
-        """A failure of this episode is recorded on it; only `RunStopped` is raised."""
+        """Run one episode. A failure of it is recorded on it; only `RunStopped` is raised."""
 
     async def check(self) -> None:
         """Raise `RunFailed` if no episode could succeed now."""
 
     async def score_context(self, tasks: Sequence[Task]) -> ScoreContext:
-        """Calls no model, and raises nothing: the score that it goes with is already paid for."""
+        """Return the context of a score. Calls no model and raises nothing: the score is already paid for."""

@@ -105,7 +105,7 @@ class LocalEngine:
         if close := getattr(self.adapter, "close", None):
             try:
                 await call(close)
-            except Exception as error:  # the result is already paid for, and must still be handed back
+            except Exception as error:  # the result is already paid for, and must still be returned
                 log.warning("The environment did not close cleanly: %s", describe(error))
 
     async def _outcome(self, task: Task, agent: Agent) -> Outcome | Exception:

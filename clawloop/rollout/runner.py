@@ -1,4 +1,4 @@
-"""Plays lists of jobs concurrently, each at most once, and stops at an outage."""
+"""Runs lists of jobs concurrently, each at most once, and stops at an outage."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ MAX_TRANSCRIPT_CHARS = 2000
 
 
 class RewardWatch:
-    """Warns once."""
+    """Warns once if every reward is the same, which is more often a broken setup than a hard task."""
 
     def __init__(self, log: EpisodeLog, emit: Listener) -> None:
         self._log, self._emit = log, emit
@@ -70,7 +70,7 @@ def _key(job: Job) -> int:
 
 
 class Runner:
-    """Results come in the order of the jobs. An episode already on disk is read, not played."""
+    """Runs jobs concurrently, and returns their results in order. A stored episode is read, not run again."""
 
     def __init__(
         self, engine: Engine, log: EpisodeLog, ledger: Ledger, emit: Listener, *, watches_rewards: bool = True
@@ -87,7 +87,7 @@ class Runner:
         self._empty_rounds = 0
 
     async def episodes(self, jobs: Sequence[Job], group_size: int | None = None) -> list[Episode]:
-        """A round of practice, in groups (unset, one). A group without a reward is counted as skipped."""
+        """Run a round of practice in groups (unset, one). A group without a reward counts as skipped."""
         size, jobs = group_size or len(jobs) or 1, [job._replace(purpose="practice") for job in jobs]
         episodes = await self.run(jobs, lambda episode: episode, group_size=size)
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
@@ -111,7 +111,7 @@ class Runner:
         trusted: Policy | None = None,
         group_size: int | None = None,
     ) -> list[T]:
-        """Hold only what `keep` takes from each episode, so that memory does not grow with transcripts.
+        """Run the jobs, and return only what `keep` takes from each episode, so that memory stays flat.
 
         If one policy is `trusted`, the others may be at fault themselves, so their errors are no outage.
         Health is checked before the jobs begin, and again before each group that begins later.
@@ -164,14 +164,14 @@ class Runner:
         return self.log[key] if (key := _key(job)) in self.log else None
 
     def typical_cost(self, policy: Policy) -> Cost:
-        """The mean cost of its episodes; before it has several, of all the agent's so far."""
+        """Return the mean cost of the policy's episodes, or of all the agent's until it has several."""
         usage, count = self.log.usage.get(policy.version, (Usage(), 0))
         if count < (1 if policy.by_teacher else FEWEST_FOR_A_MEAN):
             usage, count = self.log.usage.get(None, (Usage(), 1))
         return Cost.of(usage, 1 / count)
 
     def require(self, jobs: Sequence[Job]) -> None:
-        """While budget is set aside for later, begin nothing that the rest of it cannot finish.
+        """Raise `BudgetExhausted` if the jobs cannot finish without the budget that is set aside.
 
         Jobs that are all on disk are never refused.
         """

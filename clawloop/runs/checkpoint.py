@@ -15,21 +15,21 @@ M = TypeVar("M", bound=BaseModel)
 
 class Checkpoint(Stored):
     policy: StoredPolicy = Field(default_factory=Policy)
-    """The one that learning goes on from."""
+    """The policy that learning goes on from."""
     start: StoredPolicy = Field(default_factory=Policy)
     """The baseline: the config's agent, or the whole agent of `playbook.start_from`."""
     steps: int = 0
     """Learner steps finished. An iteration is one step by each learner of the mode."""
     edits: EditCount = Field(default_factory=EditCount)
     episode_cost: Cost = Cost()
-    """Of the agent in force, as last measured."""
+    """The active agent's cost per episode, as last measured."""
     val_is_readable: bool = False
     """Whether a reflector may read val tasks."""
     skipped_groups: int = 0
     learners: dict[str, Any] = Field(default_factory=dict)
     """Each learner's own memory, by its name."""
     log_sizes: dict[str, int] = Field(default_factory=dict)
-    """Lines past these were written after the checkpoint, and a resumed run writes them again."""
+    """The size of each log at the checkpoint. A resumed run writes any later lines again."""
 
     @property
     def teacher(self) -> Policy:
@@ -37,7 +37,7 @@ class Checkpoint(Stored):
         return self.start.teacher
 
     def memory(self, learner: str, model: type[M]) -> M:
-        """That learner's memory. Changes to it are saved with the checkpoint."""
+        """Return that learner's memory. Changes to it are saved with the checkpoint."""
         try:
             memory = self.learners[learner] = model.model_validate(self.learners.get(learner, {}))
         except ValidationError:

@@ -21,15 +21,15 @@ class EpisodeLog:
         retry_last_errors: bool = False,
         conditions: Mapping[str, str] | None = None,
     ) -> None:
-        """With `retry_last_errors`, errors after the last reward count as an outage, and are not reused.
+        """Index the journal. With `retry_last_errors`, errors after the last reward are not reused.
 
         With `conditions`, by task id, only episodes that have those and a reward are reused.
         """
         self.count = EpisodeCount()
         self.own_rewards, self.rewards_differ = 0, False
-        """Both are of the agent's episodes, without the teacher's."""
+        """The number of the agent's rewards, without the teacher's, and whether any two differ."""
         self.calls = 0
-        """Of the episodes that can be reused."""
+        """The calls of the episodes that can be reused."""
         self.usage: dict[str | None, tuple[Usage, int]] = {}
         """Their total usage and number, by policy version; under None, of all the agent's."""
         self._first_reward: float | None = None

@@ -133,7 +133,7 @@ def _name_trackers(config: dict[str, Any]) -> None:
 
 
 def _had_judge(folder: Path, stored: Draft, roles_of: RolesOf) -> bool:
-    """Whether a config that names no judge used one. The task's model then played that role."""
+    """Whether a config that names no judge used one. The task's model then had that role."""
     if "env_type" not in stored.data:  # a served directory
         return True
     needed, optional = roles_of(stored)

@@ -1,4 +1,4 @@
-"""What a run or an evaluation hands back. A figure that was not measured is None."""
+"""What a run or an evaluation returns. A figure that was not measured is None."""
 
 from typing import Literal
 
@@ -19,7 +19,7 @@ class Stored(BaseModel):
 
 class LabelScore(Stored):
     precision: float
-    """0 for a label that was never chosen."""
+    """The precision, which is 0 for a label that was never chosen."""
     recall: float
     f1: float
     n: int
@@ -33,7 +33,7 @@ class Confusion(Stored):
 
 
 class LabelScores(Stored):
-    """The means are over the labels that were expected or chosen, as in scikit-learn's macro average."""
+    """The scores by label, and their macro averages over the labels that were expected or chosen."""
 
     precision: float
     recall: float
@@ -71,11 +71,11 @@ class Score(Stored):
     reward: float | None = None
     """The mean over tasks."""
     n: int = 0
-    """Tasks that have a reward."""
+    """The number of tasks that have a reward."""
     errors: int = 0
-    """Episodes that have none."""
+    """The number of episodes that have no reward."""
     model_labelled: int = Field(default=0, exclude_if=lambda count: not count)
-    """Of the `n`, those whose answer is the teacher's. On them the reward is agreement with it."""
+    """How many of the `n` have the teacher's answer. On them the reward is agreement with it."""
     pass_hat_k: dict[int, float] | None = None
     """pass^k by k: the chance that k tries at a task all get the full reward. For rewards from 0 to 1."""
     do_nothing: float | None = None
@@ -88,7 +88,7 @@ class Score(Stored):
     labels: LabelScores | None = None
     fields: dict[str, FieldScore] | None = None
     grader_hint: GraderHint | None = None
-    """Set if many failures under `exact` would pass under another grader."""
+    """Another grader, if many failures under `exact` would pass under it."""
 
 
 class Gain(Stored):
@@ -132,7 +132,7 @@ class TeacherScore(Score):
 
 
 class Agreement(Stored):
-    """Of the judge with the users, on logged replies of held-out tasks, with no rating or reference shown."""
+    """How often the judge agrees with the users on logged held-out replies, with no rating or reference."""
 
     mean: float | None = None
     """The mean of `on_liked` and `on_disliked`, so that chance is 0.5 however rare a thumb down is."""
@@ -144,7 +144,7 @@ class Agreement(Stored):
     errors: int = 0
     """Replies on which the judge gave no verdict."""
     warning: str | None = None
-    """Set if it is near chance, or cannot be told from it."""
+    """A warning, if the agreement is near chance or cannot be told from it."""
 
     def __str__(self) -> str:
         turns = f"{self.n:,} held-out turns" + f", and {self.errors:,} with no verdict" * bool(self.errors)
@@ -168,7 +168,7 @@ class Routing(CurvePoint):
 
     teacher_reward: float
     student_reward: float
-    """Of the task's model alone, with all that it learned."""
+    """The reward of the task's model alone, with all that it learned."""
     lead_over_random: Gain
     """The reward above that of a random split with the same share, as a mean over all shares."""
     curve: list[CurvePoint]
@@ -196,26 +196,26 @@ class Result(Stored):
     run_dir: str | None = None
     iterations: int = 0
     split: Literal["test", "val"] = "test"
-    """What the scores are measured on. A sweep's trials are scored on val, and play no test task."""
+    """What the scores are measured on. A sweep's trials are scored on val, and run no test task."""
     grader: str | None = None
     """What graded the replies, in an environment that takes a `grader`."""
     baseline: Score | None = None
     final: Score | None = None
     gain: Gain | None = None
-    """None also if `judge_agreement` has a warning: the judge was not shown to beat chance."""
+    """The gain. It is None also if `judge_agreement` has a warning: the judge may not beat chance."""
     teacher: TeacherScore | None = None
     judge_agreement: Agreement | None = None
-    """Where a judge stands in for users whose ratings were logged."""
+    """The judge's agreement with the users, where it stands in for those whose ratings were logged."""
     routing: Routing | None = None
-    """With a router, `final` is the routed agent's score."""
+    """The router's figures. With a router, `final` is the routed agent's score."""
     folds: int | None = None
-    """If set, the scores are cross-validated: of the way of learning, not of the very agent handed back."""
+    """The number of folds. If set, the scores measure the way of learning, not the very agent returned."""
     partial: bool = False
-    """The budget ended during a test. `final` and `gain`, if any, cover only the tasks played so far."""
+    """The budget ended during a test. `final` and `gain`, if any, cover only the tasks run so far."""
     nearest_examples: int = 0
     """How many train examples the agent is shown with each request."""
     weights: str | None = None
-    """The PEFT folder that is handed back, relative to the run directory."""
+    """The PEFT folder that is returned, relative to the run directory."""
     edits: EditCount = Field(default_factory=EditCount)
     episodes: EpisodeCount = Field(default_factory=EpisodeCount)
     skipped_groups: int = 0

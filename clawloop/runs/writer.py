@@ -80,7 +80,7 @@ class RunWriter(RunDir):
 
     @property
     def has_rewards(self) -> bool:
-        """Until it has, there is nothing to compare with, so the config may still change."""
+        """Whether any episode has a reward. Until then, a resumed run may change its config."""
         return self.episodes.count.total > self.episodes.count.errors
 
     @property
@@ -89,7 +89,7 @@ class RunWriter(RunDir):
 
     @property
     def is_under_way(self) -> bool:
-        """A run with no test split has no reward yet while its warm start trains."""
+        """Whether the run has paid for anything. With no test split, a warm start comes before any reward."""
         return self.has_rewards or any(self.path.glob(f"{names.WARM_ADAPTERS}*"))
 
     def begin(
@@ -217,7 +217,7 @@ def claim(path: Path, *, resume: bool) -> Iterator[RunWriter]:
 
 
 def lock(path: Path, key: str) -> AbstractContextManager[object]:
-    """The system lets go of it when a process dies."""
+    """Lock the directory. The system releases the lock when a process dies."""
     try:
         make_private_folder(path, (*_OURS, names.MANIFEST, _LOCK))
         return FileLock(path / _LOCK, blocking=False, mode=PRIVATE_FILE).acquire()

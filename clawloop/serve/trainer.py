@@ -77,7 +77,7 @@ class LiveTrainer:
         return await self._switch(releases.to_approve, releases.approve, number, describe_approval)
 
     async def review_canary(self) -> None:
-        """End its trial, if the feedback so far decides it."""
+        """End the canary's trial, if the feedback so far decides it."""
         versions, settings = self.directory.versions, self._config.serve
         if not ((canary := versions.candidate) and trial_share(canary, settings)):
             return
@@ -100,7 +100,7 @@ class LiveTrainer:
         return await self.directory.status() | {"stepping": self._steps.is_busy}
 
     def waiting_note(self) -> str | None:
-        """What a candidate waits for. There is one at a time, so no step runs meanwhile."""
+        """Return what a candidate waits for. There is one at a time, so no step runs meanwhile."""
         return describe_candidate(candidate) if (candidate := self.directory.candidate()) else None
 
     def remind(self) -> None:
@@ -274,7 +274,7 @@ def _failed(message: str) -> Json:
 
 @asynccontextmanager
 async def open_trainer(config: LiveConfig, emit: Listener) -> AsyncIterator[LiveTrainer]:
-    """The clients come first, so that a missing key or model leaves no directory behind."""
+    """Open the trainer. The clients come first, so that a missing key or model leaves no directory."""
     settle_dtypes(config, expand_home(config.output_dir) if config.output_dir else None)
     async with Invocation(config, emit) as invocation:
         await invocation.open_clients(config.clients)

@@ -19,6 +19,7 @@ from clawloop.report import transcripts
 from clawloop.report.charts import Axis
 from clawloop.runs.journal import read_records
 from clawloop.runs.result import Result
+from tests.commands import read_lines
 from tests.learn.weights import test_learner as weights
 from tests.report.runs import PIXEL, RULE, USELESS, Page, page_on, rewrite, small_run
 from tests.world import World, scripted, world_config
@@ -40,9 +41,9 @@ def test_a_run_ends_with_its_report():
     assert "Doing nothing 0.125 Baseline 0.273 Final 0.909" in page["verdict"]
     assert "desk 2.1" in page["verdict"]
     assert re.search(
-        rf"r2 {RULE} \+0\.\d+ made at step 1 95% interval \+.* Mended \d tasks \( [pv]\d", page["learned"]
+        rf"r2 {RULE} \+0\.\d+ made at step 1 95% interval \+.* Fixed \d tasks \( [pv]\d", page["learned"]
     )
-    assert re.search(rf"add rule {USELESS} no gain .* Mended 0 tasks and broke 0", page["rejected"])
+    assert re.search(rf"add rule {USELESS} no gain .* Fixed 0 tasks and broke 0", page["rejected"])
     assert "8 rose, 1 fell and 2 kept their reward" in page["tasks"]
     assert (
         "Broken 1 task Ask t0. t0 1.000 → 0.000 Before reward 1.000 user Ask t0. assistant right on t0 "
@@ -322,3 +323,15 @@ def test_memory_and_page_size_do_not_grow_with_episodes():
     assert 1.5 * peak_after_adding(500) > peak_after_adding(50_000)
     assert Path("run/report.html").stat().st_size < 100_000
     assert "196 tasks; this page holds the 20 largest changes" in Page("run/report.html")["tasks"]
+
+
+def test_episodes_are_stamped_with_their_purpose_and_unstamped_ones_give_the_same_page():
+    small_run(trials=2)
+    splits = {}
+    for row in read_lines("run/episodes.jsonl"):
+        splits.setdefault(row["purpose"], set()).add(row["split"])
+    assert splits.keys() == {"baseline", "practice", "trial", "comparison", "final"}
+    assert {purpose for purpose, found in splits.items() if "test" in found} == {"baseline", "final"}
+    stamped = page_on("run")
+    rewrite("run/episodes.jsonl", lambda rows: [{k: v for k, v in r.items() if k != "purpose"} for r in rows])
+    assert [page_on("run")[name] for name in ("verdict", "tasks")] == [stamped["verdict"], stamped["tasks"]]

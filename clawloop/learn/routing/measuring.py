@@ -1,4 +1,4 @@
-"""Both models on the same tasks, and what a routed agent would have made of them."""
+"""Running both models on the same tasks, and what each threshold of a router makes of them."""
 
 import math
 from collections import defaultdict
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     student: float
     teacher: float
     cluster: int
-    """Shared by the cases that count as one observation."""
+    """A number shared by the cases that count as one observation."""
 
     @property
     def lead(self) -> float:
@@ -40,18 +40,18 @@ class Case(NamedTuple):
 
 
 def choose_threshold(cases: Sequence[Case], max_loss: float) -> Threshold:
-    """The one that uses the teacher least, of those at which a mean loss beyond `max_loss` is unlikely."""
+    """Return the threshold that uses the teacher least, of those unlikely to lose more than `max_loss`."""
     safe = [threshold for threshold, bound in _loss_bounds(cases) if bound <= max_loss]
     return safe[-1] if safe else "always"
 
 
 def fewest_cases(max_loss: float) -> int:
-    """Fewer cannot show that a loss is within `max_loss`, unless the student beats the teacher on some."""
+    """Return the fewest cases that can show a loss within `max_loss`, if the student wins on none."""
     return math.ceil(Z / max_loss)
 
 
 def _loss_bounds(cases: Sequence[Case]) -> Iterator[tuple[Threshold, float]]:
-    """An upper bound on the mean loss at each threshold, as more and more cases stay with the student."""
+    """Yield an upper bound on the mean loss at each threshold, as more cases stay with the student."""
     by_score = [(score, [*tied]) for score, tied in groupby(sorted(cases), attrgetter("score"))]
     losses: dict[int, float] = defaultdict(float)
     rewards = [reward for case in cases for reward in (case.student, case.teacher)]
@@ -67,7 +67,7 @@ def _loss_bounds(cases: Sequence[Case]) -> Iterator[tuple[Threshold, float]]:
 
 
 def curve(scores: Sequence[float], pairs: Sequence[tuple[float, float]], points: int) -> list[float]:
-    """The mean of each (student, teacher) pair, at even shares of the teacher from none to all."""
+    """Return the mean of each (student, teacher) pair, at even shares of the teacher from none to all."""
     leads = [pairs[n][1] - pairs[n][0] for n in sorted(range(len(scores)), key=lambda n: -scores[n])]
     totals = [*accumulate(leads, initial=math.fsum(student for student, _ in pairs))]
     places = (divmod(point * len(leads), points - 1) for point in range(points))
@@ -75,7 +75,7 @@ def curve(scores: Sequence[float], pairs: Sequence[tuple[float, float]], points:
 
 
 def lead_over_random(cases: Sequence[Case]) -> Interval:
-    """The reward above that of a random split with the same share, as a mean over all shares."""
+    """Return the reward above that of a random split with the same share, as a mean over all shares."""
     ranks = grouped((case.score, rank) for rank, case in enumerate(sorted(cases)))
     # The part of all shares at which a score goes to the teacher, less a random split's half.
     above = {score: (fmean(tied) + 0.5) / len(cases) - 0.5 for score, tied in ranks.items()}
@@ -96,7 +96,7 @@ class ModelPair(NamedTuple):
 
     @property
     def lead(self) -> float | None:
-        """The teacher's. None if either episode errored."""
+        """The teacher's lead. None if either episode errored."""
         ours, theirs = self.student.reward, self.teacher.reward
         return None if ours is None or theirs is None else theirs - ours
 
@@ -113,7 +113,7 @@ async def run_pairs(
 
 
 def cases_of(pairs: Sequence[ModelPair], scorer: Scorer, tasks: Sequence[Task]) -> list[Case]:
-    """Of the pairs in which neither episode errored."""
+    """Return a case for each pair in which neither episode errored."""
     clusters = {task.id: number for number, cluster in enumerate(clusters_of(tasks)) for task in cluster}
     return [
         Case(scorer.score(opening), student.reward, teacher.reward, clusters[student.task_id])
@@ -125,12 +125,12 @@ def cases_of(pairs: Sequence[ModelPair], scorer: Scorer, tasks: Sequence[Task]) 
 async def measure_routed(
     runner: Runner, policy: Policy, router: Router, tasks: Sequence[Task], trials: int
 ) -> tuple[Measurement, Routing | None]:
-    """Each episode is that of the model which the router picks, so the routed agent is not paid for too."""
+    """Measure the routed agent from the episodes of the model that it picks, so it is not paid for too."""
     alone = await measure(runner, policy.student, tasks, trials, FINAL)
     pairs = await run_pairs(runner, policy.student, policy.teacher, tasks, trials)
     picks = [is_above(router.scorer.score(pair.opening), router.threshold) for pair in pairs]
-    played = [pair.teacher if pick else pair.student for pair, pick in zip(pairs, picks, strict=True)]
-    routed = replace(alone, episodes=played)
+    episodes = [pair.teacher if pick else pair.student for pair, pick in zip(pairs, picks, strict=True)]
+    routed = replace(alone, episodes=episodes)
     if not (cases := cases_of(pairs, router.scorer, tasks)):
         return routed, None
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from clawloop.core.escapes import fix_backslashes as mend_backslashes
+from clawloop.core.escapes import fix_backslashes
 from clawloop.core.messages import json_values, storable
 from clawloop.learn.rules.edits import Edit, gist
 
@@ -29,7 +29,7 @@ _REFUSES = re.compile(
 
 def parse_edits(reply: str) -> list[Edit]:
     """JSON in the asked shape, else a list, else a plain sentence. Broken JSON never becomes a rule."""
-    as_json = mend_backslashes(reply)
+    as_json = fix_backslashes(reply)
     found = [items for value in json_values(as_json) if (items := _edit_items(value, reply)) is not None]
     if found:  # the last is the answer: models restate the format, or draft, before it
         return [edit for item in found[-1] if (edit := _read_item(item))]

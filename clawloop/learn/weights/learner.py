@@ -1,6 +1,6 @@
-"""A weight step plays groups of episodes and trains on them.
+"""A weight step runs groups of episodes and trains on them.
 
-One step changes too little for val to see. So a training run tests only the adapter that it hands back,
+One step changes too little for val to see. So a training run tests only the adapter that it returns,
 and a server goes on training an adapter until it beats the served one.
 """
 
@@ -37,7 +37,7 @@ _SPREAD_FLOOR = 1e-4
 
 
 def advantages(rewards: Sequence[float], loss: LossType) -> list[float]:
-    """Each reward against its group's. dr_grpo does not divide by the spread, as in its paper."""
+    """Return each reward less its group's mean, over the spread. dr_grpo does not divide, as in its paper."""
     if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     mean = statistics.mean(rewards)
@@ -46,7 +46,7 @@ def advantages(rewards: Sequence[float], loss: LossType) -> list[float]:
 
 
 def samples_of(group: Sequence[Episode], policy: Policy, loss: LossType) -> list[Sample]:
-    """Episodes that errored, or were played with another playbook or other weights, are left out whole."""
+    """Return a group's samples, without episodes that errored or had another playbook or other weights."""
     scored = [
         (episode.turns, episode.reward)
         for episode in group
@@ -60,7 +60,7 @@ def samples_of(group: Sequence[Episode], policy: Policy, loss: LossType) -> list
 CHOOSING_SAMPLE = 8
 """The draw of val on which checkpoints are scored. Stored runs have their episodes under it."""
 PRIOR_ODDS = 0.4
-"""That an adapter is better than what it would replace."""
+"""The prior odds that an adapter is better than what it would replace."""
 FIRST_BATCH = 20
 _TRY_WARM_START = " (if the answers are known, weights.warm_start: true teaches them first)"
 
@@ -82,7 +82,7 @@ class WeightsLearner(Learner):
         self._trainer = clients["task"].backend.trainer(config.weights, config.seed)
         self._memory = state.memory(self.name, WeightsMemory)
         self._inherited = state.policy.weights
-        """An earlier invocation may have handed this one back, so it stays."""
+        """The starting adapter. An earlier invocation may have shipped it, so it is never deleted."""
         self._superseded: str | None = None
 
     @staticmethod
@@ -174,7 +174,7 @@ class WeightsLearner(Learner):
         return metrics | trained.metrics | await self._adopt(experience, name)
 
     async def finish(self, experience: Experience, policy: Policy) -> Policy:
-        """Saves nothing, so a run that is resumed for more iterations goes on as if it had not ended."""
+        """Return the policy with the best adapter if that wins. Saves nothing, so the run can go on."""
         emit = self.state.emit
         self._retire_superseded()
         if policy.weights is None or policy.weights == (inherited := self.state.checkpoint.start.weights):
@@ -188,7 +188,7 @@ class WeightsLearner(Learner):
         base, tuned = replace(policy, weights=inherited), replace(policy, weights=best)
         if await self._passes(experience, base, tuned):
             return tuned
-        emit(Notice(f"No adapter is handed back; the checkpoints stay in the run's {CHECKPOINTS}/."))
+        emit(Notice(f"No adapter is returned; the checkpoints stay in the run's {CHECKPOINTS}/."))
         return base
 
     @property
@@ -223,7 +223,7 @@ class WeightsLearner(Learner):
         return metrics
 
     async def _compare(self, experience: Experience, name: str) -> tuple[str, float]:
-        """The better of a checkpoint and the best so far, under today's playbook; and the former's reward."""
+        """Return the better of a checkpoint and the best so far, and the former's val reward."""
         best = self._memory.best
         new = await self._val_rewards(experience, name)
         old = await self._val_rewards(experience, best) if best else {}
@@ -272,7 +272,7 @@ class WeightsLearner(Learner):
         return verdict
 
     def _retire_superseded(self) -> None:
-        """Only now has the loop saved the state that no longer needs it."""
+        """Delete the previous step's checkpoint, now that the saved state no longer needs it."""
         if name := self._superseded:
             retire(self.state.run.path / name, keep_adapter=name in (self._inherited, *self._memory.scored))
         self._superseded = None

@@ -28,13 +28,13 @@ from clawloop.runs.layout import WARM_ADAPTERS
 
 
 def from_answer(task: Task, policy: Policy) -> Demonstration | None:
-    """Only the last reply is taught: earlier ones in a task's chat are context, and may be wrong."""
+    """Return the known answer as a demonstration. Earlier replies in the chat are context, and untaught."""
     chat = answered_chat(task)
     return [_exchange(chat, None, policy, task.id)] if chat else None
 
 
 def from_episode(episode: Episode, policy: Policy) -> Demonstration | None:
-    """Of any model. The very tokens are taken where `policy` sampled them, and else the conversation."""
+    """Return a success as a demonstration: its very tokens if `policy` sampled them, else its messages."""
     if not episode.is_success:
         return None
     if episode.turns and episode.policy == policy.version:
@@ -45,7 +45,7 @@ def from_episode(episode: Episode, policy: Policy) -> Demonstration | None:
 
 
 def _chats(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation up to each reply. A greeting that nobody asked for is the environment's."""
+    """Yield the conversation up to each reply. A greeting that nobody asked for is the environment's."""
     was_asked = False
     for n, message in enumerate(messages, 1):
         was_asked |= message.get("role") == "user"
@@ -61,7 +61,7 @@ def _exchange(chat: list[Message], tools: list[Tool] | None, policy: Policy, tas
 PART_UPDATES = 50
 RISING_SHARE = 0.05
 SAMPLE = 2 * 10**6
-"""The draw on which train tasks are played, apart from GRPO's and the comparisons'."""
+"""The draw on which train tasks are run, apart from GRPO's and the comparisons'."""
 
 
 class WarmStartMemory(BaseModel):
@@ -79,7 +79,7 @@ def warm_start_episodes(workload: Workload) -> int:
 async def warm_start(
     trainer: Trainer, experience: Experience, state: RunState, config: WeightsConfig, seed: int
 ) -> None:
-    """Leaves its adapter in force, untested."""
+    """Train on the demonstrations, and leave the adapter active but untested."""
     memory = state.memory("warm_start", WarmStartMemory)
     if memory.is_done:
         return
@@ -112,7 +112,7 @@ async def warm_start(
 def schedule(
     demonstrations: Sequence[Demonstration], config: WeightsConfig, seed: int
 ) -> list[SupervisedUpdate]:
-    """Each pass is shuffled. The learning rate rises briefly, and then falls in a line towards 0."""
+    """Return the updates of shuffled passes. The learning rate rises briefly, then falls towards 0."""
     count, size = len(demonstrations), config.warm_start_batch_size
     batches = []
     for epoch in range(config.warm_start_epochs):
@@ -127,7 +127,7 @@ def schedule(
 
 
 async def _demonstrations(experience: Experience, state: RunState, has_begun: bool) -> list[Demonstration]:
-    """The same once training has begun, since the episodes are then only read from disk."""
+    """Return what to imitate. Once training has begun it stays the same, as episodes are only read."""
     policy = replace(state.policy, weights=state.checkpoint.start.weights)
     known = {
         task.id: from_answer(task, policy) for task in experience.train if experience.answers_are_replies
@@ -139,14 +139,14 @@ async def _demonstrations(experience: Experience, state: RunState, has_begun: bo
         if not known.get(task.id) or (experience.expert and not task.is_model_labelled)
     ]
     experience.budget.reserve_for(policy)
-    played = await experience.successes(jobs, may_ask=not has_begun)
-    answers = [answer for id, answer in known.items() if answer and id not in played]
-    episodes = [*filter(None, (from_episode(e, policy) for e in [*played.values(), *experience.recorded]))]
+    successes = await experience.successes(jobs, may_ask=not has_begun)
+    answers = [answer for id, answer in known.items() if answer and id not in successes]
+    episodes = [*filter(None, (from_episode(e, policy) for e in [*successes.values(), *experience.recorded]))]
     labelled = sum(task.is_model_labelled for task in experience.train if known.get(task.id))
     found = [counted(len(answers) - labelled, "known answer")] * (len(answers) > labelled)
     found += [counted(labelled, "model-labelled answer")] * bool(labelled)
     found += [counted(len(episodes), "successful episode")] * bool(episodes)
-    if taught := sum(episode.by_teacher for episode in played.values()):
+    if taught := sum(episode.by_teacher for episode in successes.values()):
         found[-1] += f", {taught:,} of them the teacher's"
     nothing = "No warm start: no train task has a known answer, and no episode on one earned a reward of 1."
     state.emit(Notice(f"Warm start on {' and '.join(found)}." if found else nothing))

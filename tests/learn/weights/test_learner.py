@@ -73,20 +73,20 @@ def checkpoints(folder="run"):
 
 
 @pytest.mark.parametrize("peak", [2, 4, 5])
-def test_the_best_on_val_is_handed_back(peak):
+def test_the_best_on_val_is_returned(peak):
     result = run(lambda step, _: 1.0 if step == peak else 0.5 if step else 0.0)
     assert (result.weights, result.final.reward) == (f"checkpoints/step-000{peak}", 1.0)
     assert clawloop.load("run").weights == str(Path("run", result.weights).absolute())
     assert checkpoints() == ["step-0002", "step-0004", "step-0005"]
 
 
-def test_an_adapter_that_does_not_beat_the_base_model_is_not_handed_back():
+def test_an_adapter_that_does_not_beat_the_base_model_is_not_returned():
     events = []
     result = run(lambda step, _: 0.4 if step else 0.5, events=events)
     assert (result.weights, result.final, result.gain.mean) == (None, result.baseline, 0)
     assert clawloop.load("run").weights is None
     assert checkpoints()
-    assert any("No adapter is handed back" in str(event) for event in events)
+    assert any("No adapter is returned" in str(event) for event in events)
     assert [edit["verdict"] for edit in read_lines("run/edits.jsonl")] == ["rejected"]
 
 
@@ -100,7 +100,7 @@ def test_the_gate_does_not_reuse_the_draw_that_chose_the_adapter():
     assert not gated & chosen
 
 
-def test_each_step_plays_whole_groups_with_the_newest_weights():
+def test_each_step_runs_whole_groups_with_the_newest_weights():
     run(lambda *_: 0.5, n_iterations=2)
     train = sorted(
         (r["sample"], r["task_id"], r["weights"])
