@@ -1,7 +1,7 @@
 """Finding an environment's builder: by name, by entry point, or as module:function."""
 
-from collections import UserDict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, update_wrapper
 from inspect import ismethod
 from pkgutil import resolve_name
@@ -17,30 +17,40 @@ from clawloop.envs.protocol import Builder, EnvSpec, Needs
 B = TypeVar("B", bound=Callable[..., Any])
 
 ENTRY_POINT_GROUP = "clawloop.envs"
-BUILT_IN = {
-    "command": "clawloop.envs.command:build",
-    "dataset": "clawloop.envs.dataset:build",
-    "entropic": "clawloop.envs.entropic:build",
-    "math": "clawloop.envs.math:build",
-    "openclaw": "clawloop.envs.openclaw:build",
-    "openenv": "clawloop.envs.openenv:build",
-    "opensleuth": "clawloop.envs.opensleuth:build",
-    "taubench": "clawloop.envs.taubench:build",
-    "traces": "clawloop.envs.traces:build",
-    "waa": "clawloop.envs.waa:build",
-}
+BUILT_IN = (
+    "command",
+    "dataset",
+    "entropic",
+    "math",
+    "openclaw",
+    "openenv",
+    "opensleuth",
+    "taubench",
+    "traces",
+    "waa",
+)
+"""Each is the `build` function of the module with its name."""
 
 
-class _Builders(UserDict[str, Any]):
-    """Builders by name. A built-in one is imported when it is first looked up."""
+@dataclass(frozen=True)
+class _BuiltIn:
+    """A built-in builder, which is imported when it is first used."""
 
-    def __getitem__(self, name: str) -> Builder:
-        entry = self.data[name]
-        builder: Builder = resolve_name(entry) if isinstance(entry, str) else entry
+    name: str
+
+    def load(self) -> Builder:
+        builder: Builder = resolve_name(f"clawloop.envs.{self.name}:build")
         return builder
 
+    def __call__(self, config: Any, llm_clients: Any) -> Any:
+        return self.load()(config, llm_clients)
 
-ENV_BUILDERS: MutableMapping[str, Builder] = _Builders(BUILT_IN)
+    @property
+    def env_spec(self) -> EnvSpec:
+        return spec_of(self.load())
+
+
+ENV_BUILDERS: dict[str, Builder] = {name: _BuiltIn(name) for name in BUILT_IN}
 
 
 def register_env(
@@ -73,7 +83,7 @@ def register_env(
         carrier: Any = build if can_carry else update_wrapper(partial(build), build, updated=())
         carrier.env_spec = spec
         # A built-in is listed already, and importing it late must not undo a user's replacement.
-        if not (can_carry and BUILT_IN.get(name) == f"{build.__module__}:build"):
+        if not (can_carry and build.__module__ == f"clawloop.envs.{name}"):
             ENV_BUILDERS[name] = carrier
         return build
 
@@ -101,7 +111,7 @@ def env_names() -> list[str]:
 
 def find_builder(env_type: str) -> Builder:
     if env_type in ENV_BUILDERS:
-        return ENV_BUILDERS[env_type]
+        return builder.load() if isinstance(builder := ENV_BUILDERS[env_type], _BuiltIn) else builder
     reference = env_type if ":" in env_type else _entry_points().get(env_type)
     if reference is None:
         raise ConfigError(f"unknown environment {env_type!r}; {did_you_mean(env_type, env_names())}")
