@@ -23,7 +23,7 @@ def test_run_eval_and_export(cli):
         assert "): distinguishable from zero" in printed.err
         assert f"{result['edits']['kept']} kept" in printed.err
         assert re.search(
-            r"kept: add rule \"Follow rule \d.* 95% interval .* mended \d+ tasks \(t\d", printed.err
+            r"kept: add rule \"Follow rule \d.* 95% interval .* fixed \d+ tasks \(t\d", printed.err
         )
 
         before = {path: path.read_bytes() for path in Path().rglob("*.*")}

@@ -157,6 +157,7 @@ def test_a_run_starts_from_another_with_its_weights_and_needs_it_no_more(config,
     shutil.rmtree("first")
     assert clawloop.evaluate("same").reward == unbroken.final.reward
     assert Path(clawloop.load("more").weights, "adapter_model.safetensors").is_file()
-    hosted = {"mode": "harness_learning", "llm_clients": {"task": {"model": "other"}}}
+    other = {"model": "other", "api_base": "http://127.0.0.1:9/v1"}
+    hosted = {"mode": "harness_learning", "llm_clients": {"task": other}}
     with pytest.raises(ValueError, match=r"has weights for .* or start from its rules alone"):
         train(config, "hosted", playbook={"start_from": "same"}, **hosted)
