@@ -79,7 +79,7 @@ def register_env(
 
     def register(build: B) -> B:
         # The spec is stored on the builder, so a bare `ENV_BUILDERS[name] = other` does not inherit it.
-        can_carry = hasattr(build, "__dict__") and not (ismethod(build) or "env_spec" in vars(build))
+        can_carry = hasattr(build, "__dict__") and not (ismethod(build) or hasattr(build, "env_spec"))
         carrier: Any = build if can_carry else update_wrapper(partial(build), build, updated=())
         carrier.env_spec = spec
         # A built-in is listed already, and importing it late must not undo a user's replacement.
