@@ -21,8 +21,8 @@ def rows_of(**fields):
     [
         ("completed", None, USE, None),
         ("budget_exhausted", None, USE, f"{RESUME} and a higher budget"),
-        ("completed", "it failed", USE, f"mend what held it up, and {RESUME}"),
-        ("budget_exhausted", "it failed", USE, f"mend what held it up, and {RESUME} and a higher budget"),
+        ("completed", "it failed", USE, f"fix what held it up, and {RESUME}"),
+        ("budget_exhausted", "it failed", USE, f"fix what held it up, and {RESUME} and a higher budget"),
         ("interrupted", None, None, RESUME),
         ("failed", None, None, RESUME),
     ],
