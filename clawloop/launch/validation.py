@@ -30,7 +30,7 @@ from clawloop.llm.prices import has_price
 from clawloop.runs.directory import RunDir, refuse_if_served
 from clawloop.runs.evaluation import is_evaluation
 from clawloop.runs.layout import CONFIG, is_run
-from clawloop.runs.migrations import read_stored_config
+from clawloop.runs.migrations import read_stored_config, upgrade_best_config
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def draft_of(path: str | PathLike[str], overrides: Overrides = ()) -> Draft:
             make_importable(Path(folder))
     if file.name == CONFIG and (is_run(file.parent) or is_evaluation(file.parent)):
         return stored_draft(file.parent, overrides)
-    return read_draft(file, overrides)
+    return upgrade_best_config(read_draft(file, overrides), file, roles_of)
 
 
 def stored_draft(folder: Path, overrides: Overrides = ()) -> Draft:

@@ -53,6 +53,13 @@ def upgrade_trial_config(draft: Draft, revision: int, roles_of: RolesOf) -> Draf
     return draft
 
 
+def upgrade_best_config(draft: Draft, file: Path, roles_of: RolesOf) -> Draft:
+    """Upgrade the winning config that a sweep wrote. An earlier release's lists `tensorboard`."""
+    is_best = ".best" in file.name or (file.name.startswith("best") and file.with_name("sweep.json").exists())
+    is_earlier = is_best and {"tensorboard", "env_type", "llm_clients"} <= draft.data.keys()
+    return upgrade_trial_config(draft, 1, roles_of) if is_earlier else draft
+
+
 def safe_serving_overrides(path: Path) -> list[str]:
     """Return overrides for the unsafe values that a stored config holds though nobody chose them.
 
