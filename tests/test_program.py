@@ -9,8 +9,9 @@ import pytest
 from clawloop import TrainConfig, evaluate, train
 from clawloop.core.errors import ConfigError
 from clawloop.core.imports import SourceFinder
-from clawloop.launch.program import PROGRAM, watching_program
+from clawloop.launch.program import watching_program
 from clawloop.launch.validation import set_up
+from clawloop.runs.layout import PROGRAM
 from tests.envs.programs import write_tasks
 from tests.envs.test_command import PRELUDE
 
@@ -128,3 +129,18 @@ def test_a_graders_helper_module_is_part_of_it(server, monkeypatch):
     assert evaluate(with_points(1), output="saved").reward == train(config).baseline.reward == 1
     assert evaluate(with_points(0.25), output="saved").reward == 0.25
     assert train(config, resume=True).baseline.reward == 0.25
+
+
+@pytest.mark.slow
+def test_a_variable_that_the_program_gets_is_part_of_it_unless_it_is_a_secret(command, monkeypatch):
+    Path("helper.py").write_text("import os\nshout = lambda text: os.environ['WORD']")
+    command.env_config["pass_env"], command.output_dir = ["WORD", "SOME_KEY"], "run"
+    monkeypatch.setenv("WORD", "yes")
+    monkeypatch.setenv("SOME_KEY", "the-first-key")
+    assert train(command).final.reward == evaluate(command, output="saved").reward == 1
+    monkeypatch.setenv("SOME_KEY", "the-second-key")
+    assert train(command, resume=True).status == "completed"
+    monkeypatch.setenv("WORD", "no")
+    assert evaluate(command, output="saved").reward == 0
+    with pytest.raises(ConfigError, match=r"\$WORD: changed since this run began"):
+        train(command, resume=True)

@@ -14,7 +14,7 @@ from unittest import mock
 
 from clawloop import Outcome, Task, TrainConfig, train
 from clawloop.core.digest import seed_from
-from clawloop.llm.protocol import Reply
+from clawloop.llm.protocol import Backend, Reply
 
 KINDS = 6
 HARM = 0.1
@@ -85,7 +85,7 @@ def world_config(server=None, **settings):
 def scripted(respond, delay=0):
     """Answer every call in this process: for checks of the loop that make too many calls for a socket."""
 
-    class Backend:
+    class Scripted(Backend):
         def __init__(self, role, config, others):
             self.model = config.model
 
@@ -98,7 +98,7 @@ def scripted(respond, delay=0):
         async def close(self):
             pass
 
-    with mock.patch("clawloop.llm.factory.make_backend", Backend):
+    with mock.patch("clawloop.llm.factory.make_backend", Scripted):
         yield
 
 

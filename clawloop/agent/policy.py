@@ -30,6 +30,8 @@ class Policy:
     """Whether the teacher's model answers in place of the task's."""
     router: Router | None = None
     """The router that gives some conversations to the teacher."""
+    settings: Mapping[AgentRole, Json] = field(default_factory=dict, compare=False)
+    """The request fields that each model was measured with. They come from the run's config."""
 
     @cached_property
     def playbook_version(self) -> str:
@@ -93,10 +95,16 @@ class Policy:
         return rewrite(self.system_prompt, self.playbook.for_system_prompt)
 
     def apply_request(self, request: Mapping[str, Any], task_id: str | None = None) -> Json:
-        """Return a chat completions request with the learned messages and tools, and the router's model."""
+        """Return a chat completions request with the learned messages and tools, and the router's model.
+
+        A request for the teacher has the teacher's settings in place of the task's.
+        """
         messages = request["messages"]
         if self.router:
-            return self.route(messages).apply_request(request, task_id) | {"model": self.model_for(messages)}
+            if (routed := self.route(messages)).by_teacher:
+                kept = {name: v for name, v in request.items() if name not in self.settings.get("task", ())}
+                request = kept | self.settings.get("teacher", {})
+            return routed.apply_request(request, task_id) | {"model": self.model_for(messages)}
         tools = {"tools": self.apply_tools(request["tools"])} if request.get("tools") else {}
         return {**request, "messages": self.apply(messages, task_id), **tools}
 

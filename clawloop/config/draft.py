@@ -156,7 +156,7 @@ def _resolve_references(draft: Draft, stored: dict[str, str]) -> None:
         except TooLarge:
             raise ConfigError(f"{dotted(path)}: {PAST_LIMIT}") from None
         for key, written in resolver.references(path).items():
-            checksum = _checksum(part := value_at(value, key[len(path) :]))
+            checksum = checksum_of(part := value_at(value, key[len(path) :]))
             is_overridden = draft.origin and text in draft.origin.overridden
             if value_at(stored, (written,), checksum) != checksum and not is_overridden:
                 fail(path, f"{written} {_CHANGED}")
@@ -173,7 +173,7 @@ def _resolve_references(draft: Draft, stored: dict[str, str]) -> None:
         draft.data = map_strings(draft.data, resolve)
 
 
-def _checksum(value: object) -> str:
+def checksum_of(value: object) -> str:
     """Return a hash too short to give a value away. A URL's password is no part, so it may be changed."""
     return digest(without_passwords(str(value)))[:4]
 

@@ -68,7 +68,7 @@ class LLMClientConfig(Section):
     api_base: Url | None = None
     """Any server that speaks `api`. The provider's key from the environment is never sent to it."""
     api: Annotated[Api | None, MAY_CHANGE] = None
-    """The protocol that the server speaks. Unset, messages at Anthropic, and otherwise chat_completions."""
+    """The server's protocol. Unset, chat_completions, or messages at Anthropic with no extra_body."""
     api_key: Annotated[SecretStr | None, MAY_CHANGE] = None
     """Best written as ${oc.env:NAME}. A literal key is never stored."""
     temperature: NonNegativeFloat | None = None

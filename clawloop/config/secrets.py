@@ -92,6 +92,13 @@ def without_secrets(value: Any, other: Callable[[Any], Any] = lambda leaf: leaf,
     return [without_secrets(item, other, key) for item in value] if isinstance(value, list) else other(value)
 
 
+def omit_secrets(value: Any) -> Any:
+    """Return a copy without the keys that hold secrets."""
+    if isinstance(value, dict):
+        return {key: omit_secrets(item) for key, item in value.items() if not is_secret(key, item)}
+    return [*map(omit_secrets, value)] if isinstance(value, list) else value
+
+
 def _as_secret(value: object, key: object) -> SecretStr | None:
     if isinstance(value, str) and is_secret(key, value):
         return SecretStr(value)

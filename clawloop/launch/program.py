@@ -16,20 +16,20 @@ from pathlib import Path
 
 from pydantic import Field
 
+from clawloop.config.draft import checksum_of
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.files import write_atomically
 from clawloop.core.imports import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, is_users, loaded_function
-from clawloop.envs.command.config import CommandConfig
+from clawloop.envs.command.config import CommandConfig, ProgramConfig
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.launch.validation import Setup
 from clawloop.runs.evaluation import is_evaluation
-from clawloop.runs.layout import TASKS, is_run
+from clawloop.runs.layout import PROGRAM, TASKS, is_run
 from clawloop.runs.result import Stored
 from clawloop.runs.stored import read_model
-
-PROGRAM = "program.json"
+from clawloop.traces.redaction import secrets_among
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
@@ -40,6 +40,8 @@ class ProgramFiles(Stored):
     hashes: dict[str, str] = Field(default_factory=dict)
     outputs: list[str] = Field(default_factory=list)
     """Files that the program writes. One that was there before it ran keeps the hash that it had then."""
+    variables: dict[str, str] = Field(default_factory=dict)
+    """The checksum of each variable of `pass_env` that is no secret."""
 
 
 class Program:
@@ -58,16 +60,21 @@ class Program:
             name: _hash(file) for name, (file, _) in self._stamps.items() if name not in earlier.outputs
         }
         hashes |= {name: earlier.hashes[name] for name in earlier.outputs if name in earlier.hashes}
-        self._files, self._is_saved = ProgramFiles(hashes=hashes, outputs=earlier.outputs), False
+        self._files = ProgramFiles(hashes=hashes, outputs=earlier.outputs, variables=_variables(setup))
+        self._is_saved = False
 
     @property
     def digest(self) -> str | None:
-        """A hash of all its files. None if the user has no code in this setup."""
-        return digest(sorted(self._files.hashes.items())) if self._files.hashes else None
+        """A hash of all its files and variables. None if the user has no code in this setup."""
+        parts = self._files.hashes | self._files.variables
+        return digest(sorted(parts.items())) if parts else None
 
     def refuse_changes(self) -> None:
-        before, now = (self._earlier or self._files).hashes, self._files.hashes
-        if changed := sorted(name for name in before | now if before.get(name) != now.get(name)):
+        earlier, variables = self._earlier or self._files, self._files.variables
+        before, now = earlier.hashes, self._files.hashes
+        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
+        changed += [name for name, value in variables.items() if earlier.variables.get(name, value) != value]
+        if changed:
             raise ConfigError(
                 f"{', '.join(changed[:5])}: changed since this run began, so its episodes would come from "
                 "two programs; restore it, or start a new run. If the change can alter no reward, delete "
@@ -88,7 +95,8 @@ class Program:
         outputs = {name for name in written if not name.endswith(CODE_SUFFIXES)}
         if not outputs <= set(self._files.outputs):
             self._files.outputs, self._is_saved = sorted({*self._files.outputs, *outputs}), False
-        if self._entries and not self._is_saved and self._folder and (self._folder / TASKS).exists():
+        has_program = self._entries or self._files.variables
+        if has_program and not self._is_saved and self._folder and (self._folder / TASKS).exists():
             with suppress(RunFailed):  # a full disk is reported by the episodes
                 write_atomically(self._folder / PROGRAM, [self._files.model_dump_json(indent=2).encode()])
                 self._is_saved = True
@@ -138,6 +146,14 @@ def _entry_files(setup: Setup) -> Iterator[Path]:
         module = function and inspect.getmodule(getattr(function, "func", function))
         if (file := getattr(module, "__file__", None)) and is_users(Path(file).absolute()):
             yield Path(file).absolute()
+
+
+def _variables(setup: Setup) -> dict[str, str]:
+    names = setup.env_config.pass_env if isinstance(setup.env_config, ProgramConfig) else []
+    values = {name: os.environ.get(name, "") for name in names}
+    return {
+        f"${name}": checksum_of(value) for name, value in values.items() if not secrets_among({name: value})
+    }
 
 
 def _is_config(file: Path) -> bool:

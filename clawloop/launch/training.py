@@ -32,7 +32,6 @@ from clawloop.learn.registry import LEARNERS, first_policy, has_expert, learners
 from clawloop.learn.rules.texts import own_texts_in
 from clawloop.learn.state import RunState
 from clawloop.learn.training import cross_validate, learn_and_test
-from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_process_group
 from clawloop.measure.agreement import check_judge
 from clawloop.report import try_to_report
@@ -41,7 +40,7 @@ from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import refuse_if_served
 from clawloop.runs.layout import RESULT
 from clawloop.runs.result import Result
-from clawloop.runs.starting import starting_policy
+from clawloop.runs.starting import earlier_tasks, starting_policy
 from clawloop.runs.tracking import tracking
 from clawloop.runs.writer import RunWriter, new_run_path
 
@@ -108,7 +107,7 @@ async def train_into(
 
             runner = invocation.runner(engine, run.episodes, watches_rewards=not result.dry_run)
             runner.skipped_groups = state.checkpoint.skipped_groups
-            with _storing(result, run, invocation.ledger, runner), recording_stops(result):
+            with _storing(result, run, invocation, runner), recording_stops(result):
                 await _train(setup, invocation, plan, splits, runner, state, result)
 
 
@@ -192,6 +191,7 @@ def _begin(
 
     checkpoint = run.begin(config, chain(*splits.values()), start, first)
     if not resumed:
+        run.remember_earlier(earlier_tasks(source, offered))
         is_relied_on = scored_on == "val" or any(learner.needs_unseen_val for learner in learners_of(config))
         checkpoint.val_is_readable = not (is_relied_on or any(task.split == "val" for task in offered))
         run.save(checkpoint)
@@ -202,13 +202,15 @@ def _begin(
 
 
 @contextmanager
-def _storing(result: Result, run: RunWriter, ledger: Ledger, runner: Runner) -> Iterator[None]:
+def _storing(result: Result, run: RunWriter, invocation: Invocation, runner: Runner) -> Iterator[None]:
     try:
         yield
     finally:
-        result.episodes, result.usage = run.episodes.count, ledger.usage
+        result.episodes, result.usage = run.episodes.count, invocation.ledger.usage
         result.skipped_groups = runner.skipped_groups
         try:
+            for role, client in invocation.clients.items():
+                run.remember_refused(role, client.backend.refused_fields())
             run.write(RESULT, result)
         except RunFailed:
             if result.status not in ("failed", "interrupted"):  # else the first cause is the one to tell

@@ -112,6 +112,9 @@ class ApiBackend(Backend):
     async def close(self) -> None:
         await self._connection.close()
 
+    def refused_fields(self) -> set[str]:
+        return {quirk.field for quirk in self._quirks}
+
     def _capped(self, chat: Json, cap: int | None) -> Json:
         """Return the request with `cap` in place of its own limit, or under the server's name for one."""
         if not cap:

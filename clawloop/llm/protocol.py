@@ -113,6 +113,10 @@ class Backend(Protocol):
 
     async def close(self) -> None: ...
 
+    def refused_fields(self) -> set[str]:
+        """Return the request fields that its server has refused."""
+        return set()
+
     async def load(self, emit: Listener) -> None:
         """Do now whatever would delay the first request."""
         return

@@ -81,6 +81,13 @@ def adapt(body: Json, quirks: Collection[Quirk], required: Collection[str]) -> J
     return body
 
 
+def as_accepted(settings: Json, refused: Collection[str]) -> Json:
+    """Return a client's settings as they were sent to a server that refused those fields."""
+    quirks = [quirk for quirk in QUIRKS if quirk.field in refused]
+    sent = adapt(settings | {"tools": []}, quirks, required=())
+    return {name: value for name, value in sent.items() if name != "tools"}
+
+
 def quirks_shown(status: int, error: bytes, sent: Json, required: Collection[str]) -> set[Quirk]:
     """Return the quirks that explain why `sent` was refused, and that `adapt` can work around."""
     text = error[:10_000].decode(errors="replace") if status in (400, 422, 500) else ""

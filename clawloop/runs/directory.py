@@ -5,18 +5,20 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import AliasPath, Field
 
 from clawloop.agent.playbook import Playbook
-from clawloop.agent.policy import Policy
+from clawloop.agent.policy import AgentRole, Policy
 from clawloop.config.document import read_document
 from clawloop.config.draft import CHECKSUMS, Draft, resolve_draft
+from clawloop.config.secrets import omit_secrets
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
 from clawloop.core.task import SPLITS, Split, Task
 from clawloop.llm.ledger import Call
+from clawloop.llm.quirks import as_accepted
 from clawloop.runs import migrations
 from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.images import with_images_inline, with_input_images
@@ -27,6 +29,8 @@ from clawloop.runs.result import FORMAT, Result, Stored
 from clawloop.runs.stored import checked, read_json, read_model
 
 M = TypeVar("M")
+
+_REQUEST_KEYS = ("model", "temperature", "max_tokens", "extra_body")
 
 
 class Manifest(Stored):
@@ -39,6 +43,8 @@ class Manifest(Stored):
     """A hash of the user's own grader, if that gave them."""
     regraded_after_step: int = 0
     """The logs of the steps up to this one hold rewards that have since changed."""
+    refused_fields: dict[str, list[str]] = Field(default_factory=dict)
+    """The request fields that each role's server refused, so that the run went on without them."""
 
 
 class Settings(Stored):
@@ -46,22 +52,10 @@ class Settings(Stored):
 
     model: str = Field(validation_alias=AliasPath("llm_clients", "task", "model"))
     system_prompt: str = ""
-    temperature: float | str | None = Field(
-        None, validation_alias=AliasPath("llm_clients", "task", "temperature")
-    )
-    max_tokens: int | str | None = Field(
-        None, validation_alias=AliasPath("llm_clients", "task", "max_tokens")
-    )
     mode: str = "harness_learning"
     env_type: str | None = None
     """The environment. A served directory has none."""
     start_from: str | None = Field(None, validation_alias=AliasPath("playbook", "start_from"))
-
-    @property
-    def request(self) -> dict[str, Any]:
-        """The fields that the task client added to each request, but for any whose variable is not set."""
-        fields = self.model_dump(include={"model", "temperature", "max_tokens"}, exclude_none=True)
-        return {name: value for name, value in fields.items() if "${" not in str(value)}
 
 
 def refuse_if_served(path: Path) -> None:
@@ -86,12 +80,31 @@ class RunDir:
             raise ConfigError(f"{self.path}: the run has not stored its {CONFIG} yet; let it start first")
         return checked(resolve_draft(Draft(read_document(file, []))).data, Settings, file)
 
-    def tasks(self, split: Split | None = None) -> list[Task]:
-        stored = (task for _, task in read_as(self.path / TASKS, _task) if split in (None, task.split))
+    def with_settings(self, policy: Policy) -> Policy:
+        """Return the policy with the request fields that its models were sent, without any secret."""
+        draft = resolve_draft(Draft(read_document(file := self.path / CONFIG, [])))
+        roles: list[AgentRole] = ["task", "teacher"] if policy.needs_teacher else ["task"]
+        clients, settings = draft.data["llm_clients"], {}
+        for role in filter(clients.__contains__, roles):
+            keys = tuple(f"llm_clients.{role}.{name}" for name in _REQUEST_KEYS)
+            if problem := next((each for each in draft.problems if each.startswith(keys)), None):
+                raise ConfigError(f"{file}: {problem}")
+            fields = {name: v for name in _REQUEST_KEYS if (v := clients[role].get(name)) not in (None, {})}
+            settings[role] = as_accepted(omit_secrets(fields), self.manifest.refused_fields.get(role, ()))
+        return replace(policy, settings=settings)
+
+    def tasks(self, split: Split | None = None, name: str = TASKS) -> list[Task]:
+        stored = (task for _, task in read_as(self.path / name, _task) if split in (None, task.split))
         return [with_input_images(task, with_images_inline, self.path) for task in stored]
 
     def read_calls(self) -> Iterator[Call]:
         return (call for _, call in read_as(self.path / CALLS, Call.model_validate))
+
+    @cached_property
+    def prompt_reference(self) -> str | None:
+        """The system prompt as it is written, if it is read from the environment. It is never stored."""
+        written: str = read_document(self.path / CONFIG, []).get("system_prompt", "")
+        return written if "oc.env" in written else None
 
     @cached_property
     def policies(self) -> PolicyStore:
@@ -145,5 +158,6 @@ def load(run_dir: str | PathLike[str]) -> Policy:
     `.weights` is the path of the PEFT folder, if the run returned one.
     If it learned a router, `.model_for(messages)` names the model to send them to.
     """
-    policy = RunDir(path := expand_home(run_dir)).policy()
+    run = RunDir(path := expand_home(run_dir))
+    policy = run.with_settings(policy) if (policy := run.policy()).needs_teacher else policy
     return replace(policy, weights=policy.weights and str((path / policy.weights).absolute()))

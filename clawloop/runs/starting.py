@@ -15,7 +15,7 @@ from clawloop.core.errors import ConfigError
 from clawloop.core.files import read_text
 from clawloop.core.task import Task
 from clawloop.runs.directory import RunDir, load
-from clawloop.runs.layout import PLAYBOOK, is_run
+from clawloop.runs.layout import EARLIER_TASKS, PLAYBOOK, is_run
 from clawloop.runs.stored import read_model
 
 MAX_BYTES = 2**22
@@ -30,10 +30,16 @@ def starting_policy(config: AgentConfig) -> Policy:
     path = config.playbook.start_from
     if path is None or not Path(path).is_dir():
         return Policy(config.system_prompt, starting_playbook(config.playbook))
-    policy, task = load(path), config.llm_clients["task"]
+    run, task = RunDir(Path(path)), config.llm_clients["task"]
+    policy = replace(load(path), settings={})
+    if run.prompt_reference and not config.system_prompt:
+        raise ConfigError(
+            f"system_prompt: the agent of {path} reads it from a variable, whose value is never stored; "
+            f"set it here too, to {run.prompt_reference!r}"
+        )
     _check(policy.playbook, config.playbook, Path(path))
     otherwise = f"or start from its rules alone, with playbook.start_from={Path(path, PLAYBOOK)}"
-    if policy.weights and ("local", model := RunDir(Path(path)).settings().model) != (
+    if policy.weights and ("local", model := run.settings().model) != (
         task.provider,
         task.model,
     ):
@@ -61,21 +67,22 @@ def check_router(policy: Policy, config: AgentConfig, name: str, other_remedy: s
 def earlier_tasks(start: str | Path | None, tasks: Sequence[Task]) -> list[Task]:
     """Return the tasks of the runs that `start` leads back to, with the splits that they had there.
 
-    Of a lone playbook.json, only its examples are known: they count as train tasks.
+    Where a playbook's run is gone, only its examples are known: they count as train tasks.
     """
     found: list[Task] = []
+    shown: set[str] = set()
     seen: set[Path] = set()
     while start and (path := Path(start).resolve()) not in seen:
         seen.add(path)
         is_playbook = path.suffix.lower() == ".json" and path.is_file()
         if is_playbook:
-            shown = {example.task_id for example in read_model(path, Playbook).examples}
-            found += [replace(task, split="train") for task in tasks if task.id in shown]
+            shown |= {example.task_id for example in read_model(path, Playbook).examples}
         if not is_run(folder := path.parent if is_playbook else path):
             break
-        found += (run := RunDir(folder)).tasks()
-        start = run.settings().start_from
-    return found
+        found += (run := RunDir(folder)).tasks() + run.tasks(name=EARLIER_TASKS)
+        if (start := run.settings().start_from) and not Path(start).exists():
+            shown |= {example.task_id for example in run.policy().playbook.examples}
+    return found + [replace(task, split="train") for task in tasks if task.id in shown]
 
 
 def starting_playbook(config: PlaybookConfig) -> Playbook:

@@ -3,16 +3,14 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, fields, replace
-from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from clawloop.agent.policy import Policy
-from clawloop.config.document import read_document
 from clawloop.config.stored import to_yaml
 from clawloop.config.train import AgentConfig
 from clawloop.core.errors import ConfigError
@@ -50,6 +48,7 @@ _OURS = (
     names.NEAREST,
     names.ROUTER,
     names.FOLDS,
+    names.PROGRAM,
     names.JUDGE_CHECKS,
     *_JOURNALS,
 )
@@ -125,10 +124,10 @@ class RunWriter(RunDir):
         for log in (self.edits, self.metrics):
             log.truncate(checkpoint.log_sizes.get(log.path.name, 0))
 
-    def write_tasks(self, tasks: Iterable[Task]) -> None:
+    def write_tasks(self, tasks: Iterable[Task], name: str = names.TASKS) -> None:
         tasks = (with_input_images(task, with_images_stored, self.path) for task in tasks)
         rows = ({field.name: getattr(task, field.name) for field in fields(task)} for task in tasks)
-        write_atomically(self.path / names.TASKS, map(encode, rows))
+        write_atomically(self.path / name, map(encode, rows))
 
     def inherit(self, policy: Policy) -> Policy:
         """Return the policy with a copy of another run's adapter, so that this run needs no other."""
@@ -146,6 +145,18 @@ class RunWriter(RunDir):
     def remember_modules(self, references: Iterable[object]) -> None:
         if folders := module_folders(references):
             self.update_manifest(module_folders=folders)
+
+    def remember_refused(self, role: str, fields: set[str]) -> None:
+        known = self.manifest.refused_fields
+        if not fields <= set(before := known.get(role, ())):
+            self.update_manifest(refused_fields=known | {role: sorted({*before, *fields})})
+
+    def remember_earlier(self, tasks: Sequence[Task]) -> None:
+        """Store the tasks of the runs that this one starts from, since those may be moved or deleted."""
+        if tasks:
+            self.write_tasks(
+                {(task.id, task.split, str(task.input)): task for task in tasks}.values(), names.EARLIER_TASKS
+            )
 
     def update_manifest(self, **changes: object) -> None:
         self.manifest = self.manifest.model_copy(update=changes)
@@ -175,7 +186,7 @@ class RunWriter(RunDir):
         if policy == (before := self._shipped):
             return
         record = self.policies.put(policy)
-        if not self._reads_prompt_from_environment:  # such a one is never stored
+        if not self.prompt_reference:
             record.system_prompt = policy.system_prompt
         self.write(names.AGENT, record)
         for name, field in (
@@ -189,10 +200,6 @@ class RunWriter(RunDir):
             elif before is None or part is not getattr(before, field):
                 self.write(name, part)
         self._shipped = policy
-
-    @cached_property
-    def _reads_prompt_from_environment(self) -> bool:
-        return "oc.env" in read_document(self.path / names.CONFIG, []).get("system_prompt", "")
 
     def write(self, name: str, value: object) -> None:
         write_model(self.path / name, value)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from clawloop.config.secrets import reveal
 from clawloop.config.serve import ServeConfig
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import expand_home, read_text, writing
+from clawloop.core.files import expand_home, read_text, write_atomically, writing
 from clawloop.runs.layout import ADDRESS
 from clawloop.runs.writer import InUse, lock
 
@@ -71,8 +71,7 @@ def describe_keys(folder: Path, configured: dict[str, str]) -> str:
 @contextmanager
 def announced(folder: Path, address: str, port: int) -> Iterator[None]:
     """Record where the server listens, so that a command finds it by its directory or by its port."""
-    with writing(folder / ADDRESS):
-        (folder / ADDRESS).write_text(f"{address}\n")
+    write_atomically(folder / ADDRESS, [f"{address}\n".encode()])
     link = _link_for(port)
     with suppress(OSError):  # with no home to write to, commands need the CONFIG
         link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from clawloop.core.messages import Json, json_or
 from clawloop.llm.client import LLMClient
 from clawloop.llm.connection import Connection
 from clawloop.llm.factory import Clients
-from clawloop.llm.protocol import Request
+from clawloop.llm.protocol import LENGTH_OPTIONS, Request
 from clawloop.proxy.chat import ChatExchange, as_api_error, body_of, completion_of, model_routes, request_of
 from clawloop.proxy.server import Route
 from clawloop.runs.versions import label_of
@@ -85,6 +85,9 @@ class LiveChat:
         config, connection = self.clients[role].config, self.connections.get(role)
         exchange = exchange.for_server(config.protocols if connection else ("chat_completions",))
         exchange.body = exchange.body | {"model": config.kept(exchange.body.get("model")) or config.model}
+        if config.max_tokens:  # the caller chose its limit for the task's model
+            limits = [name for name in LENGTH_OPTIONS if name in exchange.body]
+            exchange.body |= dict.fromkeys(limits, config.max_tokens)
         return exchange
 
     def _applied(self, policy: Policy, body: Json) -> Request:

@@ -25,9 +25,18 @@ from clawloop.measure import live_gains as gains
 from clawloop.runs.directory import RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.journal import Journal, encode, read_records
-from clawloop.runs.layout import CONFIG, EPISODES, LIVE_ADAPTERS, METRICS, RESULT, VERSIONS, is_run
+from clawloop.runs.layout import (
+    CONFIG,
+    EARLIER_TASKS,
+    EPISODES,
+    LIVE_ADAPTERS,
+    METRICS,
+    RESULT,
+    VERSIONS,
+    is_run,
+)
 from clawloop.runs.result import EditCount, Result
-from clawloop.runs.starting import check_router, starting_policy
+from clawloop.runs.starting import check_router, earlier_tasks, starting_policy
 from clawloop.runs.versions import Versions
 from clawloop.runs.writer import new_run_path
 from clawloop.serve.assigning import trial_share
@@ -79,6 +88,7 @@ def adopt_start(state: RunState, config: LiveConfig, *, is_first: bool) -> bool:
         return False
 
     state.checkpoint.start = start
+    state.run.remember_earlier([*state.run.tasks(name=EARLIER_TASKS), *earlier_tasks(path, [])])
     if not path.is_dir():  # a file holds only a playbook, so the other parts stay as they are
         state.adopt(replace(state.policy, playbook=start.playbook))
         return True

@@ -31,7 +31,7 @@ FEATURES = datasets.Features(
 
 
 def tasks_of(**settings):
-    config = DatasetConfig(**settings, grader="exact")
+    config = DatasetConfig(**{"grader": "exact"} | settings)
     return list(load_tasks(config, config.make_grader({})))
 
 

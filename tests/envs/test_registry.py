@@ -52,7 +52,7 @@ assert not {"clawloop.envs.waa", "clawloop.envs.math"} & sys.modules.keys()
 ENV_BUILDERS["waa"] = print
 import clawloop.envs.waa
 assert ENV_BUILDERS["waa"] is print
-assert ENV_BUILDERS["math"] is sys.modules["clawloop.envs.math"].build
+assert ENV_BUILDERS["math"].env_spec is sys.modules["clawloop.envs.math"].build.env_spec
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +22,9 @@ from clawloop.runs.export.formats import fitting_format
 from clawloop.runs.export.package import write_package
 from clawloop.runs.writer import claim
 from tests.cli.conftest import cli  # noqa: F401
+from tests.commands import write_config
 from tests.learn.test_small_data import NEAREST, tickets
+from tests.world import train_in, world_config
 
 WORDS = ["you", "sort", "tickets", "refund", "parcel", "日本語", "é", '"""', "\\", "${x}", "\n", "\ud83d"]
 STAGE, TOOL = Place(name="sorter", marks=("you sort",)), Place(name="tool", tool="find", parameter="city")
@@ -81,7 +84,7 @@ def test_the_package_is_equal_to_load(monkeypatch, policy, requests):
     with claim(Path(name + "_run"), resume=True) as run:
         run.ship(policy)
     loaded = clawloop.load(run.path)
-    write_package(loaded, {}, Path(name))
+    write_package(loaded, Path(name))
     importlib.invalidate_caches()
     package = importlib.import_module(name)
     assert package.policy.version == loaded.version == policy.version
@@ -137,3 +140,45 @@ OWN, IN_TOOL = (Replacement(id="t", old="a", new="b", place=each) for each in (P
 )
 def test_the_plainest_format_that_carries_everything_is_named(entries, parts, form):
     assert fitting_format(Policy("a", Playbook(entries=tuple(entries)), **parts)) == form
+
+
+def test_the_settings_are_those_that_the_server_took(cli, model_server):  # noqa: F811
+    def respond(body):
+        if "max_tokens" in body:
+            return web.json_response(
+                {"error": "max_tokens is unsupported; use max_completion_tokens"}, status=400
+            )
+        return (
+            web.json_response({"error": "temperature is unsupported"}, status=400)
+            if "temperature" in body
+            else "No."
+        )
+
+    server, extra = model_server(respond), {"reasoning_effort": "high"}
+    client = server.client(temperature=0, max_tokens=500, extra_body=extra | {"api_key": "a-real-secret"})
+    cli("run", write_config(world_config(llm_clients={"task": client}, n_iterations=0, splits={"test": 2})))
+    cli("export", "run", "--format", "python")
+    settings = json.loads(Path("run_agent/agent.json").read_text())["settings"]["task"]
+    assert settings == {"model": client["model"], "max_completion_tokens": 500, "extra_body": extra}
+
+
+def test_an_export_needs_the_variable_that_names_the_model(cli, model_server, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("MODEL", "small")
+    client = model_server(lambda body: "No.").client("${oc.env:MODEL}")
+    cli("run", write_config(world_config(llm_clients={"task": client}, n_iterations=0, splits={"test": 2})))
+    monkeypatch.delenv("MODEL")
+    assert "the variable MODEL is not set" in cli("export", "run", "--format", "python", code=2).err
+
+
+def test_the_teacher_is_sent_its_own_settings():
+    clients = {
+        "task": {"model": "a", "temperature": 0, "max_tokens": 5},
+        "teacher": {"model": "b", "max_tokens": 900},
+    }
+    train_in(lambda body: "No.", llm_clients=clients, n_iterations=0, splits={"test": 2})
+    with claim(Path("run"), resume=True) as run:
+        run.ship(
+            Policy(router=Router(task_model="a", teacher_model="b", threshold="always", scorer=Scorer()))
+        )
+    agent, rest = clawloop.load("run"), {"messages": [{"role": "user", "content": "Hi"}], "seed": 1}
+    assert agent.apply_request(clients["task"] | rest) == clients["teacher"] | rest

@@ -116,6 +116,9 @@ def test_a_later_run_tests_on_nothing_that_an_earlier_one_learned_from():
     assert first.items() < second.items()
     assert Counter(second.values()) == {"train": 30, "val": 15, "test": 15}
     assert splits_of("c", "b", 40, 2) == first
+    splits_of("few", "b", 10, 3)
+    shutil.rmtree("b")
+    assert splits_of("e", "few", 60, 4) == second
     with pytest.raises(ValueError, match="has learned from 30 tasks that this run would test on"):
         start_from("a", output_dir="d", env_config={"tasks": 40}, splits={"folds": 2})
 
@@ -152,6 +155,8 @@ def test_a_prompt_from_the_environment_is_not_stored_and_must_be_the_measured_on
         clawloop.train(clawloop.load_config(config), on_event=lambda event: None)
     assert [file for file in Path("run").rglob("*.*") if "xyzzy" in file.read_text()] == []
     assert clawloop.load("run").system_prompt == "Say xyzzy."
+    with pytest.raises(ValueError, match=r"set it here too, to '\$\{oc.env:"):
+        start_from("run", output_dir="next")
     monkeypatch.setenv("PROMPT", "Another.")
     with pytest.raises(ValueError, match=r"system_prompt: .* has another value"):
         clawloop.load("run")

@@ -98,3 +98,10 @@ def test_with_no_router_the_teacher_needs_no_key(upstream):
     config = config_for(upstream)
     config["llm_clients"]["teacher"] = {"model": "gpt-4o"}
     assert "teacher" not in load_live_config(Path(write_config(config))).clients
+
+
+def test_the_teacher_gets_its_own_limit_on_a_reply(start, upstream, teacher):
+    server = start({"max_tokens": 900})
+    for text in ("hard", "easy"):
+        server.call("/v1/chat/completions", {"model": "m", "max_tokens": 5, "messages": [user(text)]})
+    assert [body["max_tokens"] for body in teacher.bodies + upstream.bodies] == [900, 5]

@@ -28,7 +28,7 @@ A longer reply is sampled again with more, since a batch reserves room for each 
 LOOP_COMPRESSION = 8
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """One role's sampling settings, on an engine that it shares with every role of the same model."""
 
     engine: InferenceEngine

@@ -138,7 +138,7 @@ def export_text(text: str, file: Path) -> None:
 def export_package(run: RunDir, policy: Policy, folder: Path) -> None:
     check_package_name(folder.name)
     with _new(folder) as draft:
-        write_package(policy, run.settings().request, draft)
+        write_package(run.with_settings(policy), draft)
 
 
 def export_skill(run: RunDir, policy: Policy, folder: Path, description: str | None) -> None:
@@ -179,7 +179,7 @@ def _write_requests(run: RunDir, policy: Policy, folder: Path) -> None:
     if has_fixed_messages(policy):
         _write(folder / MESSAGES_FILE, as_messages(policy))
     else:
-        write_package(policy, run.settings().request, folder / PACKAGE)
+        write_package(run.with_settings(policy), folder / PACKAGE)
 
 
 def _adapter_of(run: RunDir, policy: Policy) -> Path:

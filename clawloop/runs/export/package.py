@@ -3,9 +3,8 @@
 import keyword
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import ConfigError
@@ -16,12 +15,6 @@ _INIT = Path(__file__).parent / "template" / "init.py"
 _IMPORT = re.compile(r"^from clawloop\.(\w+)\.(\w+) import", re.MULTILINE)
 
 
-@dataclass
-class _Contents:
-    settings: dict[str, Any]
-    policy: Policy
-
-
 def check_package_name(name: str) -> None:
     if not name.isidentifier() or keyword.iskeyword(name) or name in sys.stdlib_module_names:
         raise ConfigError(
@@ -29,9 +22,9 @@ def check_package_name(name: str) -> None:
         )
 
 
-def write_package(policy: Policy, settings: dict[str, Any], folder: Path) -> None:
+def write_package(policy: Policy, folder: Path) -> None:
     folder.mkdir()
-    (folder / "agent.json").write_bytes(to_json(_Contents(settings, replace(policy, weights=None))))
+    (folder / "agent.json").write_bytes(to_json(replace(policy, weights=None)))
     _copy_module(_INIT, folder / "__init__.py")
 
 

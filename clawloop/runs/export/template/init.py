@@ -41,9 +41,7 @@ def _policy(data: dict[str, Any]) -> Policy:
     return Policy(**data)
 
 
-_stored = json.loads(Path(__file__).with_name("agent.json").read_bytes())
-
-SETTINGS: dict[str, Any] = _stored["settings"]
-policy = _policy(_stored["policy"])
+policy = _policy(json.loads(Path(__file__).with_name("agent.json").read_bytes()))
+SETTINGS: dict[str, Any] = policy.settings.get("task", {})
 apply, apply_request = policy.apply, policy.apply_request
 apply_tools, model_for = policy.apply_tools, policy.model_for
