@@ -13,7 +13,7 @@ demo: $(VENV)/.local  ## teach a local model to route requests, and print its he
 	$(BIN)/clawloop run examples/office/config.yaml $(ARGS)
 
 test: $(VENV)/.dev  ## the quick tests: no model, key or network
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-all: install  ## the slow tests too: real models, real benchmark packages, many processes
 	$(BIN)/pytest -n 2 --dist worksteal --slow $(ARGS)

@@ -68,6 +68,7 @@ def test_two_runs_share_a_loop_and_train_works_inside_one():
     assert results[0] == results[1] == results[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_every_packaged_config_dry_runs(path):
     result = train(load_config(path, ["n_iterations=2"]), dry_run=True)
@@ -80,6 +81,7 @@ def test_every_packaged_config_dry_runs(path):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_dry_run_changes_nothing_and_a_real_run_after_it_is_real(model_server):
     server, built = model_server(lambda body: "right"), []
 

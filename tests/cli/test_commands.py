@@ -108,6 +108,7 @@ def test_validate_needs_no_key(cli):
     assert "is valid" in cli("validate", config, "llm_clients.task.api_key=${oc.env:NOT_SET}").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ENV_BUILDERS, "theirs"])
 def test_init_writes_a_commented_config_that_dry_runs(cli, name):
     class Settings(BaseModel):

@@ -26,6 +26,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READERS)
 def test_json_of_the_wrong_shape_is_named_by_each_command_that_reads_it(cli, name):
     small_run()

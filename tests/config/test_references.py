@@ -87,6 +87,7 @@ def build(config, llm_clients):
     return Shop(), world.build(config, llm_clients)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("database", [DATABASE, DB])
 def test_a_run_stores_no_password_and_still_resumes(monkeypatch, database):
     settings = {"env_type": f"{__name__}:build", "env_config": {"database": database, "tasks": 12}}
@@ -125,6 +126,7 @@ def test_a_study_stores_no_value_of_a_variable_and_no_password():
     assert "env_config.other" in own.literal_keys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reference", ["${{env_config.a{}}}", "${{oc.select:env_config.${{env_config.n}}{}}}"]
 )

@@ -24,6 +24,7 @@ def init(cli):  # noqa: F811
     return init
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
@@ -94,6 +95,7 @@ def test_the_config_fits_the_data_and_runs(init, row, expected):
     assert {key: settings[key] for key in expected} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["a\tb", "c\x85d\u2028e"]])
 def test_text_from_the_file_stays_text(init, more):
     labels = sorted(["${oc.env:HOME}", "\\${x}", "no", "1e3", "null", "a: b # c", "- d", "???", "010", *more])
@@ -108,6 +110,7 @@ def test_text_from_the_file_stays_text(init, more):
     assert all(f"- {label}" in config.system_prompt for label in labels)
 
 
+@pytest.mark.slow
 def test_a_test_file_beside_train_is_used_and_the_encoding_kept(init):
     for name in ("train", "test"):
         rows = "".join(f"{name} {n};{'да' if n % 2 else 'нет'}\n" for n in range(12))

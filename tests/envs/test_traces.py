@@ -181,6 +181,7 @@ def test_the_interval_covers_the_true_agreement(on_liked, on_disliked):
     assert covered >= 0.94
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("playbook", [{}, {"max_examples": 3}])
 def test_a_logged_conversation_is_an_example_only_if_examples_are_asked_for(playbook):
     shown = []

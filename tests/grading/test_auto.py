@@ -33,6 +33,7 @@ def server(model_server):
     return model_server(lambda body: body["messages"][-1]["content"].split()[0].title() + ".")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "grader"),
     [

@@ -47,6 +47,7 @@ def configure(model_server):
     return configure
 
 
+@pytest.mark.slow
 def test_a_label_run_shows_its_confusions(configure, cli):
     server = configure("label", stratify_by="answer")
     printed = cli("run", "config.json", "--json")

@@ -79,6 +79,7 @@ def test_50_calls_are_mostly_enough_to_learn_from_25_tasks():
     assert learned >= 7
 
 
+@pytest.mark.slow
 def test_retries_that_use_up_the_final_tests_margin_leave_a_partial_score_and_a_remedy(monkeypatch):
     monkeypatch.setattr("clawloop.llm.retry.FIRST_DELAY", 0)
     world, events, calls = World(failure_rate=0), [], count()

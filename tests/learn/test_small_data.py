@@ -115,6 +115,7 @@ def test_folds_share_the_budget_and_resume_to_the_same_result():
     assert (again.gain, again.usage) == (whole.gain, whole.usage)
 
 
+@pytest.mark.slow
 def test_a_cross_validation_that_fails_midway_pays_for_no_episode_twice():
     def fail_once(body):
         sent.append(body)

@@ -34,6 +34,7 @@ def test_a_reply_that_the_budget_cut_is_no_episode(model_server):
     assert {episode["finish_reason"] for episode in read_lines("run/episodes.jsonl")} == {"stop"}
 
 
+@pytest.mark.slow
 def test_a_planned_end_is_completed_and_iterations_left_undone_are_not():
     settings = SMALL | {"budget": {"max_calls": 80}}
     planned = train_in(World().respond, **settings)
@@ -60,6 +61,7 @@ def test_only_a_hosted_model_with_no_budget_gets_the_default(client, caps):
     assert default_budget.default_budget(config) is None
 
 
+@pytest.mark.slow
 def test_the_default_changes_no_step_and_no_request_of_an_ordinary_run(model_server):
     seen, server = [], model_server(deterministic().respond)
     train(TrainConfig(**priced(server, n_iterations=1, **SMALL)), on_event=seen.append)

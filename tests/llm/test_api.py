@@ -52,6 +52,7 @@ def test_every_passing_fault_is_retried_and_counted(model_server):
     assert ledger.usage.usd == pytest.approx(70e-6)
 
 
+@pytest.mark.slow
 def test_retries_are_bounded_and_a_time_out_is_one_of_them(model_server):
     server = model_server(lambda body: asyncio.sleep(60) if body["messages"] == HELLO else "Up")
     error = ask(server, timeout=0.4, max_retries=1)
@@ -90,6 +91,7 @@ def test_retry_after_may_be_a_date_or_nonsense():
     assert retry.parse_retry_after("soon") is None
 
 
+@pytest.mark.slow
 def test_concurrency_backs_off_under_rate_limits(model_server):
     async def respond(body):
         if server.in_flight > 4:
@@ -102,6 +104,7 @@ def test_concurrency_backs_off_under_rate_limits(model_server):
     assert len(server.bodies) < 180
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_rate_is_waited_out_by_all(model_server):
     answered = [0.0]
 

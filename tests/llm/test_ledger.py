@@ -166,6 +166,7 @@ def test_a_program_written_for_another_model_works_with_one_that_reasons(model_s
     assert {reply.content for reply in replies} == {"4"}
 
 
+@pytest.mark.slow
 def test_calls_that_time_out_count_as_billed(model_server):
     provider = Provider(3000, delay=60)
     send(model_server(provider), Ledger(BudgetConfig(max_usd=0.1)), 4, timeout=0.1)

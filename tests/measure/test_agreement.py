@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from benchmarks.simulated_traces import conversations
 from clawloop import train
 from clawloop.cli.output import summarise_run
@@ -30,6 +32,7 @@ def test_a_judge_at_chance_is_not_learned_from_and_can_be_replaced(model_server)
     assert train(config, resume=True).gain is not None
 
 
+@pytest.mark.slow
 def test_a_judge_that_cannot_be_checked_teaches_but_gives_no_gain(model_server):
     result = train(config_for(conversations(24, thumbs_down=1), model_server(shop), n_iterations=1))
     assert result.status == "completed"

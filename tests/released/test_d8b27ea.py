@@ -37,6 +37,7 @@ def test_a_report_is_written(models, cli, name):
     assert "was changed after the run" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_resuming_a_finished_run_pays_for_nothing_and_keeps_its_agent(models, cli, name):
     released, agent = read_json(f"{name}/result.json"), clawloop.load(name)
@@ -46,6 +47,7 @@ def test_resuming_a_finished_run_pays_for_nothing_and_keeps_its_agent(models, cl
     assert clawloop.load(name) == agent
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_what_it_paid_for(models, cli):
     paid = read_lines("killed/episodes.jsonl")
     result = json.loads(cli("run", "killed", "--resume", "--json").out)
@@ -56,6 +58,7 @@ def test_a_killed_run_keeps_what_it_paid_for(models, cli):
     assert (result["status"], result["final"]["reward"]) == ("completed", 1)
 
 
+@pytest.mark.slow
 def test_a_routed_run_is_the_whole_baseline_of_the_next(models, cli):
     overrides = ["output_dir=next", "playbook.start_from=routed", "routing=null"]
     result = json.loads(cli("run", "routed.yaml", *overrides, "--json").out)

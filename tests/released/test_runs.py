@@ -44,6 +44,7 @@ def test_resuming_a_finished_run_pays_for_nothing(models, cli, source):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("folder", "iterations"), [("killed", 6), ("finished", 8)])
 def test_a_run_goes_on_without_paying_twice(models, cli, folder, iterations):
     journal = Path(folder, "episodes.jsonl")

@@ -150,6 +150,7 @@ def test_an_adapter_is_shown_with_its_evidence():
     assert f"{round(result.gain.mean * 20)} rose, 0 fell" in page["tasks"]
 
 
+@pytest.mark.slow
 def test_scores_on_val_leave_out_the_learners_own_draws():
     result, config = (
         Result(split="val"),
@@ -224,6 +225,7 @@ def test_text_stays_text():
     assert not {"script", "img", "i"} & {tag for tag, _ in single.tags + pair.tags}
 
 
+@pytest.mark.slow
 def test_stored_images_are_embedded_up_to_a_limit_and_others_never(monkeypatch):
     def images(page):
         return [attributes["src"] for tag, attributes in page.tags if tag == "img"]

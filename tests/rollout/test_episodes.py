@@ -168,6 +168,7 @@ def test_a_failed_health_check_costs_no_call():
     assert "no VM" in result.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("written", ["${oc.env:THEIR_KEY}", "SECRET"])
 def test_an_environments_own_key_reaches_its_builder_and_no_file(monkeypatch, written):
     class Settings(BaseModel):

@@ -48,6 +48,7 @@ def test_a_folder_with_the_users_own_files_keeps_its_mode():
     assert [stat.S_IMODE(Path(path).stat().st_mode) for path in ("run", "run/tasks.jsonl")] == [0o777, 0o600]
 
 
+@pytest.mark.slow
 def test_an_output_replaces_only_what_clawloop_wrote():
     train_in(World().respond, **SMALL)
     run, notes = Path("run"), "<title>Notes on · clawloop</title>"

@@ -106,6 +106,7 @@ def test_new_rows_join_the_inherited_examples():
     assert len({each.cluster for each in new.examples}) == new.k == 2
 
 
+@pytest.mark.slow
 def test_a_later_run_tests_on_nothing_that_an_earlier_one_learned_from():
     def splits_of(name, start, tasks, seed):
         settings = {"env_config": {"tasks": tasks}, "seed": seed, "playbook": {"start_from": start}}

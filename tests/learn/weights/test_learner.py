@@ -142,6 +142,7 @@ def test_a_playbook_learned_with_an_adapter_must_stand_without_it(alone, kept):
     )
 
 
+@pytest.mark.slow
 def test_a_bad_adapter_does_not_take_a_good_rule_with_it():
     for resume in (False, True):
         result = run(lambda step, ruled: ruled * (not step), resume=resume, mode="full", n_iterations=2)
@@ -161,6 +162,7 @@ def test_more_iterations_go_on_as_if_the_run_had_not_ended():
     assert Path("run", early.weights).is_dir()
 
 
+@pytest.mark.slow
 def test_the_least_budget_that_is_accepted_still_hands_an_adapter_back():
     with pytest.raises(ValueError, match="the least that would do") as refusal:
         run(lambda *_: 0.0, budget={"max_calls": 1})
@@ -190,6 +192,7 @@ def test_a_config_that_cannot_train_is_refused(settings, words):
         run(lambda *_: 0.0, **settings)
 
 
+@pytest.mark.slow
 def test_a_dry_run_takes_the_same_steps_without_torch():
     script = (
         "import sys, clawloop\n"
