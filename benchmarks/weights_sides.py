@@ -21,7 +21,7 @@ from clawloop.core.events import Notice, PhaseStarted
 from clawloop.data.values import inline_image
 from clawloop.envs.waa.episode import INSTRUCTIONS
 from clawloop.grading.answers import NoAnswer
-from clawloop.grading.text import NumberGrader
+from clawloop.grading.number import NumberGrader
 from clawloop.learn.weights import learner as weights_learner
 from clawloop.llm.local.engine import limit_spinning
 from examples.desktop import desktop

@@ -68,7 +68,7 @@ GRADERS = {
     "choice": "clawloop.grading.label:ChoiceGrader",
     "fields": "clawloop.grading.fields:FieldsGrader",
     "contains": "clawloop.grading.text:ContainsGrader",
-    "number": "clawloop.grading.text:NumberGrader",
+    "number": "clawloop.grading.number:NumberGrader",
     "regex": "clawloop.grading.text:RegexGrader",
     "json": "clawloop.grading.fields:JsonGrader",
     "judge": "clawloop.grading.judge:JudgeGrader",

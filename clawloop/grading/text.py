@@ -1,4 +1,4 @@
-"""The graders of free text: `number`, `contains`, `exact` and `regex`."""
+"""The graders of free text: `contains`, `exact` and `regex`."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import regex  # unlike `re`, it can time out
 
 from clawloop.core.errors import EpisodeError
-from clawloop.core.messages import shorten, text_of
+from clawloop.core.messages import shorten
 from clawloop.core.task import FULL_REWARD, Outcome, Task
 from clawloop.grading.answers import (
     THINKING_TAG,
@@ -20,7 +20,7 @@ from clawloop.grading.answers import (
     still_offered,
     without_thinking,
 )
-from clawloop.grading.base import CORRECT, Grader, accepted, fold, messages_of, verdict
+from clawloop.grading.base import CORRECT, Grader, accepted, fold, verdict
 from clawloop.grading.fields import FieldsGrader
 from clawloop.grading.label import (
     LABELS_KEY,
@@ -32,31 +32,9 @@ from clawloop.grading.label import (
     with_labels,
 )
 from clawloop.grading.metrics import PASSES_WITH
+from clawloop.grading.number import NumberGrader
 from clawloop.grading.numerals import as_number, find_numbers, strip_markup
 from clawloop.grading.selection import Claim, normalised, only
-
-
-@dataclass
-class NumberGrader(Grader):
-    tolerance: float = 0.0
-
-    def check_answer(self, answer: Any) -> None:
-        super().check_answer(answer)
-        for option in accepted(answer):
-            if as_number(option) is None:
-                raise ValueError(f"the answer {shorten(option, 60)!r} is not a number like 1234.5")
-
-    def answer_in(self, task: Task, reply: str) -> str:
-        return final_number(reply, text_of(messages_of(task)[-1]))[1]
-
-    def score(self, task: Task, reply: str, cut_off: bool) -> Outcome:
-        expected = [number for answer in accepted(task.answer) if (number := as_number(answer))]
-        if not expected:
-            raise EpisodeError(f"the answer {task.answer!r} is not a number")
-        found, spelling = final_number(reply, text_of(messages_of(task)[-1]), cut_off)
-        right = any(found.equals(number, self.tolerance) for number in expected)
-        return verdict(right, f"The reply's final answer, {shorten(spelling, 60)}, is wrong.")
-
 
 _OPPOSITES = [("yes", "no"), ("true", "false")]
 

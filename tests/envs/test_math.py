@@ -163,7 +163,7 @@ def test_a_megabyte_reply_is_graded(reward, unit):
 def test_importing_loads_no_heavy_package():
     code = "import sys, clawloop.envs.math, clawloop.envs.dataset; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"math_verify", "sympy"} & set(loaded.split())
+    assert not {"math_verify", "sympy", "regex"} & set(loaded.split())
 
 
 @pytest.mark.slow

@@ -14,8 +14,8 @@ from clawloop.core.processes import Subprocess
 from clawloop.core.task import Outcome, Task
 from clawloop.grading.answers import TAIL_CHARS, NoAnswer, SeveralAnswers, marked_answers
 from clawloop.grading.base import verdict
+from clawloop.grading.number import NumberGrader
 from clawloop.grading.numerals import as_number, strip_markup
-from clawloop.grading.text import NumberGrader
 
 CHECK_SECONDS = 5.0
 START_SECONDS = 120.0
