@@ -6,9 +6,7 @@ from typing import Any
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import shorten, text_of
 from clawloop.core.task import Outcome, Task
-from clawloop.grading.answers import (
-    final_number,
-)
+from clawloop.grading.answers import final_number
 from clawloop.grading.base import Grader, accepted, messages_of, verdict
 from clawloop.grading.numerals import as_number
 
