@@ -141,6 +141,10 @@ class RunDir:
             return PolicyStore(self.path, record.system_prompt).get(record)
         return self.policies.get(record)
 
+    def with_absolute_weights(self, policy: Policy) -> Policy:
+        """Return the policy with a path to its weights that holds outside this directory."""
+        return replace(policy, weights=policy.weights and str((self.path / policy.weights).absolute()))
+
     def _read(self, name: str, model: type[M]) -> M | None:
         return read_model(file, model) if (file := self.path / name).is_file() else None
 
@@ -158,6 +162,6 @@ def load(run_dir: str | PathLike[str]) -> Policy:
     `.weights` is the path of the PEFT folder, if the run returned one.
     If it learned a router, `.model_for(messages)` names the model to send them to.
     """
-    run = RunDir(path := expand_home(run_dir))
-    policy = run.with_settings(policy) if (policy := run.policy()).needs_teacher else policy
-    return replace(policy, weights=policy.weights and str((path / policy.weights).absolute()))
+    run = RunDir(expand_home(run_dir))
+    policy = run.with_absolute_weights(run.policy())
+    return run.with_settings(policy) if policy.needs_teacher else policy

@@ -14,7 +14,7 @@ from clawloop.config.train import AgentConfig, PlaybookConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import read_text
 from clawloop.core.task import Task
-from clawloop.runs.directory import RunDir, load
+from clawloop.runs.directory import RunDir
 from clawloop.runs.layout import EARLIER_TASKS, PLAYBOOK, is_run
 from clawloop.runs.stored import read_model
 
@@ -31,7 +31,7 @@ def starting_policy(config: AgentConfig) -> Policy:
     if path is None or not Path(path).is_dir():
         return Policy(config.system_prompt, starting_playbook(config.playbook))
     run, task = RunDir(Path(path)), config.llm_clients["task"]
-    policy = replace(load(path), settings={})
+    policy = run.with_absolute_weights(run.policy())
     if run.prompt_reference and not config.system_prompt:
         raise ConfigError(
             f"system_prompt: the agent of {path} reads it from a variable, whose value is never stored; "
@@ -39,10 +39,7 @@ def starting_policy(config: AgentConfig) -> Policy:
         )
     _check(policy.playbook, config.playbook, Path(path))
     otherwise = f"or start from its rules alone, with playbook.start_from={Path(path, PLAYBOOK)}"
-    if policy.weights and ("local", model := run.settings().model) != (
-        task.provider,
-        task.model,
-    ):
+    if policy.weights and ((model := run.settings().model) != task.model or task.provider != "local"):
         raise ConfigError(
             f"llm_clients.task: the agent of {path} has weights for {model}; "
             f"name that model, with provider local, {otherwise}"
@@ -90,7 +87,7 @@ def starting_playbook(config: PlaybookConfig) -> Playbook:
         return Playbook()
     path = Path(config.start_from)
     if path.is_dir():
-        playbook = load(path).playbook
+        playbook = RunDir(path).policy().playbook
     elif path.suffix.lower() == ".json":
         playbook = read_model(path, Playbook)
     else:
