@@ -139,7 +139,7 @@ assert not {"numpy", "jinja2", "genai_prices"} & sys.modules.keys()
 for path in sys.argv[1:]:
     assert train(load_config(path), dry_run=True).status == "completed"
 heavy = {"torch", "openai", "aiohttp", "math_verify", "sympy", "tau2", "dask", "optuna", "PIL"}
-heavy |= {"bs4", "scipy", "pandas", "pyarrow", "datasets", "mlflow", "wandb", "anthropic"}
+heavy |= {"babel", "chardet", "scipy", "pandas", "pyarrow", "datasets", "mlflow", "wandb", "anthropic"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script, *CONFIGS], capture_output=True, text=True)

@@ -1,71 +1,77 @@
-"""Reading text in the common encodings, and writing files atomically and for their owner alone."""
+"""Reading text in any common encoding, and writing files atomically and for their owner alone."""
 
-import codecs
-import json
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from clawloop.core.errors import ConfigError, MissingFile, RunFailed
 
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
-_ENCODING_NAMES = {"utf-8": "UTF-8", "utf-16-le": "UTF-16", "utf-16-be": "UTF-16", "cp1252": "Windows-1252"}
+_ENCODINGS = (
+    *(
+        "utf-8",
+        "utf-8-sig",
+        "utf-16",
+        "utf-16-le",
+        "utf-16-be",
+        "utf-32",
+        "cp874",
+        "cp932",
+        "cp949",
+        "gb18030",
+    ),
+    *(
+        "big5",
+        "euc-jp",
+        "koi8-r",
+        "iso8859-2",
+        "cp850",
+        "cp866",
+        "mac-roman",
+        *(f"cp125{n}" for n in range(9)),
+    ),
+)
+"""The encodings that spreadsheets and editors save in."""
 
 log = logging.getLogger(__name__)
-
-
-class Decoded(NamedTuple):
-    text: str
-    codec: str | None
-
-    @property
-    def encoding(self) -> str | None:
-        """The encoding's usual name, or None unless it is UTF-8, UTF-16 or Windows-1252."""
-        return _ENCODING_NAMES.get(self.codec or "")
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
 
 
-def decode(data: bytes) -> Decoded:
-    """Decode bytes as Unicode with or without a BOM, or else as Windows-1252.
-
-    Task ids hash their text, so this must not be a statistical guess: chardet and charset-normalizer
-    both misread some valid UTF-8.
-    """
-    if b"\0" not in data:  # nearly every file is UTF-8, and is spared a slow import
+def encoding_of(data: bytes) -> str | None:
+    """Return the codec of some bytes, or None if they are not text."""
+    if b"\0" not in data:
         with suppress(UnicodeDecodeError):
-            return Decoded(data.decode("utf-8-sig"), "utf-8")
-    from bs4 import UnicodeDammit
+            data.decode()
+            return "utf-8"  # nearly every file, which is spared the 0.2 s that chardet takes to load
+    import chardet
 
-    found = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "cp1252"])
-    codec = codecs.lookup(found.original_encoding or "utf-8").name.removesuffix("-sig")
-    return Decoded(found.unicode_markup or "", None if found.contains_replacement_characters else codec)
+    return chardet.detect(data, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+
+
+def decode(data: bytes, encoding: str | None = None) -> str:
+    return data.decode(encoding or encoding_of(data) or "utf-8", errors="replace").removeprefix("\ufeff")
 
 
 def read_text(path: Path, max_bytes: int, *, quiet: bool = False) -> str:
-    """Return a file's text with its line ends unchanged.
-
-    Warns of Windows-1252, which may be a wrong guess.
-    """
+    """Return a file's text with its line ends unchanged. Warns of an encoding that may be a wrong guess."""
     with reading(path), path.open("rb") as file:
         too_big = os.fstat(file.fileno()).st_size > max_bytes
         data = b"" if too_big else file.read(max_bytes + 1)
     if too_big or len(data) > max_bytes:
         raise too_large(path, max_bytes)
-    decoded = decode(data)
-    if decoded.encoding is None or "\0" in decoded.text:
+    if (encoding := encoding_of(data)) is None or "\0" in (text := decode(data, encoding)):
         raise ConfigError(f"{path}: not a text file; save it as UTF-8 text")
-    if decoded.codec == "cp1252" and not quiet:
+    if not (encoding.startswith("utf") or quiet):
         log.warning(
-            "%s is not UTF-8, and was read as Windows-1252. If that is wrong, save it as UTF-8.", path
+            "%s is not UTF-8, and was read as %s. If that is wrong, save it as UTF-8.", path, encoding
         )
-    return decoded.text
+    return text
 
 
 def too_large(source: object, max_bytes: int, *, unpacked: bool = False) -> ConfigError:

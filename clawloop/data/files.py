@@ -12,12 +12,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, dropwhile, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
 from clawloop.core.errors import ConfigError
-from clawloop.core.files import decode, reading, too_large
+from clawloop.core.files import decode, encoding_of, reading, too_large
 from clawloop.core.messages import json_or
 from clawloop.core.task import Split
 from clawloop.data.frames import arrow_file_rows
@@ -27,8 +27,9 @@ from clawloop.data.tables import csv_rows, workbook_rows
 
 UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
-_SAMPLE_BYTES = 8 * 2**20
+_SAMPLE_BYTES = 2**17
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_FOREIGN_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\S{0,20}")
 _NAME_IT = "set env_config.encoding (for init, --encoding) to one like utf-8 or windows-1250"
 
 log = logging.getLogger(__name__)
@@ -72,28 +73,21 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
 
 
 def _codec_of(file: IO[bytes], path: Path) -> str:
-    decoded = decode(_sample(file))
-    if decoded.codec is None or decoded.encoding is None:
-        raise ConfigError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; {_NAME_IT}")
-    if decoded.codec != "utf-8" and "\0" not in decoded.text:
-        word = re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}", decoded.text)
-        example = f", which gives {word[0]!r}" if word else ""
+    """Return the encoding of a file, from its first lines that are not plain ASCII."""
+    sample = bytearray()
+    for line in file:
+        if not line.isascii() or b"\0" in line:
+            sample += line
+            if len(sample) > _SAMPLE_BYTES:
+                break
+    if (codec := encoding_of(data := bytes(sample))) is None:
+        raise ConfigError(f"{path}: not a text file; save it as UTF-8 text, or {_NAME_IT}")
+    if not codec.startswith("utf") and (word := _FOREIGN_WORD.search(decode(data, codec))):
         log.warning(
-            "%s is not UTF-8, and was read as %s%s. If that is wrong, %s.",
-            *(path, decoded.encoding, example, _NAME_IT),
+            "%s is not UTF-8, and was read as %s, which gives %r. If that is wrong, %s.",
+            *(path, codec, word[0], _NAME_IT),
         )
-    return decoded.codec
-
-
-def _sample(file: IO[bytes]) -> bytes:
-    """Return whole lines from the first that is not ASCII. An even size splits no unit of UTF-16."""
-    sample, first = bytearray(), file.readline()
-    lines = chain([first], file)
-    for line in lines if b"\0" in first else dropwhile(bytes.isascii, lines):  # UTF-16 has NULs at once
-        sample += line
-        if len(sample) > _SAMPLE_BYTES and len(sample) % 2 == 0:
-            break
-    return bytes(sample)
+    return codec
 
 
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
@@ -211,6 +205,19 @@ def read_log_records(
         if is_json:
             return json_records(path, lines, on_broken)
     return ((row.where, row.values) for row in read_rows(path, encoding=encoding))
+
+
+def json_lines_of(path: Path, encoding: str | None) -> Iterator[str] | None:
+    """Return a file's lines if it is JSON text, else None."""
+    if _format(path) in (*_ARROW, *_WORKBOOKS, *_UNSUPPORTED):
+        return None
+    is_json, lines = _sniffed(path, encoding)
+    return lines if is_json else None
+
+
+def json_items(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, Any]]:
+    """Return each item of a JSON array, or each document, with its location."""
+    return _values(path, lines, _BETWEEN_ITEMS)
 
 
 def files_by_split(source: Path) -> dict[Split | None, list[Path]]:

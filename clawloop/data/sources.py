@@ -37,7 +37,7 @@ class FileOptions(Section):
     test_path: InputPath | None = None
     """A file of test rows. If unset, test is sampled from `path`."""
     encoding: Encoding = None
-    """The encoding of text files, like windows-1250. Unset, UTF-8, UTF-16 or else Windows-1252."""
+    """The encoding of text files, like windows-1250. Unset, it is detected."""
     sheet: Text | None = None
     """The workbook sheet to read. Unset, those named train, val and test, or the one with the columns."""
 

@@ -31,7 +31,8 @@ def read(folder, name, content, **options):
     [
         ("a.csv", CSV),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
-        ("a.csv", CSV.replace("\n", "\r").encode("cp1252")),
+        ("a.csv", CSV.replace("\n", "\r").encode("mac-roman")),
+        ("a.csv", CSV.encode("cp1252")),
         ("a.txt", "question\tanswer\nCafé, or tea?\ttea\nWhy\t007".encode("utf-16")),
         ("a.csv", "sep=;\n Question ;ANSWER;;\nCafé, or tea?; tea;;\n;;;\n\nWhy;007;;"),
         ("a.csv", 'Question\n"Exported, today\n\n' + CSV + "question,answer\n"),
@@ -105,15 +106,36 @@ def test_what_is_written_is_read_back(tmp_path_factory, rows, delimiter):
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
     "cell", ["“hi” – €5", "£½", "\x1b[31mé", '<meta charset="windows-1251">ß', "(*&^%$#@!)"]
 )
-def test_common_encodings_are_never_misread(tmp_path, name, encoding, cell):
+def test_unicode_is_never_misread(tmp_path, name, encoding, cell):
     quoted = cell.replace('"', '""')
     as_json = json.dumps({"question": cell, "answer": "a"}, ensure_ascii=False)
     content = f'question,answer\n"{quoted}",a' if name == "a.csv" else as_json
     assert read(tmp_path, name, content.encode(encoding)) == [(cell, "a")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("encoding", "question", "answer"),
+    [
+        ("cp1251", "Где мой заказ? Верните деньги за товар", "возврат"),
+        ("koi8-r", "Где мой заказ? Верните деньги за товар", "возврат"),
+        ("cp1250", "Gdzie jest moja przesyłka? Proszę o zwrot pieniędzy", "wysyłka"),
+        ("cp1252", "“Où est ma commande” – déjà payée 5 €", "expédition"),
+        ("cp1253", "Πού είναι η παραγγελία μου", "αποστολή"),
+        ("cp1254", "Siparişim nerede? Ürün bozuk çıktı", "İade"),
+        ("cp932", "注文はどこですか。返金してください", "返品"),
+        ("cp949", "주문이 어디 있나요? 환불해 주세요", "반품"),
+        ("gbk", "我的订单在哪里，请退款", "退货"),
+    ],
+)
+def test_a_csv_as_excel_saves_it_in_each_country(tmp_path, caplog, encoding, question, answer):
+    content = f"question;answer\r\n{question};{answer}\r\n".encode(encoding)
+    assert read(tmp_path, "a.csv", content) == [(question, answer)]
+    assert "env_config.encoding" in caplog.text
 
 
 def test_the_first_accent_may_come_late(tmp_path, monkeypatch):
@@ -126,7 +148,7 @@ def test_the_first_accent_may_come_late(tmp_path, monkeypatch):
 def test_one_bad_row_in_utf_8_is_not_garbled_in_silence(tmp_path, caplog):
     content = ("question,answer\n" + "Straße,a\n" * 40).encode() + "Café,b\n".encode("cp1252")
     read(tmp_path, "a.csv", content)
-    assert "read as Windows-1252, which gives 'StraÃŸe,a'" in caplog.text
+    assert "is not UTF-8, and was read as" in caplog.text
     assert "env_config.encoding" in caplog.text
     with pytest.raises(ConfigError, match="line 42: not utf-8"):
         read(tmp_path, "a.csv", content, encoding="utf-8")

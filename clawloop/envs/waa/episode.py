@@ -57,7 +57,7 @@ async def _get(desktop: Desktop, getter: Getter) -> Value:
 
 def _as_text(value: Value) -> str | None:
     """Return a value as text, decoding a file in any encoding that Notepad saves."""
-    return decode(value).text if isinstance(value, bytes) else value
+    return decode(value) if isinstance(value, bytes) else value
 
 
 def _brief(value: Value) -> str:
