@@ -45,8 +45,10 @@ class TracesConfig(Section):
     """Of more rated turns than this, a sample of conversations is used. With null, all are."""
     judge_checks: Annotated[NonNegativeInt, MAY_CHANGE] = 200
     """The most held-out turns on which the judge is compared with the users, at one call each."""
+    replay_without: list[Text] = Field(default_factory=list)
+    """The parts of a logged request that a replay may lack, like [tools]. A dry run names them."""
     encoding: Encoding = None
-    """Of text files, like windows-1250. Unset, UTF-8, UTF-16 or else Windows-1252."""
+    """Of text files, like windows-1250. Unset, it is detected."""
 
     @field_validator("scale")
     @classmethod
@@ -59,17 +61,22 @@ class TracesConfig(Section):
     def logs(self) -> Logs:
         scores = Path(self.scores_path) if self.scores_path else None
         scale = (self.scale[0], self.scale[1]) if self.scale else None
-        return Logs(Path(self.path), scores, self.reward_key, scale, self.encoding)
+        return Logs(Path(self.path), scores, self.reward_key, scale, self.encoding, self.replay_without)
 
 
 def tasks_of(turns: list[RatedTurn]) -> list[Task]:
     """Return a task for each rated turn. Ids depend on content alone."""
-    repeats = grouped((digest(turn.exchange, turn.feedback), _task(turn)) for turn in turns)
+    repeats = grouped((_name(turn), _task(turn)) for turn in turns)
     return [task for name, tasks in repeats.items() for task in numbered(name, tasks)]
 
 
 def as_text(reply: Message | None) -> str:
     return render(reply).partition(": ")[2] if reply else ""
+
+
+def _name(turn: RatedTurn) -> str:
+    messages, reply, tools, options = turn.exchange
+    return digest([messages, reply, tools, options.get("response_format")], turn.feedback)
 
 
 def _task(turn: RatedTurn) -> Task:
@@ -78,7 +85,7 @@ def _task(turn: RatedTurn) -> Task:
     right = feedback.correction or (exchange.reply if opinion == "liked" else None)
     metadata = {
         "tools": exchange.tools,
-        "response_format": exchange.response_format,
+        "options": exchange.options,
         LOGGED_REPLY: exchange.reply,
         "rating": feedback.reward,
         "comment": feedback.comment,
@@ -108,7 +115,10 @@ class ReplayAdapter:
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
         logged = task.metadata
-        options = {"response_format": form} if (form := logged["response_format"]) else None
+        # Older runs stored only the format.
+        options = (
+            {"response_format": form} if (form := logged.get("response_format")) else logged.get("options")
+        )
         reply = await agent.chat(task.input, logged["tools"], options=options)
         reference = reception(
             logged[LOGGED_REPLY], logged["rating"], logged["comment"], correction=logged["correction"]

@@ -89,6 +89,10 @@ def latest_run_of(setup: Setup) -> Path:
 def resumed_splits(run: RunDir, setup: Setup, tasks: Iterable[Task | str]) -> Splits:
     """Return the stored splits, after checking that the data, if it is still there, has not changed."""
     stored = run.tasks()
+    if all(
+        task.is_logged for task in stored
+    ):  # logs grow and rotate, so the run keeps the turns that it drew
+        return by_split(stored)
     try:
         current = {task.id: task for part in new_splits(setup, tasks, start=None).values() for task in part}
     except MissingFile:

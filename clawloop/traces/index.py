@@ -1,102 +1,44 @@
-"""Indexes a log's turns without their text, and joins them to their ratings and conversations."""
+"""Indexes a log's turns without their text, and joins them to their ratings."""
 
-import sys
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
 
-from clawloop.core.messages import counted
-from clawloop.traces.history import dialogue, fingerprints
-from clawloop.traces.importers import Found, Skip
-from clawloop.traces.importers.entries import Call, Exchange, Rating, Span
-from clawloop.traces.scales import Opinion
+from clawloop.traces.account import Account
+from clawloop.traces.importers.entries import Call, Entry, Rating, Score, Signal, Span
+from clawloop.traces.importers.rows import CHAT
 
-PLACES_NAMED = 3
 MAX_DEPTH = 100
 """The most spans to follow above a call. It also ends a cycle of parents."""
 
-
-@dataclass
-class Account:
-    """The counts of what was found in the logs, and of what was skipped and why."""
-
-    formats: Counter[str] = field(default_factory=Counter)
-    conversations: int = 0
-    turns: int = 0
-    opinions: Counter[Opinion] = field(default_factory=Counter)
-    rating_name: str = ""
-    comments: int = 0
-    corrections: int = 0
-    distinct_prompts: int = 0
-    """The number of distinct prompts among the rated turns."""
-    tasks: int = 0
-    redacted: int = 0
-    """The number of tasks from which a secret was removed."""
-    skipped: Counter[str] = field(default_factory=Counter)
-    places: dict[str, list[str]] = field(default_factory=dict)
-    """The first few locations of each reason for a skip."""
-
-    def skip(self, reason: str, where: str) -> None:
-        self.skipped[reason] += 1
-        if len(places := self.places.setdefault(reason, [])) < PLACES_NAMED and where not in places:
-            places.append(where)
-
-    def skips(self) -> list[str]:
-        return [
-            f"{count:,} × {reason} ({self.places_of(reason)})" for reason, count in self.skipped.most_common()
-        ]
-
-    def places_of(self, reason: str) -> str:
-        """Return the first locations of the records skipped for this reason, naming each file once."""
-        first, *others = self.places[reason]
-        file = first.rpartition(", ")[0]
-        more = ["…"] if self.skipped[reason] > PLACES_NAMED else []
-        return ", ".join([first, *(place.removeprefix(f"{file}, ") for place in others), *more])
-
-    def __str__(self) -> str:
-        rated = self.opinions.total()
-        opinions = ", ".join(f"{count:,} {opinion}" for opinion, count in self.opinions.most_common())
-        name = f" by {self.rating_name!r}" if self.rating_name else ""
-        said = f"{counted(self.comments, 'comment')}, {counted(self.corrections, 'correction')}"
-        sample = ", a sample; env_config.max_tasks sets its size" if self.tasks < rated else ""
-        rows = [
-            ("Ratings", f"{counted(rated, 'turn')} rated{name}: {opinions}; {said}"),
-            ("Prompts", f"{self.distinct_prompts:,} distinct among the rated turns"),
-            ("Tasks", f"{self.tasks:,}{sample}"),
-            *([("Redacted", f"secrets in {counted(self.redacted, 'task')}")] if self.redacted else []),
-            *(("" if n else "Skipped", text) for n, text in enumerate(self.skips())),
-        ]
-        found = f"{counted(self.conversations, 'conversation')} and {counted(self.turns, 'turn')}"
-        title = f"Found {found} ({', '.join(self.formats)})."
-        return "\n".join([title, *(f"  {name:<12}{text}" for name, text in rows)])
+Place = tuple[str, int]
+"""A record's location, and the number of one of the calls that were found there."""
 
 
 @dataclass(slots=True, eq=False)
 class IndexedTurn:
-    where: str
+    format: str
+    places: list[Place]
     span: Span
     response_id: str
     is_whole_trace: bool
-    asked: str
-    """A fingerprint of the dialogue before the reply."""
-    answered: str
-    """A fingerprint of the dialogue with the reply."""
-    earlier: tuple[str, ...]
-    """The `answered` of each earlier reply in its history, the latest first."""
-    conversation: str = ""
-    ratings: list[tuple[str, Rating]] = field(default_factory=list)
+    group: str
+    """The name of its conversation, as far as ids tell it."""
+    ratings: list[tuple[str, Rating]]
     """The turn's ratings, each with its location."""
+    above: "IndexedTurn | None" = None
+    """The call or the agent's run that made this call, whose span may hold parts of its request."""
 
-
-def fingerprints_of(exchange: Exchange) -> tuple[str, str, tuple[str, ...]]:
-    """Return a turn's `asked`, `answered` and `earlier`."""
-    said = dialogue(exchange.messages)
-    *prefixes, answered = fingerprints([*said, exchange.reply])
-    earlier = [prefixes[n] for n, message in enumerate(said, 1) if message["role"] == "assistant"]
-    return prefixes[-1], answered, tuple(reversed(earlier))
+    @property
+    def where(self) -> str:
+        return self.places[0][0]
 
 
 class Index:
-    """Collects a log's entries. Records come in any order, so nothing is joined until all are in."""
+    """Collects a log's entries. Records come in any order, so nothing is joined until all are in.
+
+    A call that cannot be replayed is a turn like any other, so that its rating never moves to another.
+    """
 
     def __init__(self, account: Account) -> None:
         self._account = account
@@ -104,100 +46,121 @@ class Index:
         self._by_id: dict[tuple[str, str], IndexedTurn] = {}
         self._parents: dict[str, str] = {}
         self._sessions: dict[str, str] = {}
-        self._ratings: list[tuple[str, Rating]] = []
-        self._without_content: list[tuple[str, Skip]] = []
+        self._scores: list[tuple[str, Score]] = []
+        self._damaged: set[str] = set()
+        self._bare: set[IndexedTurn] = set()
 
-    def add(self, where: str, found: Found) -> None:
-        format, entry = found
-        if isinstance(entry, Call | Skip) and format:
-            self._account.formats[format] += 1
+    def add(self, place: Place, entry: Entry) -> None:
         if isinstance(entry, Call):
-            self._add_call(where, entry)
+            self._add_call(place, entry)
+        elif isinstance(entry, Score):
+            self._scores.append((place[0], entry))
         elif isinstance(entry, Span):
             self._add_span(entry)
-        elif isinstance(entry, Rating):
-            self._ratings.append((where, entry))
-        elif entry.span_id:
-            self._without_content.append((where, entry))
         else:
-            self._account.skip(entry.reason, where)
+            self._account.skip(entry.reason, place[0])
+            self._damaged.update(filter(None, entry.ids))
 
     def turns(self) -> list[IndexedTurn]:
-        with_calls = {turn.span.trace for turn in self._turns if not turn.is_whole_trace}
-        turns = [turn for turn in self._turns if not (turn.is_whole_trace and turn.span.trace in with_calls)]
-        turns.sort(key=lambda turn: turn.span.time)
-        read = {turn.span.id for turn in turns} if self._without_content else set()
-        for where, skip in self._without_content:
-            if skip.span_id not in read:
-                read.add(skip.span_id)
-                self._account.skip(skip.reason, where)
+        turns = self._innermost() if self._parents or self._has_whole_traces() else self._turns
+        turns.sort(key=attrgetter("span.time"))
+        turns = self._without_echoes(turns) if self._bare else turns
+        for turn in turns:
+            if session := turn.span.session or self._sessions.get(turn.span.trace):
+                turn.group = f"session {session}"
         self._join_ratings(turns)
-        self._join_conversations(turns)
         return turns
 
     def _add_span(self, span: Span) -> None:
         if span.id and span.parent:
             self._parents[span.id] = span.parent
         if span.trace and span.session:
-            self._sessions[span.trace] = sys.intern(span.session)
+            self._sessions[span.trace] = span.session
 
-    def _add_call(self, where: str, call: Call) -> None:
-        span = call.span
+    def _add_call(self, place: Place, call: Call) -> None:
+        format, span, content, response_id, ratings, is_whole_trace, gist = call
+        own = [(place[0], rating) for rating in ratings] if ratings else []
         turn = IndexedTurn(
-            where, span, call.response_id, call.is_whole_trace, *fingerprints_of(call.exchange)
+            format, [place], span, response_id, is_whole_trace, span.trace or gist or span.id, own
         )
-        if span.id and (same := self._by_id.setdefault((span.id, turn.answered), turn)) is not turn:
-            if not call.ratings or same.where != where:
-                self._account.skip("a call that was logged twice", where)
-            turn = same
-        else:
-            self._turns.append(turn)
-        turn.ratings += [(where, rating) for rating in call.ratings]
+        if format != CHAT:  # rows may share an id
+            self._add_span(span)
+            if span.id and (same := self._by_id.setdefault((span.trace, span.id), turn)) is not turn:
+                same.response_id = same.response_id or response_id
+                if not isinstance(content, Signal):
+                    self._account.skip("a call that was logged twice", place[0])
+                elif content.attributes:  # the span, whose log records came before it
+                    same.format, same.span, same.is_whole_trace = format, span, is_whole_trace
+                same.places.append(place)
+                return
+        if isinstance(content, Signal) and content.is_bare:
+            self._bare.add(turn)
+        self._turns.append(turn)
 
-    def _session_of(self, turn: IndexedTurn) -> str:
-        return turn.span.session or self._sessions.get(turn.span.trace, "")
+    def _has_whole_traces(self) -> bool:
+        return any(turn.is_whole_trace for turn in self._turns)
+
+    def _innermost(self) -> list[IndexedTurn]:
+        """Return the turns, without those that only wrap a model call."""
+        wrappers = set()
+        for turn in self._turns:
+            for depth, id in enumerate(self._ancestors(turn.span)):
+                if (outer := self._by_id.get((turn.span.trace, id))) and (outer.is_whole_trace or not depth):
+                    turn.above, turn.response_id = (
+                        outer,
+                        turn.response_id or ("" if depth else outer.response_id),
+                    )
+                    wrappers.add(outer)
+                    break
+        with_calls = {turn.span.trace for turn in self._turns if not turn.is_whole_trace}
+        return [
+            turn
+            for turn in self._turns
+            if turn not in wrappers and not (turn.is_whole_trace and turn.span.trace in with_calls)
+        ]
+
+    def _without_echoes(self, turns: list[IndexedTurn]) -> list[IndexedTurn]:
+        """Return the turns, without the bare spans that a provider's SDK writes during a logged call."""
+        kept: list[IndexedTurn] = []
+        latest: dict[str, IndexedTurn] = {}
+        for turn in turns:
+            if (
+                turn not in self._bare
+                or len(turn.places) > 1
+                or (turn.above and not turn.above.is_whole_trace)
+            ):
+                latest[turn.span.trace] = turn
+            elif (outer := latest.get(turn.span.trace)) and 0 < turn.span.end <= outer.span.end:
+                outer.response_id = outer.response_id or turn.response_id
+                continue
+            kept.append(turn)
+        return kept
+
+    def _ancestors(self, span: Span) -> Iterator[str]:
+        id = span.id
+        for _ in range(MAX_DEPTH):
+            if not (id := self._parents.get(id, "")):
+                return
+            yield id
 
     def _join_ratings(self, turns: list[IndexedTurn]) -> None:
-        """Attach ratings to turns.
-
-        One of a span, a trace or a session goes to its last call: the reply that was seen.
-        """
+        """Attach ratings to turns. One of a span, a trace or a session goes to its last call."""
+        if not self._scores:
+            return
         last: dict[str, IndexedTurn] = {}
-        wanted = {rating.target for _, rating in self._ratings}
         for turn in turns:
-            above = [turn.span.parent or self._parents.get(turn.span.id, "")]
-            while above[-1] in self._parents and len(above) < MAX_DEPTH:
-                above.append(self._parents[above[-1]])
-            last |= dict.fromkeys(
-                wanted.intersection([*above, turn.span.trace, self._session_of(turn)]), turn
-            )
-        for turn in turns:
-            last |= dict.fromkeys(wanted.intersection([turn.span.id, turn.response_id]), turn)
-        for where, rating in sorted(self._ratings, key=lambda pair: pair[1].time):
-            if rating.target and (rated := last.get(rating.target)):
-                rated.ratings.append((where, rating))
-            else:
+            span = turn.span
+            last[span.trace] = last[span.session or self._sessions.get(span.trace, "")] = turn
+            if span.parent:
+                last |= dict.fromkeys(self._ancestors(span), turn)
+        own = {turn.response_id: turn for turn in turns} | {turn.span.id: turn for turn in turns}
+        damaged = self._damaged | {self._sessions[id] for id in self._damaged if id in self._sessions}
+        for where, (rating, target, _) in sorted(self._scores, key=lambda pair: pair[1].time):
+            if not (rated := target and (own.get(target) or last.get(target))):
                 self._account.skip("a rating whose id belongs to no turn", where)
-
-    def _join_conversations(self, turns: list[IndexedTurn]) -> None:
-        """Group turns into conversations: by session, else by trace and by the history they continue."""
-        joined: dict[str, str] = {}
-        waiting: dict[str, list[IndexedTurn]] = defaultdict(list)
-
-        def root(name: str) -> str:
-            while name in joined:
-                name = joined[name]
-            return name
-
-        for number, turn in enumerate(sorted(turns, key=lambda turn: (len(turn.earlier), turn.answered))):
-            if session := self._session_of(turn):
-                turn.conversation = f"session {session}"
-                continue
-            turn.conversation = turn.span.trace or f"{turn.answered} {number}"
-            # A turn is gone on from once, or all conversations that open with "Hi" would be one.
-            before = next((waiting[each].pop() for each in turn.earlier if waiting.get(each)), turn)
-            if (ours := root(turn.conversation)) != (theirs := root(before.conversation)):
-                joined[ours] = theirs
-            waiting[turn.answered].append(turn)
-        for turn in turns:
-            turn.conversation = root(turn.conversation)
+            elif damaged and target not in own and damaged & {target, rated.span.trace}:
+                self._account.skip(
+                    "a rating of a trace with a broken record, which may be its last call", where
+                )
+            else:
+                rated.ratings.append((where, rating))

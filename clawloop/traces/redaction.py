@@ -1,7 +1,7 @@
 """Taking keys and tokens out of traffic before it is stored or shown to another model."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from clawloop.config.secrets import MARK, SHORTEST_SECRET
@@ -17,7 +17,13 @@ _ATTACHMENT = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]*+", re.ASCII)
 
 def redact(value: Any, known: Iterable[str] = ()) -> Any:
     """Return a copy of JSON data without the `known` secrets, nor anything shaped or labelled like one."""
+    return redactor(known)(value)
+
+
+def redactor(known: Iterable[str]) -> Callable[[Any], Any]:
+    """Return `redact` for these secrets. It searches a text once, however often that comes."""
     secrets = sorted({secret for secret in known if len(secret) >= SHORTEST_SECRET}, key=len, reverse=True)
+    texts: dict[str, str] = {}
 
     def clean(item: Any, name: str = "") -> Any:
         if isinstance(item, dict):
@@ -26,9 +32,13 @@ def redact(value: Any, known: Iterable[str] = ()) -> Any:
             return [clean(each) for each in item]
         if not isinstance(item, str) or _ATTACHMENT.fullmatch(item):
             return item
-        return MARK if item and _SECRET_FIELD.search(name) else _redact_text(item, secrets)
+        if item and _SECRET_FIELD.search(name):
+            return MARK
+        if item not in texts:
+            texts[item] = _redact_text(item, secrets)
+        return texts[item]
 
-    return clean(value)
+    return clean
 
 
 def secrets_among(variables: Mapping[str, str]) -> list[str]:

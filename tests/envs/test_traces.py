@@ -11,7 +11,7 @@ from clawloop import TrainConfig, train
 from clawloop.cli.output import summarise_run
 from clawloop.measure.agreement import agreement_of
 from tests.commands import read_lines
-from tests.traces.recorded.record import CALL, TOOLS
+from tests.traces.recorded.scenario import CALL, TOOLS
 from tests.world import scripted
 
 
@@ -135,13 +135,12 @@ def test_a_turn_is_replayed_as_it_was_logged_and_keeps_its_conversations_split(m
 
 
 def test_a_dry_run_gives_its_account_before_the_plan():
-    events, rows = [], [*conversations(12), {"messages": [{"role": "user", "content": "Hi"}]}]
+    events, rows = [], [*conversations(12), {"messages": [{"role": "user", "content": "Hi"}], "rating": "up"}]
     result = train(config_for(rows), dry_run=True, on_event=events.append)
     assert str(events[0]).splitlines() == [
-        "Found 12 conversations and 12 turns (chat rows).",
+        "Found 13 turns (chat rows).",
         "  Ratings     12 turns rated by 'rating': 9 liked, 3 disliked; 1 comment, 0 corrections",
-        "  Prompts     12 distinct among the rated turns",
-        "  Tasks       12",
+        "  Tasks       12, from 12 conversations, with 12 distinct prompts",
         "  Skipped     1 × a model call that failed or has no reply (log.jsonl, line 13)".replace(
             "log", str(Path.cwd() / "log")
         ),
@@ -198,3 +197,10 @@ def test_a_logged_conversation_is_an_example_only_if_examples_are_asked_for(play
         train(config)
         train(clawloop.load_config("run", {"n_iterations": 3}), resume=True)
     assert any(shown) == bool(playbook)
+
+
+def test_a_resumed_run_keeps_its_turns_although_the_log_has_grown(model_server):
+    server = model_server(shop)
+    before = train(config_for(conversations(12), server))
+    calls, after = len(server.bodies), train(config_for(conversations(20), server), resume=True)
+    assert (after.status, after.final, len(server.bodies)) == ("completed", before.final, calls)

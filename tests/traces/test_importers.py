@@ -8,74 +8,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clawloop.core.errors import ConfigError
-from clawloop.traces.importers import entries_in
-from clawloop.traces.importers.messages import exchange_of
-from clawloop.traces.logs import BROKEN, Logs, read_logs
+from clawloop.traces.importers import BROKEN, entries_in
+from clawloop.traces.importers.entries import Call
+from clawloop.traces.logs import Logs, read_logs
 from clawloop.traces.store import Store
 from clawloop.traces.turns import LiveTurn, give_feedback, record
-from tests.commands import read_lines
-from tests.traces.recorded.record import CALL, SYSTEM, TOOLS
+from tests.traces.recorded.scenario import TOOLS
+from tests.traces.rows import CALLED, FOUND, assistant, chat, ratings, read, recorded, user, write
 
-RECORDED = Path(__file__).parent / "recorded"
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
-
-def chat(question="Q", reply="A", **fields):
-    return {"messages": [user(question), assistant(reply)], **fields}
-
-
-def write(rows, name="log.jsonl"):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return Path(name)
-
-
-def read(rows, scores=None, max_turns=None, **settings):
-    return read_logs(Logs(write(rows), scores and write(scores, "scores.jsonl"), **settings), max_turns)
-
-
-def ratings(turns):
-    return {turn.exchange.reply["content"]: turn.feedback[:2] for turn in turns}
-
-
-CALLED = {"role": "assistant", "content": None, "tool_calls": [CALL]}
-FOUND = [
-    SYSTEM,
-    user("Where is order 7?"),
-    CALLED,
-    {"role": "tool", "content": "shipped", "tool_call_id": "call_1"},
-]
 RATINGS = {"It has shipped.": (1, ""), "No.": (0, "Returns are free for 30 days.")}
 
 
 def check_the_recorded_conversations(turns, account):
-    liked, disliked = sorted(turns, key=lambda turn: -turn.feedback.reward)
-    assert liked.exchange == (FOUND, assistant("It has shipped."), TOOLS, None)
-    assert disliked.exchange.messages == [*FOUND, assistant("It has shipped."), user("Can I return it?")]
-    assert ratings(turns) == RATINGS
-    assert liked.conversation == disliked.conversation
-    assert (account.conversations, account.turns, account.skipped) == (2, 4, {"a turn with no rating": 2})
-
-
-@pytest.mark.parametrize(
-    "name", ["genai_spans", "genai_events", "openinference", "langfuse", "langsmith", "langchain"]
-)
-def test_what_the_real_packages_record_reads_alike_in_any_order(name):
-    scores = found if (found := RECORDED / f"{name}_scores.jsonl").exists() else None
-    check_the_recorded_conversations(*read_logs(Logs(RECORDED / f"{name}.jsonl", scores), None))
-    mixed = read_lines(RECORDED / f"{name}.jsonl") + (read_lines(scores) if scores else [])
-    check_the_recorded_conversations(*read(mixed[::-1]))
-
-
-def test_spans_without_content_say_how_to_record_it():
-    with pytest.raises(ConfigError, match=r"no message content.*CAPTURE_MESSAGE_CONTENT=SPAN_ONLY"):
-        read_logs(Logs(RECORDED / "genai_no_content.jsonl"), None)
+    assert ratings(turns) == RATINGS | {'{"text": "Hi."}': (1, "")}
+    assert (FOUND, assistant("It has shipped."), TOOLS, {"temperature": 0.25}) in [
+        turn.exchange for turn in turns
+    ]
+    assert (account.conversations, account.turns, account.skipped) == (2, 4, {"a turn with no rating": 1})
 
 
 def as_csv(rows, path):
@@ -101,9 +50,9 @@ def as_csv(rows, path):
     ],
 )
 def test_a_folder_of_observations_and_scores_in_any_file_type(name, save):
-    for part, file in {"observations_v2": "langfuse", "scores": "langfuse_scores"}.items():
+    for part, field in {"observations_v2": "type", "scores": "dataType"}.items():
         Path("export", part).mkdir(parents=True)
-        save(read_lines(RECORDED / f"{file}.jsonl"), Path("export", part, name))
+        save([row for row in recorded("chat-langfuse") if field in row], Path("export", part, name))
     check_the_recorded_conversations(*read_logs(Logs(Path("export")), None))
 
 
@@ -111,13 +60,11 @@ def test_a_folder_of_observations_and_scores_in_any_file_type(name, save):
 def test_langsmiths_parquet_with_json_in_its_cells():
     import pyarrow.parquet
 
-    rows = read_lines(RECORDED / "langsmith.jsonl")
+    rows, scores = ([row for row in recorded("chat-langsmith") if key in row] for key in ("run_type", "key"))
     cells = [{k: json.dumps(v) if isinstance(v, dict) else v for k, v in row.items()} for row in rows]
     columns = {name: [row.get(name) for row in cells] for name in cells[1]}
     pyarrow.parquet.write_table(pyarrow.table(columns), "runs.parquet")
-    check_the_recorded_conversations(
-        *read_logs(Logs(Path("runs.parquet"), RECORDED / "langsmith_scores.jsonl"), None)
-    )
+    check_the_recorded_conversations(*read_logs(Logs(Path("runs.parquet"), write(scores)), None))
 
 
 def test_a_langfuse_download_whose_scores_are_not_all_numbers():
@@ -186,57 +133,6 @@ def test_spans_without_an_envelope(span):
     assert (turn.exchange[:2], turn.feedback.reward) == (([user("Q")], assistant("A")), 1)
 
 
-FIND = {"name": "find", "description": "Finds it."}
-SCHEMA = TOOLS[0]["function"]["parameters"]
-
-
-@pytest.mark.parametrize(
-    ("request_", "response"),
-    [
-        (
-            {
-                "system": [{"type": "text", "text": SYSTEM["content"]}],
-                "messages": [
-                    FOUND[1],
-                    assistant(
-                        [
-                            {"type": "thinking"},
-                            {"type": "tool_use", "id": "call_1", "name": "find", "input": {"order": 7}},
-                        ]
-                    ),
-                    user([{"type": "tool_result", "tool_use_id": "call_1", "content": "shipped"}]),
-                ],
-                "tools": [FIND | {"input_schema": SCHEMA}, {"type": "web_search_1", "name": "web_search"}],
-            },
-            {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "A"}]},
-        ),
-        (
-            {
-                "instructions": SYSTEM["content"],
-                "input": [
-                    user([{"type": "input_text", "text": "Where is order 7?"}]),
-                    {"type": "function_call", "id": "fc", "call_id": "call_1", **CALL["function"]},
-                    {"type": "function_call_output", "call_id": "call_1", "output": "shipped"},
-                ],
-                "tools": [{"type": "function", **FIND, "parameters": SCHEMA}],
-            },
-            {
-                "error": None,
-                "output": [{"type": "reasoning"}, assistant([{"type": "output_text", "text": "A"}])],
-            },
-        ),
-    ],
-    ids=["anthropic", "responses"],
-)
-def test_other_providers_bodies_become_chat_messages(request_, response):
-    assert exchange_of(request_, response) == (FOUND, assistant("A"), TOOLS, None)
-
-
-@pytest.mark.parametrize("text", ['{"error": "none", "output": "x"}', "[1, 2]", '{"message": "Hi"}', "42"])
-def test_a_reply_that_is_json_stays_as_it_was_written(text):
-    assert exchange_of("Q", text).reply == assistant(text)
-
-
 def test_a_served_directory_gives_the_turns_that_got_feedback(tmp_path):
     store = Store(tmp_path, 2**24)
     histories = {
@@ -295,7 +191,11 @@ def test_ratings_as_people_log_them(row, settings, feedback):
         ([chat(rating=-1), chat(rating=0)], {}, "scale: the ratings run from -1 to 0"),
         ([chat(rating=1, score=0)], {}, "several ratings: 'rating' .1., 'score' .1."),
         ([chat(rating=1)], {"reward_key": "ratign"}, "did you mean 'rating'"),
-        ([{"messages": [{"role": "x", "content": "Q"}], "reply": "A"}], {}, "a message with an unknown role"),
+        (
+            [{"messages": [{"role": "x", "content": "Q"}], "reply": "A", "rating": 1}],
+            {},
+            "a message with an unknown role",
+        ),
         ([chat()], {}, "none of its 1 turn has a rating"),
         ([{"a": 1}, [1], 7], {}, "(?s)holds no conversation.*3 × a record in no known format"),
         (
@@ -349,7 +249,10 @@ def test_the_turns_of_one_row_are_one_conversation():
 
 def test_all_that_is_skipped_is_named_and_counted(caplog):
     rows = [chat(rating=1, id="a"), chat(rating=1, id="a"), chat(rating="meh"), chat(reply="", rating=0)]
-    rows += [chat([{"type": "input_audio"}], rating=1), {"messages": [user("Q"), 7, assistant("A")]}]
+    rows += [
+        chat([{"type": "input_audio"}], rating=1),
+        {"messages": [user("Q"), 7, assistant("A")], "rating": 1},
+    ]
     lines = ['{"messages": [', *map(json.dumps, rows), "[" * 5000, '{"messages": "sk-cut']
     Path("log.jsonl").write_text("\n".join(lines))
     turns, account = read_logs(Logs(Path("log.jsonl")), None)
@@ -373,8 +276,18 @@ def test_a_sample_is_of_whole_conversations_whatever_the_order():
     assert (len(ratings(ours)), account.tasks, account.opinions) == (5, 10, {"liked": 40})
 
 
-RECORDS = [row for file in sorted(RECORDED.glob("*.jsonl")) for row in read_lines(file)[:2]] + [
-    chat(rating=1)
+NAMES = [
+    "chat-events",
+    "adk-legacy",
+    "agents-openinference",
+    "langchain-langsmith",
+    "chat-langfuse",
+    "vercel-6",
+]
+RECORDS = [
+    *(row for name in NAMES for row in recorded(name)[:6]),
+    chat(rating=1),
+    {"messages": [*FOUND, CALLED]},
 ]
 
 
@@ -387,4 +300,8 @@ def test_a_field_of_another_type_never_raises(record, odd, dice):
         copy[key] = damaged(value[key])
         return copy
 
-    assert all(isinstance(format, str) for format, _ in entries_in(damaged(record), None))
+    record = damaged(record)
+    ids = {entry.span.id for entry in entries_in(record, None) if isinstance(entry, Call)}
+    scores = [{"span_id": id, "rating": 1} for id in ids] + [{"id": "whole", "rating": 1}]
+    turns, _ = read([chat("Whole?", "Yes.", id="whole"), record], scores, reward_key="rating", scale=(0, 7))
+    assert "Yes." in ratings(turns)

@@ -1,126 +1,88 @@
 """Reads other systems' logs. Each record's format is detected from its content, so a folder may mix them."""
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import Any
 
-from clawloop.data.files import files_of, read_log_records
-from clawloop.traces.importers import otlp
-from clawloop.traces.importers.entries import Entry, Fields, Unusable, fields_of
-from clawloop.traces.importers.platforms import (
-    is_observation,
-    is_run,
-    is_trace,
-    is_turn,
-    read_observation,
-    read_run,
-    read_served,
-    read_trace,
-    records_of,
-)
-from clawloop.traces.importers.scores import is_row, ratings_in, read_row
-from clawloop.traces.store import TRAFFIC
+from pydantic_core import from_json
 
-GENAI, OPENINFERENCE, LANGFUSE, LANGSMITH = "OpenTelemetry GenAI", "OpenInference", "Langfuse", "LangSmith"
-CHAT, SERVED, SCORES = "chat rows", "served traffic", "scores"
+from clawloop.core.messages import json_or
+from clawloop.traces.importers import otlp, platforms
+from clawloop.traces.importers.entries import ODD, Entry, Fields, Score, Skip, fields_of, id_in
+from clawloop.traces.importers.rows import is_row, read_row
+from clawloop.traces.importers.scores import scores_in
+
+BROKEN = "a line that is not valid JSON"
 UNKNOWN = "a record in no known format"
 
-_ODD = (AttributeError, IndexError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
-"""The errors that an importer raises when a field has another type than its format specifies."""
 _BUNDLED = ("trace", "observations", "scores", "data", "traces", "runs", "childruns", "spans")
+_IDS = re.compile(r'(?:trace|session|conversation|thread)[_.]?id"\s*:\s*"(?:0x)?([^"]+)"', re.IGNORECASE)
+
+Reader = Callable[[Fields, Any], Iterable[Entry] | None]
+"""Takes a record's fields and the record. Returns None if it turns out to be in another format."""
 
 
-class Skip(NamedTuple):
-    reason: str
-    span_id: str = ""
-    """The id of the skipped span. Another record may yet hold its content."""
+def entries_in(record: Any, reward_key: str | None, *, is_score: bool = False) -> list[Entry]:
+    """Return what a record or a line of JSONL holds.
 
-
-Found = tuple[str, Entry | Skip]
-"""The name of a format, and something read in it."""
-
-
-def records_in(
-    source: Path, encoding: str | None, on_broken: Callable[[str], object]
-) -> Iterator[tuple[str, Any]]:
-    """Yield each record of a file, a folder or a served directory, with its location."""
-    if (database := source if source.name == TRAFFIC else source / TRAFFIC).is_file():
-        yield from records_of(database)
-        return
-    for file in files_of(source):
-        yield from read_log_records(file, encoding, on_broken)
-
-
-def entries_in(record: Any, reward_key: str | None) -> Iterator[Found]:
-    try:
-        yield from _entries(record, reward_key)
-    except _ODD:
-        yield "", Skip(UNKNOWN)
-
-
-def scores_in(record: Any, reward_key: str | None) -> Iterator[Found]:
-    """Yield the ratings in a record of a scores file.
-
-    A file of scores may repeat the prompt and the reply, which are not turns of their own.
+    A row of a scores file (`is_score`) may repeat the prompt and the reply, which are no turn of their own.
     """
-    fields = fields_of(record)
+    if isinstance(line := record, str):
+        try:
+            record = from_json(line)
+        except (ValueError, TypeError):
+            if not (text := line.strip(" \t\n,\ufeff")):
+                return []
+            if (record := json_or(text, None, strict=False)) is None:
+                return [Skip(BROKEN, _IDS.findall(text))]
+    fields: Fields = {}
     try:
-        ratings = ratings_in(fields, reward_key) if is_row(fields) else []
-    except _ODD:
-        ratings = []
-    yield from [(SCORES, rating) for rating in ratings] or entries_in(record, reward_key)
+        fields = fields_of(record)
+        if is_score and is_row(fields) and (scores := scores_in(fields, reward_key)):
+            return [*scores]
+        return _entries(fields, record, reward_key)
+    except ODD:
+        return [Skip(UNKNOWN, [id_in(fields, "traceid", "context.traceid")])]
 
 
-def _entries(record: Any, reward_key: str | None) -> Iterator[Found]:
-    fields = fields_of(record)
-    inner = [*_bundled(fields)]
-    if otlp.is_envelope(fields):
-        yield from _signals(otlp.in_envelope(fields))
-    elif otlp.is_span(fields):
-        yield from _signals(otlp.signals_of(fields, record))
-    elif is_turn(fields):
-        yield from _guarded(SERVED, read_served(fields))
-    elif is_run(fields):
-        yield from _guarded(LANGSMITH, read_run(fields))
-    elif is_observation(fields):
-        yield from _guarded(LANGFUSE, read_observation(fields))
-    elif is_trace(fields):
-        yield from _guarded(LANGFUSE, read_trace(fields))
-    elif is_row(fields):
-        yield from _guarded(CHAT, read_row(fields, reward_key))
-        return
-    elif not inner:
-        if not (ratings := ratings_in(fields, reward_key)):
-            yield "", Skip(UNKNOWN)
-        yield from ((SCORES, rating) for rating in ratings)
-    for each in inner:
-        yield from entries_in(each, reward_key)
+def _entries(fields: Fields, record: Any, reward_key: str | None) -> list[Entry]:
+    readers, bundles = _layout(tuple(fields))
+    inner = (
+        [entry for each in _bundled(fields, bundles) for entry in entries_in(each, reward_key)]
+        if bundles
+        else []
+    )
+    for read in readers:
+        if (entries := read(fields, record)) is not None:
+            return [*entries, *inner]
+    if is_row(fields):
+        return read_row(fields, record, reward_key)
+    found: list[Entry] | list[Score] = inner or scores_in(fields, reward_key)
+    return [*found] or [Skip(UNKNOWN)]
 
 
-def _bundled(fields: Fields) -> Iterator[dict[str, Any]]:
-    """Return the records inside a download, or inside a page of an API's results."""
-    for name in _BUNDLED:
-        if value := fields.get(name):
-            yield from (
-                each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)
-            )
+@lru_cache(maxsize=1024)
+def _layout(names: tuple[str, ...]) -> tuple[list[Reader], list[str]]:
+    """Return the readers that may take a record with these fields, and the fields that may bundle others."""
+    has = set(names)
+    readers: dict[Reader, object] = {
+        otlp.read_envelope: has & {"resourcespans", "resourcelogs"},
+        otlp.read_bare: has & {"spanid", "context.spanid", "context"}
+        and any(name.startswith(("attributes", "body")) for name in names),
+        platforms.read_served: platforms.TURN in has,
+        platforms.read_agents_span: has & {"spandata", "workflowname"},
+        platforms.read_run: "runtype" in has,
+        platforms.read_observation: has >= {"traceid", "type"},
+        platforms.read_trace: has & {"htmlpath", "bookmarked", "observations"}
+        and has & {"id", "traceid"} == {"id"},
+    }
+    return [read for read, fits in readers.items() if fits], [name for name in _BUNDLED if name in has]
 
 
-def _signals(signals: Iterator[otlp.Signal]) -> Iterator[Found]:
-    for signal in signals:
-        if not signal.is_event:
-            yield "", signal.span
-        if otlp.is_openinference(signal):
-            yield from _guarded(OPENINFERENCE, otlp.read_openinference(signal), signal.span.id)
-        elif otlp.is_genai(signal):
-            yield from _guarded(GENAI, otlp.read_genai(signal), signal.span.id)
-
-
-def _guarded(format: str, entries: Iterator[Entry], span_id: str = "") -> Iterator[Found]:
-    try:
-        for entry in entries:
-            yield format, entry
-    except Unusable as reason:
-        yield format, Skip(str(reason), span_id)
-    except _ODD:
-        yield format, Skip(f"a record that is not laid out as in {format}", span_id)
+def _bundled(fields: Fields, names: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield the records inside a download, or inside a page of an API's results."""
+    for value in map(fields.get, names):
+        yield from (
+            each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)
+        )

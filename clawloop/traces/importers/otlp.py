@@ -1,76 +1,186 @@
-"""Reads OpenTelemetry spans and events, in the GenAI and OpenInference conventions."""
+"""Finds the model calls and ratings among OpenTelemetry spans and log records."""
 
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from clawloop.core.messages import Json
 from clawloop.data.rows import flattened
 from clawloop.traces.importers.entries import (
     Call,
     Entry,
     Fields,
     Rating,
+    Score,
+    Signal,
     Span,
     fields_of,
     first,
     id_in,
+    id_of,
     parsed,
+    rating_value,
     time_of,
 )
-from clawloop.traces.importers.messages import exchange_of
 from clawloop.traces.importers.scores import named_rating
 
-_SESSIONS = ("gen_ai.conversation.id", "session.id")
-_CHATS = ("chat", "text_completion", "generate_content")
+GENAI, OPENINFERENCE, VERCEL, ADK = "OpenTelemetry GenAI", "OpenInference", "Vercel AI SDK", "Google ADK"
+ADK_REQUEST = "gcp.vertex.agent.llm_request"
+
+_SESSIONS = (
+    "gen_ai.conversation.id",
+    "session.id",
+    "gcp.vertex.agent.session_id",
+    "ai.telemetry.metadata.sessionId",
+)
+_CHATS = ("chat", "text_completion", "generate_content", "completion")
 _AGENTS = ("invoke_agent", "invoke_workflow")
+_TIMES = ("starttimeunixnano", "starttime", "timeunixnano", "timestamp", "observedtimeunixnano")
+_DROPPED = ("droppedattributescount", "droppedeventscount")
+_CONTENT = re.compile(r"input[._](messages|value)|gen_ai\.prompt")
+_EVALUATION = "gen_ai.evaluation.name"
 
 
-class Signal(NamedTuple):
-    """A span or an event."""
-
-    span: Span
-    attributes: dict[str, Any]
-    is_event: bool = False
-
-
-def is_envelope(fields: Fields) -> bool:
-    return "resourcespans" in fields or "resourcelogs" in fields
-
-
-def in_envelope(fields: Fields) -> Iterator[Signal]:
-    for kind, records in (("spans", "spans"), ("logs", "logrecords")):
-        for resource in map(fields_of, fields.get(f"resource{kind}", ())):
-            for scope in map(fields_of, resource.get(f"scope{kind}", ())):
-                for record in map(fields_of, scope.get(records, ())):
-                    yield from signals_of(record, is_event=kind == "logs")
+def read_envelope(fields: Fields, record: Any) -> list[Entry]:
+    entries: list[Entry] = []
+    for resource in fields.get("resourcespans", ()):
+        for scope in first(resource, "scopeSpans", "scope_spans") or ():
+            for span in scope.get("spans", ()):
+                entries += _read(fields_of(span), attributes_of(span))
+    for resource in fields.get("resourcelogs", ()):
+        for scope in first(resource, "scopeLogs", "scope_logs") or ():
+            for log in first(scope, "logRecords", "log_records") or ():
+                entries += _read(fields_of(log), attributes_of(log), log)
+    return entries
 
 
-def is_span(fields: Fields) -> bool:
-    """Whether this is a span without an envelope, as Phoenix and the console exporter write it."""
-    has_id = "spanid" in fields or "context.spanid" in fields or "spanid" in fields_of(fields.get("context"))
-    return has_id and any(name.startswith("attributes") for name in fields)
+def read_bare(fields: Fields, record: Any) -> Iterator[Entry] | None:
+    """Read a span or log record without an envelope, as Phoenix and the console exporter write it.
 
-
-def signals_of(
-    fields: Fields, columns: Mapping[str, Any] = {}, *, is_event: bool = False
-) -> Iterator[Signal]:
-    """Yield a span and then its events. A table has a column for each attribute."""
-    attributes = _attributes(fields.get("attributes"))
-    for name, value in columns.items():
+    A table has a column for each attribute, or for each group of them.
+    """
+    fields = fields | fields_of(fields.get("context"))
+    if not ("spanid" in fields or "context.spanid" in fields):
+        return None
+    attributes = attributes_of(fields)
+    for name, value in record.items():
         if name.startswith("attributes.") and value not in (None, ""):
-            attributes |= flattened({name.removeprefix("attributes."): value})
+            is_group = isinstance(value, str) and value.startswith("{'") and not name.endswith(".value")
+            attributes |= flattened({name.removeprefix("attributes."): parsed(value) if is_group else value})
     if fields.get("spankind") == "LLM":
         attributes.setdefault("openinference.span.kind", "LLM")
-    ids = fields | fields_of(fields.get("context"))
+    return _read(fields, attributes, record if "body" in fields or "eventname" in fields else None)
+
+
+def _read(fields: Fields, attributes: dict[str, Any], log: Json | None = None) -> Iterator[Entry]:
     span = Span(
-        id_in(ids, "spanid", "context.spanid").removeprefix("0x"),
-        id_in(ids, "parentspanid", "parentid").removeprefix("0x"),
-        id_in(ids, "traceid", "context.traceid").removeprefix("0x"),
+        id_in(fields, "spanid", "context.spanid").removeprefix("0x"),
+        id_in(fields, "parentspanid", "parentid").removeprefix("0x"),
+        id_in(fields, "traceid", "context.traceid").removeprefix("0x"),
         id_in(attributes, *_SESSIONS),
-        time_of(first(fields, "starttimeunixnano", "starttime", "timeunixnano", "observedtimeunixnano")),
+        time_of(first(fields, *_TIMES)),
+        time_of(first(fields, "endtimeunixnano", "endtime")),
     )
-    yield Signal(span, attributes, is_event)
-    for event in events if isinstance(events := parsed(fields.get("events")), list) else ():
-        yield Signal(span, _attributes(event.get("attributes")), is_event=True)
+    events = [log] if log else found if isinstance(found := parsed(fields.get("events")), list) else []
+    said = []
+    for event in events:
+        if _EVALUATION in (own := attributes if log else attributes_of(event)):
+            yield _evaluation(own, span)
+        elif name_of(event, own).startswith("gen_ai.") or "gen_ai.input.messages" in own:
+            said.append(event)
+    if log:
+        if said:
+            yield Call(GENAI, span, Signal({}, said), id_of(attributes.get("gen_ai.response.id")))
+        return
+    if _EVALUATION in attributes:
+        yield _evaluation(attributes, span)
+    names = " ".join(attributes)
+    if "annotations" in names:
+        yield from _annotations(attributes, span)
+    format, is_whole_trace = _kind_of(attributes, names, bool(said))
+    if format:
+        is_cut = any(int(fields[name]) for name in _DROPPED if name in fields)
+        is_bare = not (said or format in (VERCEL, ADK) or _CONTENT.search(names))
+        signal = Signal(attributes, said, is_cut, is_bare)
+        yield Call(format, span, signal, _response_id(attributes), (), is_whole_trace)
+    else:
+        yield span
+
+
+def _kind_of(attributes: dict[str, Any], names: str, has_events: bool) -> tuple[str, bool]:
+    """Return the format of a span that is a model call or an agent's run, and whether it is a run."""
+    operation = first(attributes, "gen_ai.operation.name", "llm.request.type")
+    kind = attributes.get("openinference.span.kind")
+    if step := attributes.get("ai.operationId"):
+        is_call = step.endswith((".doGenerate", ".doStream"))
+        return VERCEL if is_call or "ai.prompt" in attributes else "", not is_call
+    if ADK_REQUEST in attributes and "gen_ai.request.model" in attributes and kind in (None, "LLM"):
+        return ADK, False
+    # A span that has too many attributes loses the first, its kind among them.
+    if kind == "LLM" or (not kind and "put_messages" in names):
+        return OPENINFERENCE, False
+    if operation in _AGENTS:
+        return GENAI if has_events or "gen_ai.input.messages" in attributes else "", True
+    # Older emitters name no operation.
+    is_old = not (operation or kind) and (
+        has_events
+        or "gen_ai.prompt" in names
+        or "gen_ai.input." in names
+        or "gen_ai.request.model" in attributes
+    )
+    return GENAI if is_old or operation in _CHATS else "", False
+
+
+def _response_id(attributes: dict[str, Any]) -> str:
+    if (id := first(attributes, "gen_ai.response.id", "ai.response.id")) is not None:
+        return id_of(id)
+    return id_in(fields_of(attributes.get("output.value")), "id")
+
+
+def _evaluation(attributes: dict[str, Any], span: Span) -> Score:
+    value = first(attributes, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
+    rating = Rating(
+        id_of(attributes[_EVALUATION]),
+        rating_value(value),
+        str(attributes.get("gen_ai.evaluation.explanation") or ""),
+    )
+    return Score(rating, id_of(attributes.get("gen_ai.response.id")) or span.id, span.time)
+
+
+def _annotations(attributes: dict[str, Any], span: Span) -> Iterator[Score]:
+    for prefix, target in (("", span.id), ("trace.", span.trace), ("session.", span.session)):
+        for item in nested(attributes, f"{prefix}annotations") or ():
+            if rating := named_rating(fields_of(item["annotation"])):
+                yield Score(rating, target)
+
+
+def name_of(event: Json, attributes: Mapping[str, Any]) -> str:
+    return str(attributes.get("event.name") or first(event, "name", "eventName", "event_name") or "")
+
+
+def time_in(event: Json) -> float:
+    return time_of(first(fields_of(event), *_TIMES))
+
+
+def attributes_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(logged := parsed(record.get("attributes")), list):
+        return {each["key"]: value_of(each.get("value")) for each in logged}
+    return flattened(logged or {})
+
+
+def value_of(wrapped: Any) -> Any:
+    """Return an attribute's plain value.
+
+    OTLP wraps each value in the name of its type, and writes integers as text.
+    """
+    if not wrapped or "stringValue" in wrapped:
+        return wrapped["stringValue"] if wrapped else None
+    [(kind, value)] = wrapped.items()
+    if kind.startswith("array"):
+        return [value_of(item) for item in value.get("values", ())]
+    if kind.startswith("kvlist"):
+        return {each["key"]: value_of(each.get("value")) for each in value.get("values", ())}
+    return int(value) if kind.startswith("int") else value
 
 
 def nested(attributes: Mapping[str, Any], prefix: str) -> Any:
@@ -94,90 +204,9 @@ def _regrouped(value: Any) -> Any:
     for name, item in value.items():
         head, dot, rest = name.partition(".")
         if dot:
-            groups.setdefault(head, {})[rest] = item
+            groups[head] = groups.get(head, {}) | {rest: item}
         else:
-            groups[head] = item
+            groups[head] = groups[head] | item if head in groups else item
     if groups and all(map(str.isdecimal, groups)):
         return [_regrouped(groups[index]) for index in sorted(groups, key=int)]
     return {name: _regrouped(item) for name, item in groups.items()}
-
-
-def _attributes(logged: Any) -> dict[str, Any]:
-    if isinstance(logged := parsed(logged), list):
-        return {each["key"]: _value(each.get("value")) for each in logged}
-    return flattened(logged or {})
-
-
-def _value(wrapped: Any) -> Any:
-    """Return an attribute's plain value.
-
-    OTLP wraps each value in the name of its type, and writes integers as text.
-    """
-    for kind, value in (wrapped or {}).items():
-        if kind.startswith("array"):
-            return [_value(item) for item in value.get("values", ())]
-        if kind.startswith("kvlist"):
-            return _attributes(value.get("values", []))
-        return int(value) if kind.startswith("int") else value
-    return None
-
-
-def is_genai(signal: Signal) -> bool:
-    return any(name.startswith("gen_ai.") for name in signal.attributes)
-
-
-def read_genai(signal: Signal) -> Iterator[Entry]:
-    span, attributes = signal.span, signal.attributes
-    response_id = id_in(attributes, "gen_ai.response.id")
-    if name := id_in(attributes, "gen_ai.evaluation.name"):
-        value = first(attributes, "gen_ai.evaluation.score.value", "gen_ai.evaluation.score.label")
-        comment = str(attributes.get("gen_ai.evaluation.explanation") or "")
-        yield Rating(name, value, comment, target=response_id or span.id, time=span.time)
-        return
-    # Older emitters number the messages, and name no operation.
-    request = attributes.get("gen_ai.input.messages") or nested(attributes, "gen_ai.prompt")
-    operation = attributes.get("gen_ai.operation.name") or attributes.get("llm.request.type")
-    if operation in _CHATS or (request and operation in (None, *_AGENTS)):
-        exchange = exchange_of(
-            request,
-            attributes.get("gen_ai.output.messages") or nested(attributes, "gen_ai.completion"),
-            attributes.get("gen_ai.tool.definitions") or nested(attributes, "llm.request.functions"),
-            attributes.get("gen_ai.system_instructions"),
-        )
-        yield Call(span, exchange, response_id, is_whole_trace=operation in _AGENTS)
-
-
-def is_openinference(signal: Signal) -> bool:
-    return "openinference.span.kind" in signal.attributes
-
-
-def read_openinference(signal: Signal) -> Iterator[Entry]:
-    span, attributes = signal.span, signal.attributes
-    for prefix, target in (("", span.id), ("trace.", span.trace), ("session.", span.session)):
-        for item in nested(attributes, f"{prefix}annotations") or ():
-            yield from (each._replace(target=target) for each in named_rating(fields_of(item["annotation"])))
-    if attributes["openinference.span.kind"] != "LLM":
-        return
-    request, response = attributes.get("input.value"), attributes.get("output.value")
-    if messages := _messages(nested(attributes, "llm.input_messages")):
-        request = {"messages": messages} | _format(attributes.get("llm.invocation_parameters"))
-    tools = [each["tool"]["json_schema"] for each in nested(attributes, "llm.tools") or ()]
-    exchange = exchange_of(request, _messages(nested(attributes, "llm.output_messages")) or response, tools)
-    yield Call(span, exchange, id_in(fields_of(response), "id"))
-
-
-def _messages(items: Any) -> list[dict[str, Any]]:
-    messages = [item["message"] for item in items or ()]
-    return [
-        message
-        | {
-            "content": message.get("content") or [p["message_content"] for p in message.get("contents", ())],
-            "tool_calls": [call["tool_call"] for call in message.get("tool_calls", ())],
-        }
-        | ({"role": "tool"} if message.get("tool_call_id") else {})
-        for message in messages
-    ]
-
-
-def _format(parameters: Any) -> dict[str, Any]:
-    return {"response_format": fields_of(parameters).get("responseformat")}

@@ -1,6 +1,7 @@
-"""Reads the records of Langfuse and LangSmith, and the traffic that `clawloop serve` stored."""
+"""Reads the records of Langfuse, LangSmith and the OpenAI Agents SDK, and what `clawloop serve` stored."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,98 +10,117 @@ from clawloop.traces.importers.entries import (
     Call,
     Entry,
     Fields,
+    Logged,
     Rating,
+    Score,
     Span,
     fields_of,
     first,
     id_in,
+    id_of,
     parsed,
+    rating_value,
     time_of,
 )
-from clawloop.traces.importers.messages import exchange_of, is_chat
+from clawloop.traces.importers.messages import is_chat
 from clawloop.traces.importers.scores import SESSION_FIELDS
-from clawloop.traces.samples import read_turn
+from clawloop.traces.samples import StoredTurn, read_turn
 from clawloop.traces.store import reading
 
-_TYPES = (
-    *("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN"),
-    *("RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL"),
-)
-_TURN = "servedturn"
+LANGFUSE, LANGSMITH, AGENTS, SERVED = "Langfuse", "LangSmith", "OpenAI Agents SDK", "served traffic"
+TURN = "servedturn"
+
+_TYPES = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 
 
-def is_observation(fields: Fields) -> bool:
-    return "traceid" in fields and str(fields.get("type")).upper() in _TYPES
+def read_observation(fields: Fields, record: Any) -> list[Entry] | None:
+    if (kind := str(fields["type"]).upper()) != "GENERATION" and kind not in _TYPES:
+        return None
+    get = fields.get
+    ids = id_of(get("id")), id_of(get("parentobservationid")), id_of(get("traceid")), id_of(get("sessionid"))
+    span = Span(*ids, time_of(get("starttime")))
+    return [Call(LANGFUSE, span, partial(_generation, fields)) if kind == "GENERATION" else span]
 
 
-def is_trace(fields: Fields) -> bool:
-    own = ("htmlpath", "bookmarked", "observations")
-    return "id" in fields and "traceid" not in fields and any(name in fields for name in own)
-
-
-def read_observation(fields: Fields) -> Iterator[Entry]:
-    id, parent, trace = (id_in(fields, name) for name in ("id", "parentobservationid", "traceid"))
-    yield (span := Span(id, parent, trace, id_in(fields, "sessionid"), time_of(fields.get("starttime"))))
-    if fields["type"].upper() != "GENERATION":
-        return
-    request, tools = fields.get("input"), None
+def _generation(fields: Fields) -> Logged:
+    request, metadata = fields.get("input"), fields_of(fields.get("metadata"))
+    tools = metadata.get("tools") or fields.get("tooldefinitions")
     if is_chat(items := parsed(request)):  # its LangChain handler logs each tool's schema as a message
-        tools = [item["content"] for item in items if _is_schema(item)]
+        tools = [item["content"] for item in items if _is_schema(item)] or tools
         request = [item for item in items if not _is_schema(item)]
-    if not (tools or (isinstance(items, dict) and items.get("tools"))):
-        tools = fields.get("tooldefinitions")
-    response = None if fields.get("level") == "ERROR" else fields.get("output")
-    yield Call(span, exchange_of(request, response, tools))
-
-
-def read_trace(fields: Fields) -> Iterator[Entry]:
-    id, time = id_in(fields, "id"), time_of(first(fields, "timestamp", "createdat"))
-    yield (span := Span(trace=id, session=id_in(fields, "sessionid"), time=time))
-    if "input" in fields and "output" in fields:
-        yield Call(span._replace(id=id), exchange_of(fields["input"], fields["output"]), is_whole_trace=True)
+    # Among the parameters, `system` is the provider's name.
+    parameters = {k: v for k, v in (parsed(fields.get("modelparameters")) or {}).items() if k != "system"}
+    beside = [{"tools": tools, "response_format": metadata.get("responseformat")}, parameters]
+    return Logged(request, None if fields.get("level") == "ERROR" else fields.get("output"), beside)
 
 
 def _is_schema(message: object) -> bool:
     match message:
-        case {"role": "tool", "content": {"type": "function"} | {"input_schema": _}}:
-            return True
+        case {"role": "tool", "content": dict(), **others}:
+            return not others  # a result also names its call
     return False
 
 
-def is_run(fields: Fields) -> bool:
-    return "runtype" in fields
+def read_trace(fields: Fields, record: Any) -> Iterator[Entry]:
+    id, time = id_in(fields, "id"), time_of(first(fields, "timestamp", "createdat"))
+    yield (span := Span(trace=id, session=id_in(fields, "sessionid"), time=time))
+    if "input" in fields and "output" in fields:
+        content = partial(Logged, fields["input"], fields["output"])
+        yield Call(LANGFUSE, span._replace(id=id), content, is_whole_trace=True)
 
 
-def read_run(fields: Fields) -> Iterator[Entry]:
-    extra = fields_of(fields.get("extra"))
-    id, parent, trace = (id_in(fields, name) for name in ("id", "parentrunid", "traceid"))
-    session = id_in(fields_of(extra.get("metadata")), *SESSION_FIELDS)  # the run's own is its project
-    yield (span := Span(id, parent, trace, session, time_of(fields.get("starttime"))))
-    for name, stats in (parsed(fields.get("feedbackstats")) or {}).items():
+def read_run(fields: Fields, record: Any) -> list[Entry]:
+    get, extra = fields.get, fields_of(fields.get("extra"))
+    # The run's own session is its project.
+    session = id_in(fields_of(extra["metadata"]), *SESSION_FIELDS) if "metadata" in extra else ""
+    span = Span(
+        id_of(get("id")), id_of(get("parentrunid")), id_of(get("traceid")), session, time_of(get("starttime"))
+    )
+    entries: list[Entry] = [
+        Call(LANGSMITH, span, partial(_run, fields, extra)) if get("runtype") == "llm" else span
+    ]
+    for name, stats in (parsed(get("feedbackstats")) or {}).items():
         if (mean := fields_of(stats).get("avg")) is not None:
-            yield Rating(name, mean, target=id)
-    if fields["runtype"] == "llm":
-        response = None if fields.get("error") else parsed(fields.get("outputs"))
-        tools = fields_of(extra.get("invocationparams")).get("tools")
-        yield Call(span, exchange_of(parsed(fields.get("inputs")), response, tools))
+            entries.append(Score(Rating(name, rating_value(mean)), span.id))
+    return entries
 
 
-def records_of(database: Path) -> Iterator[tuple[str, Any]]:
+def _run(fields: Fields, extra: Fields) -> Logged:
+    response = None if fields.get("error") else parsed(fields.get("outputs"))
+    return Logged(parsed(fields.get("inputs")), response, [extra.get("invocationparams")])
+
+
+def read_agents_span(fields: Fields, record: Any) -> list[Entry] | None:
+    if fields.get("object") == "trace":
+        return [Span(trace=id_in(fields, "id"), session=id_in(fields, "groupid"))]
+    if "spandata" not in fields:
+        return None
+    id, parent, trace = (id_in(fields, name) for name in ("id", "parentid", "traceid"))
+    span, data = Span(id, parent, trace, time=time_of(fields.get("startedat"))), fields_of(fields["spandata"])
+    if data.get("type") not in ("generation", "response"):
+        return [span]
+    response = None if fields.get("error") else first(data, "output", "response")
+    content = partial(
+        Logged, data.get("input"), response, [{"tools": data.get("tools")}, data.get("modelconfig")]
+    )
+    return [Call(AGENTS, span, content, id_in(data, "responseid") or id_in(fields_of(response), "id"))]
+
+
+def served_records(database: Path) -> Iterator[tuple[str, Any]]:
     with reading(database) as db:
         for row in db.execute("SELECT n, id, conversation, rated_by FROM turns WHERE reply IS NOT NULL"):
-            yield f"{database}, turn {row['n']}", {**row, _TURN: read_turn(db, row["id"])}
+            turn = read_turn(db, row["id"]) if row["rated_by"] else None  # each holds its whole history
+            yield f"{database}, turn {row['n']}", {**row, TURN: [turn]}
 
 
-def is_turn(fields: Fields) -> bool:
-    return _TURN in fields
+def read_served(fields: Fields, record: Any) -> list[Entry]:
+    [turn], rater = fields[TURN], fields.get("ratedby")
+    ratings = [Rating(rater, turn.reward, turn.feedback, by_model=rater == "judge")] if rater else []
+    span = Span(fields["id"], session=str(fields["conversation"]), time=fields["n"])
+    return [Call(SERVED, span, partial(_served, turn), ratings=ratings)]
 
 
-def read_served(fields: Fields) -> Iterator[Entry]:
-    turn, rated_by = fields[_TURN], fields.get("ratedby")
-    exchange = exchange_of(turn.options | {"messages": as_said(turn.messages)}, turn.reply, turn.tools)
-    ratings = (
-        (Rating(rated_by, turn.reward, turn.feedback, by_model=rated_by == "judge"),) if rated_by else ()
-    )
-    yield Call(
-        Span(turn.id, session=str(fields["conversation"]), time=fields["n"]), exchange, ratings=ratings
+def _served(turn: StoredTurn) -> Logged:
+    return Logged(
+        turn.options | {"messages": as_said(turn.messages), "tools": turn.tools}, turn.reply, is_whole=True
     )
