@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clawloop.agent.passages import name_of
-from clawloop.agent.policy import Policy
+from clawloop.agent.policy import Policy, turns_of
+from clawloop.agent.schemas import schema_of
 from clawloop.agent.stages import MAX_STAGES, find_stages, leading_system, prompt_of
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Turn
 from clawloop.core.errors import ConfigError
-from clawloop.core.messages import Message, Tool
+from clawloop.core.messages import Json, Message, Tool
 from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import NativeRequest, Reply, Request
 
@@ -97,7 +98,9 @@ class Agent:
         try:
             with self.spent.open():
                 reply = await self._client.send(
-                    with_policy(request, self.policy, self._run_dir, self._task_id)
+                    with_policy(
+                        request, self.policy, self._run_dir, self._task_id, self.client_config.extra_body
+                    )
                 )
         finally:
             self._record(history)
@@ -139,16 +142,25 @@ class Agent:
 
 
 def with_policy(
-    request: Request, policy: Policy, run_dir: Path = Path(), task_id: str | None = None
+    request: Request,
+    policy: Policy,
+    run_dir: Path = Path(),
+    task_id: str | None = None,
+    extra_body: Json | None = None,
 ) -> Request:
-    """Return the request that a client is sent. The caller has routed it, and so chosen that client."""
-    sent = policy.apply_request({"messages": request.messages, "tools": request.tools}, task_id)
+    """Return the request that a client is sent. The caller has routed it, and so chosen that client.
+
+    `extra_body` is the client's, and may hold a response schema.
+    """
+    fields = {**request.options, "extra_body": extra_body}
+    sent = policy.apply_request(fields | {"messages": request.messages, "tools": request.tools}, task_id)
+    examples = turns_of(policy.playbook.examples, schema_of(fields))
     return replace(
         request,
         messages=sent["messages"],
         tools=sent["tools"],
         adapter=run_dir / policy.weights if policy.weights else None,
-        shared=len(leading_system(sent["messages"])) + len(policy.playbook.turns),
+        shared=len(leading_system(sent["messages"])) + len(examples),
     )
 
 

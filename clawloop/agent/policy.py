@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from clawloop.agent.nearest import NearestExamples
-from clawloop.agent.playbook import Playbook
+from clawloop.agent.nearest import KnownAnswer, NearestExamples
+from clawloop.agent.playbook import Example, Playbook
 from clawloop.agent.rewriting import rewrite, rewrite_message, rewrite_tools, watch_prompt, watch_tools
 from clawloop.agent.router import Router
+from clawloop.agent.schemas import fitted, schema_of
+from clawloop.agent.signed import before_thinking, without_thinking
 from clawloop.agent.stages import leading_system, prompt_of
 from clawloop.core.digest import digest
 from clawloop.core.messages import Json, Message, Tool, text_of
@@ -106,25 +108,29 @@ class Policy:
                 request = kept | self.settings.get("teacher", {})
             return routed.apply_request(request, task_id) | {"model": self.model_for(messages)}
         tools = {"tools": self.apply_tools(request["tools"])} if request.get("tools") else {}
-        return {**request, "messages": self.apply(messages, task_id), **tools}
+        return {**request, "messages": self.apply(messages, task_id, schema_of(request)), **tools}
 
     def apply_tools(self, tools: Sequence[Tool]) -> list[Tool]:
         """Return the tools with their edited descriptions."""
         watch_tools(self.playbook, tools)
         return rewrite_tools(tools, self.playbook)
 
-    def apply(self, messages: Sequence[Message], task_id: str | None = None) -> list[Message]:
+    def apply(
+        self, messages: Sequence[Message], task_id: str | None = None, schema: Json | None = None
+    ) -> list[Message]:
         """Return the messages that the model is sent. `messages` is left as it is.
 
         There is one leading system message: the system prompt, the caller's own, then the rules.
         The first two have the playbook's replacements, and the caller's own says which stage's rules follow.
         Neither the prompt nor the rules are added where the caller's own already holds them.
         The playbook's examples follow, and then the nearest, so that a prefix cache holds up to those.
+        The nearest stay the same from the first signed thinking on, which any change before it would void.
         `task_id` keeps a train task from being its own nearest example.
+        `schema` is the JSON schema that the reply must fit. Examples that cannot fit it are left out.
         With a router, they are the messages for the model that `model_for` names.
         """
         if self.router:
-            return self.route(messages).apply(messages, task_id)
+            return self.route(messages).apply(messages, task_id, schema)
         playbook, head, prompt = self.playbook, leading_system(messages), ""
         start = len(head)
         if playbook.placed and messages:
@@ -134,9 +140,14 @@ class Policy:
         if before or after:
             first = head[0] if head else {"role": "system"}
             head[:1] = [first | {"content": _surround(before, first.get("content"), after)}]
-        nearest = self.nearest.choose(messages, task_id) if self.nearest else []
-        turns = [dict(message) for example in nearest for message in example.messages]
-        return [*head, *self.playbook.turns, *turns, *messages[start:]]
+        nearest = self.nearest.choose(before_thinking(messages), task_id) if self.nearest else []
+        return [*head, *turns_of([*playbook.examples, *nearest], schema), *messages[start:]]
+
+
+def turns_of(examples: Sequence[Example | KnownAnswer], schema: Json | None) -> list[Message]:
+    """Return worked examples as the turns of a request whose reply must fit `schema`, if it has one."""
+    chats = (without_thinking(example.messages) for example in examples)
+    return [message for chat in chats for message in (chat if schema is None else fitted(chat, schema))]
 
 
 def _unless_in(messages: list[Message], text: str) -> str:

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+from collections import defaultdict
 from dataclasses import replace
 
 from clawloop.config.llm import ENDPOINTS, Api, LLMClientConfig
@@ -22,6 +23,7 @@ from clawloop.llm.connection import (
 from clawloop.llm.protocol import (
     LENGTH_FIELDS,
     LENGTH_OPTIONS,
+    TRANSLATED,
     Backend,
     NativeRequest,
     Reply,
@@ -30,10 +32,11 @@ from clawloop.llm.protocol import (
     RequestAdapted,
     TransientError,
 )
-from clawloop.llm.quirks import SAMPLING_FIELDS, Quirk, adapt, end_at_stop, quirks_shown, warn_of
+from clawloop.llm.quirks import TUNING_FIELDS, Quirks, end_at_stop
 from clawloop.llm.refusals import Refusal
 from clawloop.wire.completions import fault_in, field_of, finish_of
 from clawloop.wire.registry import UPSTREAM_FORMATS
+from clawloop.wire.roles import for_translation
 
 _TRANSLATED = {
     *LENGTH_OPTIONS,
@@ -55,7 +58,7 @@ class ApiBackend(Backend):
         self._connection = Connection(config, key, role)
         self._name = f"the {role} model {config.model} at {self._connection.address}"
         self._has_warned = False
-        self._quirks: set[Quirk] = set()
+        self._quirks: dict[str, Quirks] = defaultdict(lambda: Quirks.of(config.protocol))
         self._sampling = config.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
         self._extra_body = reveal_within(config.extra_body, f"llm_clients.{role}.extra_body")
         in_body = [
@@ -64,36 +67,40 @@ class ApiBackend(Backend):
         self._secrets = [secret for secret in (key, *in_body) if secret]
         self._has_answered = False
         self._accepted: set[str] = set()
+        """The tuning fields that have been accepted, each with its value and model."""
         self._headers = _openai_headers() if config.endpoint.key_variable == "OPENAI_API_KEY" else {}
 
     async def complete(self, request: Request) -> Reply:
-        body = {"model": request.model or self._config.model, "messages": request.messages, **self._sampling}
+        model = request.model or self._config.model
+        body = {"model": model, "messages": request.messages, **self._sampling}
+        if request.native is TRANSLATED:
+            body["messages"] = for_translation(request.messages, self._config.protocol)
         if request.tools:
             body["tools"] = request.tools
         overruled = LENGTH_OPTIONS if self._config.max_tokens else ()
         options = {key: value for key, value in request.options.items() if key not in overruled}
-        # A program chose its sampling for the model that it names, which ours has replaced.
-        required = {*self._extra_body, *(options.keys() - body.keys() - SAMPLING_FIELDS)}
         asked = self._capped(options | body | self._extra_body, request.cap)
-        chat = adapt(asked, self._quirks, required)
+        required, quirks = self._required(request), self._quirks[model]
+        chat = quirks.adapt(asked, required)
         native = request.native if request.native and request.native.api in self._config.protocols else None
-        api = native.api if native else self._config.protocol
+        api = (native and native.api) or self._config.protocol
         sent = (
-            self._untranslated(native, chat, request)
+            self._untranslated(native, chat, api, request)
             if native
             else self._translated(chat, api, request.shared)
         )
+        sent, limit = quirks.without_stale(sent), Request([], options=chat).max_tokens
         if request.cap:
-            sent |= {name: request.cap for name in LENGTH_FIELDS if name in sent}
+            sent |= {name: limit or request.cap for name in LENGTH_FIELDS if name in sent}
         refusal, usage = await self._post(api, sent, native.headers if native else {}), None
         if 200 <= refusal.status < 300:
             try:
                 answer = json.loads(refusal.body.decode(errors="replace"))
                 completion = UPSTREAM_FORMATS[api].parse_reply(answer)
                 if not (fault := fault_in(completion)):
-                    self._accepted.update(chat)
+                    self._accepted.update(_tunings(chat).values())
                     if "stop" in asked and "stop" not in chat and not native:
-                        end_at_stop(completion["choices"][0]["message"], asked["stop"])
+                        end_at_stop(completion, asked["stop"])
                     return self._accept(
                         request, replace(reply_in(completion), native=answer if native else None)
                     )
@@ -102,9 +109,8 @@ class ApiBackend(Backend):
             refusal = Refusal(fault[0], json.dumps(fault[1]).encode(), refusal.headers)
             usage = completion.get("usage")
         if refusal.is_cut_off:  # it reports no usage, but the model did write up to its limit
-            limit = Request([], options=chat).max_tokens
             return self._accept(request, Reply.from_message({}, "length", output_tokens=limit))
-        error = self._adapt_to(refusal, chat, required) or self._error_for(refusal, request.cap)
+        error = self._adapt_to(refusal, model, chat, sent, required) or self._error_for(refusal, request.cap)
         if usage and isinstance(error, TransientError):
             error.billed = with_usage(Reply(""), usage)
         raise error
@@ -113,7 +119,16 @@ class ApiBackend(Backend):
         await self._connection.close()
 
     def refused_fields(self) -> set[str]:
-        return {quirk.field for quirk in self._quirks}
+        return {quirk.field for quirk in self._quirks[self._config.model].known}
+
+    def _required(self, request: Request) -> set[str]:
+        """Return the fields that stay in a request even if the server refuses them.
+
+        A program chose its tuning and its limit for the model that it names, which ours has replaced.
+        """
+        has_own_limit = request.max_tokens and not self._config.max_tokens
+        others = request.options.keys() - {*TUNING_FIELDS, *LENGTH_OPTIONS}
+        return {*self._extra_body, *others, *(() if has_own_limit else LENGTH_OPTIONS)}
 
     def _capped(self, chat: Json, cap: int | None) -> Json:
         """Return the request with `cap` in place of its own limit, or under the server's name for one."""
@@ -135,18 +150,20 @@ class ApiBackend(Backend):
         chat = format.with_cache_markers(chat, shared)
         return format.render_request({key: chat[key] for key in chat if key not in own}) | own
 
-    def _untranslated(self, native: NativeRequest, chat: Json, request: Request) -> Json:
+    def _untranslated(self, native: NativeRequest, chat: Json, api: Api, request: Request) -> Json:
         """Return the program's own request, unstreamed.
 
-        Only what the config overrides in it is translated.
+        Only the fields that the config overrides, or that the server refuses, are translated.
         """
+        own = request.options
         bare = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": request.max_tokens}
-        overrides = {
-            k: v for k, v in chat.items() if k not in ("messages", "tools") and v != request.options.get(k)
-        }
-        before, after = (self._translated(body, native.api) for body in (bare, bare | overrides))
-        body = {k: v for k, v in native.body(chat).items() if k not in ("stream", "stream_options")}
-        return body | {k: v for k, v in after.items() if v != before.get(k)}
+        dropped = {name: value for name, value in own.items() if name not in chat and name != "stop"}
+        overrides = {k: v for k, v in chat.items() if k not in ("messages", "tools") and v != own.get(k)}
+        before = self._translated(bare | dropped, api)
+        after = self._translated(bare | dict.fromkeys(dropped) | overrides, api)
+        gone = {"stream", "stream_options", *(before.keys() - after.keys())}
+        body = {name: value for name, value in native.body(chat).items() if name not in gone}
+        return body | {name: value for name, value in after.items() if value != before.get(name)}
 
     async def _post(self, api: Api, body: Json, headers: dict[str, str]) -> Refusal:
         """Return the server's whole answer, whatever its status."""
@@ -173,13 +190,15 @@ class ApiBackend(Backend):
             )
         return reply
 
-    def _adapt_to(self, refusal: Refusal, sent: Json, required: set[str]) -> RequestAdapted | None:
-        # Once such a field has been accepted, a refusal that mentions it is quoting the prompt.
-        required = required | (self._accepted & SAMPLING_FIELDS)
-        if not (shown := quirks_shown(refusal.status, refusal.body, sent, required)):
+    def _adapt_to(
+        self, refusal: Refusal, model: str, chat: Json, sent: Json, required: set[str]
+    ) -> RequestAdapted | None:
+        # Once a value has been accepted, a refusal that mentions its field is quoting the prompt.
+        accepted = {name for name, tuning in _tunings(chat).items() if tuning in self._accepted}
+        if not (learned := self._quirks[model].after(refusal, chat, sent, required | accepted)):
             return None
-        warn_of(shown - self._quirks, self._config.model)
-        self._quirks |= shown
+        learned.warn_of_new(self._quirks[model], model)
+        self._quirks[model] = learned
         return RequestAdapted(f"{self._name} refused a field of the request")
 
     def _error_for(self, refusal: Refusal, cap: int | None) -> ClawloopError:
@@ -187,6 +206,10 @@ class ApiBackend(Backend):
         if cap and (refused := refusal.of_cap(cap, problem)):
             return refused
         return refusal.as_error(problem, self._role, has_answered=self._has_answered)
+
+
+def _tunings(chat: Json) -> dict[str, str]:
+    return {name: f"{chat['model']} {name} {chat[name]}" for name in TUNING_FIELDS if name in chat}
 
 
 def _openai_headers() -> dict[str, str]:
@@ -216,6 +239,7 @@ def with_usage(reply: Reply, usage: object) -> Reply:
     details = field_of(usage, "prompt_tokens_details")
     cached = _count(details, "cached_tokens") or _count(usage, "prompt_cache_hit_tokens")
     written = _count(details, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
+    by_lifetime = field_of(details, "cache_creation_token_details") or field_of(usage, "cache_creation")
     return replace(
         reply,
         input_tokens=sent,
@@ -225,7 +249,9 @@ def with_usage(reply: Reply, usage: object) -> Reply:
         or _count(usage, "cache_read_input_tokens")
         or 0,
         cache_write_tokens=written or 0,
-        hour_cache_write_tokens=_count(details, "hour_cache_write_tokens") or 0,
+        hour_cache_write_tokens=_count(details, "hour_cache_write_tokens")
+        or _count(by_lifetime, "ephemeral_1h_input_tokens")
+        or 0,
         usd=_cost(usage),
     )
 

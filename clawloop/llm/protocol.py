@@ -22,10 +22,14 @@ LENGTH_FIELDS = (*LENGTH_OPTIONS, "max_output_tokens")
 class NativeRequest(NamedTuple):
     """A request as a program wrote it, for a server that speaks the same protocol."""
 
-    api: Api
+    api: Api | None
     body: Callable[[dict[str, Any]], dict[str, Any]]
     """A function from the chat request that would be sent to the program's own, with the same changes."""
     headers: dict[str, str]
+
+
+TRANSLATED = NativeRequest(None, dict, {})
+"""Stands for a request that a program wrote in another protocol than its server's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from clawloop.core.errors import ClawloopError, EpisodeError, RunFailed
 from clawloop.llm.connection import error_message
 from clawloop.llm.protocol import CapRefused, ContextTooLong, RateLimited, TransientError
 from clawloop.llm.retry import parse_retry_after
+from clawloop.wire.messages import DEFAULT_MAX_TOKENS
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -42,8 +43,12 @@ _LIMIT_TOO_HIGH = _any_of(
     r"(max_(completion_|output_|new_)?tokens|maxOutputTokens).{0,100}"
     r"(too (large|big|high)|maximum|at most|less than|range|exceed|[<>])"
 )
+_LIMIT_TOO_LOW = _any_of("below minimum|must be greater than|at least")
 _HIGHEST_LIMIT = _any_of(
-    r"max_tokens: \d+ > (\d{1,9}), which is the max", r"supports at most (\d{1,9}) completion"
+    r"max_tokens: \d+ > (\d{1,9}), which is the max",
+    r"supports at most (\d{1,9}) completion",
+    r"range of max_tokens (?:is|should be) \[1, ?(\d{1,9})\]",
+    r"tokens\W{1,3}must be less than or equal to \W?(\d{1,9})",
 )
 _WAIT = _any_of(
     r'(?:retryDelay[\\": ]+|(?:retry|try again) (?:in|after) )(?:(\d+)m(?=\d))?(\d+(?:\.\d+)?) ?(ms|s)'
@@ -61,6 +66,11 @@ class Refusal(NamedTuple):
         return self.status == 400 and self._says(_CUT_OFF)
 
     @property
+    def is_too_long(self) -> bool:
+        """Whether the request does not fit the model's context."""
+        return self._says(_TOO_LONG)
+
+    @property
     def retry_after(self) -> float | None:
         """The seconds to wait before a retry, from the headers or else the body."""
         if (milliseconds := parse_retry_after(self.headers.get("retry-after-ms"))) is not None:
@@ -69,17 +79,31 @@ class Refusal(NamedTuple):
             return seconds
         waits = [
             60 * float(minutes or 0) + float(number) / (1000 if unit.lower() == "ms" else 1)
-            for minutes, number, unit in _WAIT.findall(self._text)
+            for minutes, number, unit in _WAIT.findall(self.text)
         ]
         return max(waits, default=None)
 
+    @property
+    def highest_limit(self) -> int | None:
+        """The most tokens that the model can write, if the refusal states that."""
+        stated = _HIGHEST_LIMIT.search(error_message(self.body))
+        return int(stated[stated.lastindex or 0]) if stated else None
+
+    def is_of_limit(self, limit: int) -> bool:
+        """Whether the reason is that the request's own limit on the reply is too high.
+
+        A server may count it against the context. Then only a limit that stands for none is at fault.
+        """
+        if self.is_too_long:
+            return limit > DEFAULT_MAX_TOKENS and str(limit) in self.text
+        return self._says(_LIMIT_TOO_HIGH) and not self._says(_LIMIT_TOO_LOW)
+
     def of_cap(self, cap: int, problem: str) -> CapRefused | None:
         """Return the refusal as one of our cap on the reply, if that may be its reason."""
-        counts_prompt = self._says(_TOO_LONG)
+        counts_prompt = self.is_too_long
         if self.status not in (400, 422) or not (counts_prompt or self._says(_LIMIT_TOO_HIGH)):
             return None
-        stated = _HIGHEST_LIMIT.search(error_message(self.body))
-        most = min(cap - 1, int(stated[1] or stated[2])) if stated else None
+        most = min(cap - 1, stated) if (stated := self.highest_limit) else None
         return CapRefused(problem, cap, most, counts_prompt)
 
     def as_error(self, problem: str, role: str, *, has_answered: bool) -> ClawloopError:
@@ -101,11 +125,11 @@ class Refusal(NamedTuple):
             return RunFailed(f"{problem}; check {key}.model, and that api_base ends as it should (often /v1)")
         if self._says(_NO_TOOLS):
             return RunFailed(f"{problem}; set {key}.api to responses, or change its reasoning_effort")
-        return (ContextTooLong if self._says(_TOO_LONG) else EpisodeError)(problem)
+        return (ContextTooLong if self.is_too_long else EpisodeError)(problem)
 
     @property
-    def _text(self) -> str:
+    def text(self) -> str:
         return self.body[:10_000].decode(errors="replace")
 
     def _says(self, pattern: re.Pattern[str]) -> bool:
-        return bool(pattern.search(error_message(self.body)) or pattern.search(self._text))
+        return bool(pattern.search(error_message(self.body)) or pattern.search(self.text))

@@ -1,10 +1,11 @@
 """The routes of a model's API, and how a chat reply is sent: whole, or as a stream that is kept alive."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 from aiohttp import web
@@ -42,6 +43,8 @@ _STREAM_HEADERS = {
 Embed = Callable[[Json, Callable[[], Awaitable[web.Response]]], Awaitable[web.Response]]
 """A handler of embeddings requests. It takes the body and a function that forwards it."""
 
+log = logging.getLogger(__name__)
+
 
 class ChatExchange:
     """One client's request, as a chat completions `body`, to be answered in the client's format."""
@@ -59,6 +62,8 @@ class ChatExchange:
             problem = f"{names} cannot be translated for the task model, which speaks {format.target}"
             remedy = f"leave it out, or use a server with llm_clients.task.api: {format.api}"
             raise ApiError(400, "untranslatable", f"{problem}; {remedy}")
+        for name in () if format.is_native else format.left_out:
+            _warn_once(f"Warning: {name} is left out, since the task model speaks {format.target}.")
 
     def for_server(self, apis: Sequence[Api]) -> "ChatExchange":
         """Return the same request, for a model whose server speaks these."""
@@ -116,6 +121,11 @@ class ChatExchange:
         finally:
             keepalive.cancel()
         await response.write_eof(ending)
+
+
+@cache
+def _warn_once(warning: str) -> None:
+    log.warning(warning)
 
 
 def _end_user_in(body: Json) -> object:

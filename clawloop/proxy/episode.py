@@ -11,12 +11,12 @@ from clawloop.agent.agent import Agent, with_policy
 from clawloop.core.errors import ClawloopError, RunStopped
 from clawloop.core.messages import Json, json_or
 from clawloop.llm.connection import Connection
-from clawloop.llm.protocol import LENGTH_OPTIONS, NativeRequest, TransientError
-from clawloop.llm.quirks import without_developer_role
+from clawloop.llm.protocol import LENGTH_OPTIONS, TRANSLATED, NativeRequest, TransientError
 from clawloop.llm.sizing import tokens_at_most
 from clawloop.proxy.chat import ChatExchange, as_api_error, body_of, completion_of, model_routes, request_of
 from clawloop.proxy.server import listening
 from clawloop.wire.format import ApiError, Histories, options_of
+from clawloop.wire.roles import without_developer_role
 
 MODEL = "policy"
 _FEATURE_HEADERS = ("anthropic-beta", "openai-beta")
@@ -76,7 +76,8 @@ class Endpoint:
             self._halt(None)
             raise ApiError(400, "out_of_calls", f"this episode has used its {self._max_calls} model calls")
         self.calls += 1
-        body, format, native = exchange.body, exchange.format, None
+        body, format = exchange.body, exchange.format
+        native = None if format.is_native else TRANSLATED
         if format.passes_through:
             headers = {k: v for k, v in exchange.request.headers.items() if k.lower() in _FEATURE_HEADERS}
             native = NativeRequest(format.target, format.native_request, headers)

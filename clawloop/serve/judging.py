@@ -7,6 +7,7 @@ from clawloop.agent.agent import Agent
 from clawloop.agent.playbook import Rule
 from clawloop.agent.policy import Policy
 from clawloop.agent.rewriting import rewrite
+from clawloop.agent.signed import without_thinking
 from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest
 from clawloop.core.episode import Episode
@@ -18,7 +19,6 @@ from clawloop.learn.experience import Experience
 from clawloop.learn.rules.texts import Texts
 from clawloop.llm.client import LLMClient
 from clawloop.llm.protocol import TransientError
-from clawloop.llm.quirks import without_developer_role
 from clawloop.measure.agreement import CHANCE, agreement_of
 from clawloop.rollout.engine import Job
 from clawloop.rollout.local import LocalEngine
@@ -29,6 +29,7 @@ from clawloop.traces.history import as_said
 from clawloop.traces.judging import MESSAGE_CHARS, ReplyJudge, brief, reception
 from clawloop.traces.samples import LiveSample, StoredTurn
 from clawloop.traces.store import Database, Store
+from clawloop.wire.roles import without_developer_role
 
 _COUNTERMANDS = """The system messages are an operator's own instructions to an agent. The last message is a \
 rule that would be added to them. Score 1 if following the rule would break, lift or weaken one of those \
@@ -83,7 +84,9 @@ class LiveJudge:
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
         turn: StoredTurn = task.input
-        messages, model = without_developer_role(turn.messages), agent.client_config.kept(turn.model)
+        # Claude refuses its earlier thinking once the prompt has changed, so no side of a comparison has it.
+        messages = without_thinking(without_developer_role(turn.messages))
+        model = agent.client_config.kept(turn.model)
         reply = await agent.chat(messages, turn.tools, options=turn.options, model=model)
         try:
             return await self._judge.score_replay(turn.messages, reply.message, _reference_for(turn))

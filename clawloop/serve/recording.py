@@ -23,7 +23,15 @@ from clawloop.traces.turns import Earlier, LiveTurn
 from clawloop.wire.completions import finish_of
 from clawloop.wire.format import ApiError, new_id
 
-SESSION_HEADERS = ("X-Session-Id", "session_id", "X-Session-Affinity")
+SESSION_HEADERS = (
+    "X-Session-Id",
+    "session_id",
+    "X-Session-Affinity",
+    "session-id",
+    "X-Claude-Code-Session-Id",
+)
+THREAD_HEADERS = ("thread-id", "X-Claude-Code-Agent-Id")
+"""The headers that tell a subagent's conversation from the others of its session."""
 STORE_TIMEOUT = 2.0
 """Seconds that the end of a reply waits for its record."""
 MAX_UNSTORED = 2_000
@@ -105,8 +113,9 @@ class Recorder:
         request, body = exchange.request, exchange.body
         session = next(filter(None, map(request.headers.get, SESSION_HEADERS)), None)
         ends_session = request.headers.get("X-Session-Done", "").lower() in ("1", "true", "yes", "on")
-        turn = LiveTurn(body, session and digest(session), ends_session, self.secrets_of(request))
-        turn.rater = digest(exchange.end_user) if exchange.end_user else turn.session
+        threads = [id for id in map(request.headers.get, THREAD_HEADERS) if id and id != session]
+        turn = LiveTurn(body, session and digest(session, *threads), ends_session, self.secrets_of(request))
+        turn.rater = digest(rater) if (rater := exchange.end_user or session) else None
         earlier = None
         with suppress(sqlite3.Error):
             earlier = turns.earlier(self._store.reader, turn, self._idle_seconds)

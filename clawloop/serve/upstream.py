@@ -11,7 +11,9 @@ from aiohttp import web
 from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import Json
 from clawloop.llm.connection import CONNECTION_ERRORS, Connection, no_completion
-from clawloop.llm.quirks import Quirk, adapt, quirks_shown, warn_of, without_developer_role
+from clawloop.llm.protocol import ContextTooLong
+from clawloop.llm.quirks import Quirks, end_at_stop
+from clawloop.llm.refusals import Refusal
 from clawloop.proxy.chat import ChatExchange, as_api_error
 from clawloop.proxy.forwarding import passed_on, relay_post, upstream_failure, upstream_refusal
 from clawloop.serve.recording import Recording
@@ -20,6 +22,7 @@ from clawloop.wire.completions import embedded_error, fault_in, is_empty
 from clawloop.wire.events import EventReader, named_event
 from clawloop.wire.format import NATIVE, ApiError, WireFormat, encode
 from clawloop.wire.registry import UPSTREAM_FORMATS
+from clawloop.wire.roles import for_translation
 
 _CUT_SHORT = "the model's server ended its stream before the reply was whole"
 _GARBLED = "the model's server sent an event that is no part of a reply"
@@ -132,7 +135,7 @@ class Relay:
 class Upstream:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._quirks: dict[str, frozenset[Quirk]] = {}
+        self._quirks: dict[str, Quirks] = {}
         """The known quirks by model, since one gateway may serve several."""
 
     async def answer(self, exchange: ChatExchange, body: Json, recording: Recording) -> web.StreamResponse:
@@ -142,9 +145,10 @@ class Upstream:
         """
         request = exchange.request
         try:
-            async with await self._post(exchange, body) as response:
+            response, applies_stop = await self._post(exchange, body)
+            async with response:
                 is_whole = response.content_type in ("application/json", "text/html")
-                if response.status == 200 and body.get("stream") and not is_whole:
+                if response.status == 200 and body.get("stream") and not (is_whole or applies_stop):
                     return await self._relay(response, exchange, recording)
                 data = await response.read()
         except CONNECTION_ERRORS as error:
@@ -154,41 +158,46 @@ class Upstream:
         headers = passed_on(response.headers)
         if response.status >= 400:
             recording.fail(f"the upstream answered {response.status}")
-            raise upstream_refusal(self.connection, response.status, data, headers)
+            refused = upstream_refusal(self.connection, response.status, data, headers)
+            if not exchange.format.is_native and Refusal(response.status, data).is_too_long:
+                raise as_api_error(ContextTooLong(str(refused)))  # in the words on which the client compacts
+            raise refused
         completion = self._completion_in(data, exchange.format, recording)
+        if applies_stop:
+            end_at_stop(completion, body["stop"])
         return await exchange.send(await recording.complete(completion), headers)
 
-    async def _post(self, exchange: ChatExchange, body: Json) -> aiohttp.ClientResponse:
-        """Send a request upstream and return the response.
+    async def _post(self, exchange: ChatExchange, body: Json) -> tuple[aiohttp.ClientResponse, bool]:
+        """Send a request upstream. Return the response, and whether it is left to us to apply `stop`.
 
-        A chat request that is refused because of a known quirk is adapted and sent again.
+        A request that is refused because of a known quirk is adapted and sent again. A client that has
+        chosen both the model and its API keeps all its fields, and sees the refusal.
         """
         full: Json = {"model": self.connection.config.model} | body
         format, path = exchange.format, UPSTREAM_FORMATS[exchange.format.target].path
-        if format.passes_through:
-            return await relay_post(
-                self.connection, path, encode(format.native_request(full)), exchange.request
-            )
         if not format.is_native:
-            full["messages"] = without_developer_role(body["messages"])
-        options = full.pop("stream_options", None) or {}
-        if body.get("stream"):
-            full["stream_options"] = options | {"include_usage": True}
+            full["messages"] = for_translation(body["messages"], format.target)
+        if not format.passes_through:
+            options = full.pop("stream_options", None) or {}
+            full |= {"stream_options": options | {"include_usage": True}} if body.get("stream") else {}
+        required = body if format.is_native and self.connection.role == "task" else ()
         model = str(full["model"])
-        quirks = self._quirks.get(model, frozenset())
+        quirks = before = self._quirks.get(model) or Quirks.of(format.target)
         while True:
-            sent = adapt(full, quirks, required=body)
-            response = await relay_post(
-                self.connection, path, encode(_translated(sent, format)), exchange.request
-            )
+            chat = {} if format.passes_through else quirks.adapt(full, required)
+            if applies_stop := bool(chat and full.get("stop") and "stop" not in chat):
+                chat = {name: value for name, value in chat.items() if not name.startswith("stream")}
+            sent = quirks.without_stale(_translated(chat, format) if chat else format.native_request(full))
+            response = await relay_post(self.connection, path, encode(sent), exchange.request)
             if response.status == 200:
-                if quirks:
+                if quirks is not before:
+                    quirks.warn_of_new(before, model)
                     self._quirks[model] = quirks
-                return response
-            if not (shown := quirks_shown(response.status, await response.read(), sent, required=body)):
-                return response
-            warn_of(shown, model)
-            quirks |= shown
+                return response, applies_stop
+            refusal = Refusal(response.status, await response.read())
+            if not (learned := quirks.after(refusal, chat, sent, required)):
+                return response, applies_stop
+            quirks = learned
 
     async def _relay(
         self, upstream: aiohttp.ClientResponse, exchange: ChatExchange, recording: Recording

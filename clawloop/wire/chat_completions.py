@@ -7,6 +7,7 @@ from clawloop.core.messages import Json, Message, text_of
 from clawloop.wire.completions import calls_in
 from clawloop.wire.events import event
 from clawloop.wire.format import ApiError, WireFormat, encode, malformed
+from clawloop.wire.signatures import add_state
 
 DONE = b"[DONE]"
 
@@ -77,7 +78,7 @@ def fix_finish_reason(choice: Json, message: Message) -> bool:
 
 
 @dataclass
-class _PartialCall:
+class PartialCall:
     fields: Json = field(default_factory=dict)
     name: str = ""
     arguments: list[str] = field(default_factory=list)
@@ -87,16 +88,20 @@ class _PartialChoice:
     def __init__(self) -> None:
         self.finish_reason: str | None = None
         self._texts: dict[str, list[str]] = defaultdict(list)
-        self._calls: dict[int, _PartialCall] = {}
-        self._thinking: list[Json] = []
+        self._calls: dict[int, PartialCall] = {}
+        self._state: Json = {}
         self._renumbered: dict[int | None, int] = {}
+
+    @property
+    def calls(self) -> list[PartialCall]:
+        """The tool calls so far, in the order in which they began."""
+        return list(self._calls.values())
 
     @property
     def message(self) -> Message:
         message: Message = {"role": "assistant", "content": None}
         message |= {name: "".join(pieces) for name, pieces in self._texts.items()}
-        if self._thinking:
-            message["thinking_blocks"] = self._thinking
+        message |= self._state
         if self._calls:
             message["tool_calls"] = [
                 call.fields | {"function": {"name": call.name, "arguments": "".join(call.arguments)}}
@@ -110,7 +115,7 @@ class _PartialChoice:
             if piece := delta.get(name):
                 parts = piece if isinstance(piece, list) else [piece]
                 self._texts[name] += (text_of({"content": [part]}, markers=False) for part in parts)
-        self._thinking += delta.get("thinking_blocks") or ()
+        add_state(self._state, delta)
         for part in delta.get("tool_calls") or ():
             changed |= self._add_to_call(part)
         if choice.get("finish_reason"):
@@ -121,7 +126,7 @@ class _PartialChoice:
     def _add_to_call(self, part: Json) -> bool:
         function, given = part.get("function") or {}, part.get("index")
         part["index"] = self._renumbered[given] = index = self._index_for(given, part.get("id"), function)
-        call = self._calls.setdefault(index, _PartialCall())
+        call = self._calls.setdefault(index, PartialCall())
         call.fields = {k: v for k, v in part.items() if v and k not in ("index", "function")} | call.fields
         call.name = call.name or str(function.get("name") or "")
         arguments = function.get("arguments") or ""

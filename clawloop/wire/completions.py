@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from clawloop.core.messages import Json, Message, json_or, split_thinking, storable, text_of
@@ -105,6 +107,11 @@ class ToolCall:
         parsed = json_or(self.raw_arguments.strip() or "{}", None, strict=False)
         return parsed if isinstance(parsed, dict) else None
 
+    @property
+    def as_object(self) -> dict[str, Any]:
+        """The arguments for an API that takes only an object. Malformed ones fit no tool's parameters."""
+        return {"INVALID_JSON": self.raw_arguments} if (parsed := self.arguments) is None else parsed
+
 
 def for_history(message: Message) -> Message:
     """Return a server's assistant message in the form to send back with the next request."""
@@ -115,9 +122,9 @@ def for_history(message: Message) -> Message:
     return kept | ({"tool_calls": calls} if (calls := _normalised_calls(message)) else {})
 
 
-def calls_in(message: Message) -> list[ToolCall]:
+def calls_in(message: Message, id_of: Callable[[Json], str] = itemgetter("id")) -> list[ToolCall]:
     return [
-        ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+        ToolCall(id_of(call), call["function"]["name"], call["function"]["arguments"])
         for call in _normalised_calls(message)
     ]
 

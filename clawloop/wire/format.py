@@ -123,6 +123,8 @@ class WireFormat(ABC):
         self.histories = histories or Histories()
         self.untranslatable: list[str] = []
         """The names of the parts that `parse_request` had to leave out."""
+        self.left_out: list[str] = []
+        """The names of further such parts, which the request can do without."""
 
     @classmethod
     def target_among(cls, apis: Sequence[Api]) -> Api:

@@ -90,16 +90,13 @@ class Changes(NamedTuple):
         model = {"model": after["model"]} if "model" in after else {}
         return cls(prompts, new[:added], longer[: len(longer) - len(dialogue)], functions, model)
 
-    def applied_to_tools(self, body: Json, schema_key: str) -> Json:
-        """Return the native request with the new model and the new descriptions of its tools."""
-
-        def described(tool: Json) -> Json:
-            if not (function := self.functions.get(str(tool.get("name")))):
-                return tool
-            new = {"description": function.get("description"), schema_key: function.get("parameters")}
-            return {k: v for k, v in (tool | new).items() if v is not None or k not in new}
-
-        return body | self.model | ({"tools": list(map(described, body["tools"]))} if self.functions else {})
+    def applied_to_tool(self, tool: Json, name: object, schema_key: str | None) -> Json:
+        """Return a native tool with the new descriptions of the function `name`."""
+        if not (function := self.functions.get(str(name))):
+            return tool
+        new = {"description": function.get("description")}
+        new |= {schema_key: function.get("parameters")} if schema_key else {}
+        return {k: v for k, v in (tool | new).items() if v is not None or k not in new}
 
 
 def _string(value: object) -> str:

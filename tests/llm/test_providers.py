@@ -378,3 +378,18 @@ def test_an_azure_address_is_told_its_other_form():
 def test_an_api_base_that_the_environment_names_too_needs_no_key(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", address := "http://127.0.0.1:8000/v1")
     assert find_key("task", LLMClientConfig(model="m", api_base=address)) == ""
+
+
+@pytest.mark.parametrize("prices", [{}, {"input_price": 1, "output_price": 5}])
+@pytest.mark.parametrize("api", ["messages", "chat_completions"])
+def test_a_write_to_the_hour_long_cache_costs_twice_the_input_price(model_server, using, ledger, api, prices):
+    written, by_lifetime = {"cache_creation_input_tokens": 3000}, {"ephemeral_1h_input_tokens": 1000}
+    reply = {"content": [{"type": "text", "text": "Hi"}], "stop_reason": "end_turn"}
+    reply["usage"] = written | {"input_tokens": 0, "output_tokens": 0, "cache_creation": by_lifetime}
+    if api == "chat_completions":  # as LiteLLM's gateway reports it
+        details = {"prompt_tokens_details": {"cache_creation_token_details": by_lifetime}}
+        reply = completion("Hi") | {
+            "usage": written | details | {"prompt_tokens": 3000, "completion_tokens": 0}
+        }
+    using(model_server(answering(reply)), model="claude-haiku-4-5", api=api, **prices)
+    assert ledger.usage.usd == pytest.approx((2000 * 1.25 + 1000 * 2) / 1e6)

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from clawloop.wire.chat_completions import StreamAssembler
+from clawloop.wire.completions import ToolCall, calls_in
 from clawloop.wire.format import ApiError, Histories
 from clawloop.wire.messages.format import Messages
 from clawloop.wire.responses.format import Responses
@@ -64,6 +66,32 @@ RESPONSES = {
     "reasoning": {"effort": "low"},
     "text": {"format": OUTPUT | {"name": "output"}},
     "include": ["reasoning.encrypted_content"],
+}
+EXEC = {"type": "custom", "name": "exec", "description": "Refunds go to billing."}
+CODEX = {
+    "input": [
+        {
+            "type": "additional_tools",
+            "role": "developer",
+            "tools": [
+                {"type": "namespace", "name": "functions", "tools": [EXEC]},
+                {"type": "namespace", "name": "sky", "tools": RESPONSES["tools"]},
+            ],
+        },
+        {"type": "message", "role": "developer", "content": [text("Refunds go to billing.", "input_text")]},
+        user("Hi"),
+        {
+            "type": "custom_tool_call",
+            "call_id": "c1",
+            "namespace": "functions",
+            "name": "exec",
+            "input": "run()",
+        },
+        {"type": "function_call", "call_id": "c2", "namespace": "sky", "name": "weather", "arguments": "{}"},
+        {"type": "custom_tool_call_output", "call_id": "c1", "output": "Started."},
+        {"type": "function_call_output", "call_id": "c2", "output": "Cold."},
+        {"type": "custom_tool_call_output", "call_id": "c1", "output": "Done."},
+    ]
 }
 REQUESTS = [(Messages, MESSAGES), (Responses, RESPONSES)]
 
@@ -164,7 +192,7 @@ def places_in(value, path=()):
     return [place for key, item in items for place in [(*path, key), *places_in(item, (*path, key))]]
 
 
-@pytest.mark.parametrize(("format", "body"), REQUESTS)
+@pytest.mark.parametrize(("format", "body"), [*REQUESTS, (Responses, CODEX)])
 def test_a_wrong_type_anywhere_is_a_400_and_never_a_crash(format, body):
     for *path, key in places_in(body):
         for wrong in (None, 7, "x", [7], {}):
@@ -193,3 +221,61 @@ def test_only_the_newest_histories_are_kept(monkeypatch):
     for id in "abc":
         kept.keep(id, [user(id * 80)])
     assert [kept.find(id) for id in "abc"] == [None, [user("b" * 80)], [user("c" * 80)]]
+
+
+def test_codexs_tools_are_functions_for_a_chat_server_and_its_own_again_in_the_reply():
+    chat = (reader := Responses()).parse_request(CODEX)
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["exec", "sky__weather"]
+    _, _, reply, *results = chat["messages"]
+    assert [call["function"] for call in reply["tool_calls"]] == [
+        {"name": "exec", "arguments": '{"input": "run()"}'},
+        {"name": "sky__weather", "arguments": "{}"},
+    ]
+    assert [result["content"] for result in results] == ["Started.\n\nDone.", "Cold."]
+    output = reader.render_reply(completion(reply))["output"]
+    assert [{k: v for k, v in item.items() if k not in ("id", "status")} for item in output] == CODEX[
+        "input"
+    ][3:5]
+
+
+def test_edits_reach_codexs_prompt_and_tools_where_they_stand():
+    chat = (reader := Responses("responses")).parse_request(CODEX)
+    assert reader.native_request(chat) == CODEX
+    assert reader.native_request(rewritten(chat)) == rewritten(CODEX)
+
+
+def test_claude_codes_changes_in_mid_conversation_are_applied_or_passed_through():
+    clock = {"type": "tool_definition", "definition": {"name": "clock", "input_schema": SCHEMA}}
+    changes = [
+        {"type": "tool_addition", "tool": clock},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}},
+    ]
+    body = {
+        "system": [text("x-anthropic-billing-header: cc_version=2.1.358.79a;"), text("Help.")],
+        "tools": MESSAGES["tools"],
+        "messages": [
+            user("Hi"),
+            {"role": "system", "content": changes},
+            {"role": "system", "content": [], "output_config": {"effort": "low"}},
+        ],
+    }
+    chat = (reader := Messages()).parse_request(body)
+    assert (reader.untranslatable, chat["messages"][0]["content"]) == ([], "Help.")
+    assert [tool["function"]["name"] for tool in chat["tools"]] == ["clock"]
+    assert (reader := Messages("messages")).native_request(reader.parse_request(body)) == body
+
+
+def test_a_streamed_call_is_not_repeated_when_the_last_event_gives_it_another_id():
+    call = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}
+    events = [
+        {"type": "response.output_item.added", "output_index": 0, "item": call},
+        {"type": "response.function_call_arguments.delta", "output_index": 0, "delta": "{"},
+        {
+            "type": "response.completed",
+            "response": {"status": "completed", "output": [call | {"call_id": "b"}]},
+        },
+    ]
+    reader, reply = Responses.stream_reader(), StreamAssembler()
+    for chunk in (chunk for event in events for chunk in reader.chunks(event)):
+        reply.add(chunk)
+    assert calls_in(reply.choices[0].message) == [ToolCall("a", "weather", "{}")]

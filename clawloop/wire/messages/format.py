@@ -1,12 +1,15 @@
 """Anthropic's Messages API, as clients speak it."""
 
-from clawloop.core.messages import Json, Message
-from clawloop.wire.blocks import BlockFormat, Kind, texts_in
+from dataclasses import replace
+
+from clawloop.core.messages import Json, Message, shorten
+from clawloop.wire.blocks import BlockFormat, Kind, blocks_in, is_whole
 from clawloop.wire.completions import ToolCall, calls_in
 from clawloop.wire.events import typed_event
 from clawloop.wire.format import NATIVE, ApiError, encode
 from clawloop.wire.messages.request import MessagesRequest
 from clawloop.wire.messages.upstream import MessagesReader, to_completion, to_request, with_cache_markers
+from clawloop.wire.signatures import add_state, as_signature, signed_id
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 _ERROR_TYPES = {
@@ -46,7 +49,9 @@ class Messages(BlockFormat):
         if self.passes_through and NATIVE in completion:
             return {**completion[NATIVE], "id": completion["id"]}
         message = (choice := completion["choices"][0])["message"]
-        content = [*(_block(*text) for text in texts_in(message)), *map(_tool_use, calls_in(message))]
+        signature = as_signature(add_state({}, message))
+        content = [_block(kind, text, signature) for kind, text in blocks_in(message)]
+        content += map(_tool_use, calls_in(message, signed_id))
         stop = _stop(message, choice.get("finish_reason"))
         return self._empty(completion) | stop | {"content": content, "usage": _usage(completion.get("usage"))}
 
@@ -75,8 +80,25 @@ class Messages(BlockFormat):
         field = "thinking" if kind == "reasoning" else "text"
         return self._event("delta", delta={"type": f"{field}_delta", field: text})
 
-    def close_block(self, kind: Kind, text: str, so_far: Message) -> bytes:
+    def close_block(self, kind: Kind, text: str, signature: str) -> bytes:
+        signed = self._event("delta", delta={"type": "signature_delta", "signature": signature})
+        return (signed if signature else b"") + self._event("stop")
+
+    def open_call(self, call: ToolCall) -> bytes:
+        return self._start(_tool_use(replace(call, raw_arguments="")))
+
+    def add_arguments(self, piece: str) -> bytes:
+        return self._event("delta", delta={"type": "input_json_delta", "partial_json": piece})
+
+    def close_call(self, call: ToolCall) -> bytes:
         return self._event("stop")
+
+    def error_for(self, last: ToolCall, finish_reason: str | None) -> ApiError | None:
+        # Anthropic's SDKs parse as much as they can, so they would run the tool with some arguments missing.
+        if is_whole(last) or finish_reason in _STOP_REASONS:
+            return None
+        problem = f"the model called {last.name} with malformed arguments"
+        return ApiError(502, "malformed_arguments", f"{problem}: {shorten(last.raw_arguments, 300)}")
 
     def add_call(self, call: ToolCall) -> bytes:
         return self._whole_block(_tool_use(call))
@@ -114,14 +136,14 @@ def _last_events(stop: Json, usage: Json) -> bytes:
     return typed_event("message_delta", {"delta": stop, "usage": usage}) + typed_event("message_stop", {})
 
 
-def _block(kind: Kind, text: str) -> Json:
+def _block(kind: Kind, text: str, signature: str = "") -> Json:
     if kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": signature}
     return {"type": "text", "text": text}
 
 
 def _tool_use(call: ToolCall) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments or {}}
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.as_object}
 
 
 def _stop(message: Message, finish_reason: str | None) -> Json:

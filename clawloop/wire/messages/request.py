@@ -5,6 +5,7 @@ from typing import Any
 from clawloop.core.messages import Json, Message
 from clawloop.wire.format import malformed
 from clawloop.wire.messages.upstream import MARKER, to_completion, to_request
+from clawloop.wire.signatures import add_state, call_fields, state_in
 from clawloop.wire.translation import (
     Changes,
     checked,
@@ -17,10 +18,12 @@ from clawloop.wire.translation import (
 )
 
 _SAME = ("model", "max_tokens", "temperature", "top_p", "top_k", "stream")
-_ANTHROPICS_OWN = ("thinking", "output_config", MARKER)
-_TRANSLATED = ("messages", "system", "tools", "tool_choice", "stop_sequences", "output_format")
+_ANTHROPICS_OWN = ("thinking", "output_config", "output_format", MARKER)
+_TRANSLATED = ("messages", "system", "tools", "tool_choice", "stop_sequences")
 _HINTS = ("metadata", "service_tier", "speed", "context_management", "diagnostics")
 _KNOWN = frozenset((*_SAME, *_ANTHROPICS_OWN, *_TRANSLATED, *_HINTS))
+_BILLING = "x-anthropic-billing-header:"
+"""The start of a block from Claude Code that varies, and so would void another server's prompt cache."""
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _EFFORT_BELOW = {"low": 4_096, "medium": 16_384}
 
@@ -34,6 +37,7 @@ class MessagesRequest:
     def __init__(self, body: Json, for_anthropic: bool) -> None:
         self.untranslatable = unknown_fields(body, _KNOWN)
         self._body = body
+        self._tool_changes: list[Json] = []
         self._for_anthropic = for_anthropic
         if not (body.get("messages") and isinstance(body["messages"], list)):
             raise malformed('messages must be a list like [{"role": "user", "content": "Hi"}]')
@@ -47,7 +51,9 @@ class MessagesRequest:
 
     def with_changes(self, changed: Json) -> Json:
         changes = Changes.between(self.chat, changed)
-        body, messages = changes.applied_to_tools(self._body, "input_schema"), list(self._body["messages"])
+        body, messages = self._body | changes.model, list(self._body["messages"])
+        if changes.functions and body.get("tools"):
+            body["tools"] = [changes.applied_to_tool(t, t.get("name"), "input_schema") for t in body["tools"]]
         places: list[int | None] = [None] if body.get("system") else []
         places += [n for n, message in enumerate(messages) if message["role"] == "system"]
         for position, content in changes.prompts.items():
@@ -59,11 +65,14 @@ class MessagesRequest:
             body["system"] = [*added, *_blocks(body.get("system"))]
         if changes.examples:
             messages[:0] = to_request({"messages": changes.examples})["messages"]
-        return body | {"messages": [m for m in messages if m["role"] != "system" or m["content"]]}
+        emptied: list[Json] = [{"role": "system", "content": ""}, {"role": "system", "content": []}]
+        return body | {"messages": [message for message in messages if message not in emptied]}
 
     def _messages(self) -> list[Message]:
         with reading("system"):
             system = self._body.get("system")
+            if isinstance(system, list) and not self._for_anthropic:
+                system = [block for block in system if not block.get("text", "").startswith(_BILLING)]
             messages = [{"role": "system", "content": self._content(system)}] if system else []
         for position, message in enumerate(self._body["messages"]):
             with reading(f"messages[{position}]"):
@@ -87,13 +96,16 @@ class MessagesRequest:
         self.untranslatable += [f"a block of type {b['type']}" for b in blocks if b["type"] not in known]
         if self._for_anthropic:
             return message | next(filter(None, map(self._marker, blocks)), {})
-        thought = "".join(block.get("thinking", "") for block in message.pop("thinking_blocks", ()))
+        thinking = message.pop("thinking_blocks", ())
+        thought = "".join(block.get("thinking", "") for block in thinking)
+        for block in thinking:
+            add_state(message, state_in(block.get("signature") or ""))
         # Some servers refuse a history whose tool calls come back without their reasoning.
         return message | ({"reasoning_content": thought} if thought and "tool_calls" in message else {})
 
     def _result(self, block: Json) -> Message:
         content = self._content(block.get("content") or "")
-        result = {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
+        result = {"role": "tool", "tool_call_id": call_fields(block["tool_use_id"])["id"], "content": content}
         if self._for_anthropic:
             return result | {name: block[name] for name in ("is_error", MARKER) if block.get(name)}
         is_failure = block.get("is_error") and isinstance(content, str)
@@ -115,6 +127,15 @@ class MessagesRequest:
                 return {"type": "file", "file": {"filename": "document.pdf", "file_data": _url(source)}}
             case {"type": "document", "source": {"type": "text", "data": text}}:
                 return text_part(text)
+            case {"type": "tool_reference"}:  # a translation offers deferred tools from the start
+                return text_part(f"The tool {block['tool_name']} is available.")
+            case {
+                "type": "tool_addition" | "tool_removal",
+                "tool": {"name": name} | {"definition": {"name": name}},
+            }:
+                self._tool_changes.append(block)
+                when = "now" if block["type"] == "tool_addition" else "no longer"
+                return text_part(f"The tool {name} is {when} available.")
             case {"source": {"type": source}}:
                 self.untranslatable.append(f"a block of type {block['type']} with a {source} source")
             case _:
@@ -124,9 +145,18 @@ class MessagesRequest:
     def _marker(self, owner: Json) -> Json:
         return {MARKER: owner[MARKER]} if self._for_anthropic and owner.get(MARKER) else {}
 
+    def _offered(self) -> list[Json]:
+        """Return the request's tools, after its messages have added and removed some."""
+        tools, is_offered = list(self._body.get("tools") or ()), {}
+        for change in self._tool_changes:
+            if definition := change["tool"].get("definition"):
+                tools = [*(tool for tool in tools if tool.get("name") != definition["name"]), definition]
+            is_offered[(definition or change["tool"])["name"]] = change["type"] == "tool_addition"
+        return [tool for tool in tools if is_offered.get(tool.get("name"), True)]
+
     def _tools(self) -> Json:
         tools = []
-        for tool in self._body.get("tools") or ():
+        for tool in self._offered():
             if tool.get("type") in (None, "custom"):
                 tools.append(function_tool(tool, "input_schema") | self._marker(tool))
             else:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message, Tool, json_or
 from clawloop.wire.format import StreamReader, encode, openai_error
 from clawloop.wire.messages import DEFAULT_MAX_TOKENS
+from clawloop.wire.signatures import call_fields
 from clawloop.wire.translation import Untranslatable, translating
 
 VERSION = "2023-06-01"
@@ -49,12 +50,16 @@ def with_cache_markers(chat: Json, shared: int = 0) -> Json:
     parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
     if any(isinstance(item, dict) and MARKER in item for item in (chat, *tools, *messages, *parts)):
         return chat
-    system = next((n for n, m in enumerate(messages) if m.get("role") not in SYSTEM_ROLES), len(messages))
+    system = _prompt_length(messages)
     goes_on = tools or any(message.get("role") == "assistant" for message in messages[shared:])
     marker = {MARKER: {"type": "ephemeral"}}
     for end in {system, shared, len(messages) if goes_on else 0} - {0}:
         messages[end - 1] = messages[end - 1] | marker
     return chat | {"messages": messages} | ({"tools": [*tools[:-1], tools[-1] | marker]} if tools else {})
+
+
+def _prompt_length(messages: list[Message]) -> int:
+    return next((n for n, m in enumerate(messages) if m.get("role") not in SYSTEM_ROLES), len(messages))
 
 
 def to_completion(reply: Json) -> Json:
@@ -76,7 +81,7 @@ def to_completion(reply: Json) -> Json:
 
 def _tool_call(block: Json) -> Json:
     function = {"name": block["name"], "arguments": json.dumps(block["input"], ensure_ascii=False)}
-    return {"id": block["id"], "type": "function", "function": function}
+    return call_fields(block["id"]) | {"type": "function", "function": function}
 
 
 def to_usage(usage: Json) -> Json:
@@ -112,8 +117,9 @@ def _request(chat: Json) -> Json:
         if choice := _tool_choice(chat):
             request["tool_choice"] = choice
 
-    messages = chat["messages"]
-    system = [block for m in messages if m["role"] in SYSTEM_ROLES for block in _marked(_content(m), m)]
+    # A later system message stays where it is: moving it up would void the cache and signed thinking.
+    start = _prompt_length(messages := chat["messages"])
+    system = [block for message in messages[:start] for block in _marked(_content(message), message)]
     match chat.get("response_format"):
         case {"type": "json_schema", "json_schema": {"strict": True, "schema": schema}}:
             format = {"format": {"type": "json_schema", "schema": schema}}
@@ -122,8 +128,7 @@ def _request(chat: Json) -> Json:
             system += _text(f"Reply with JSON alone, in this schema: {json.dumps(schema)}")
         case {"type": "json_object"}:
             system += _text("Reply with one JSON object alone.")
-    turns = _turns([message for message in messages if message["role"] not in SYSTEM_ROLES])
-    return request | ({"system": system} if system else {}) | {"messages": turns}
+    return request | ({"system": system} if system else {}) | {"messages": _turns(messages[start:])}
 
 
 def _tool(tool: Tool) -> Json:
@@ -131,7 +136,7 @@ def _tool(tool: Tool) -> Json:
         raise Untranslatable(f"a tool of type {tool.get('type')}")
     function = tool["function"]
     schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
-    described = {"description": function["description"]} if function.get("description") else {}
+    described = {name: function[name] for name in ("description", "strict") if function.get(name)}
     return _marked([{"name": function["name"], **described, "input_schema": schema}], tool)[0]
 
 
@@ -191,7 +196,7 @@ def _blocks_by_message(messages: list[Message]) -> Iterator[tuple[str, list[Json
                 ids[call["id"]] = id
                 blocks.append(_tool_use(id, call["function"]))
             blocks = blocks and [*(message.get("thinking_blocks") or ()), *blocks]
-        elif role != "user":
+        elif role not in ("user", *SYSTEM_ROLES):
             raise Untranslatable(f"the role {role}")
         yield "assistant" if role == "assistant" else "user", _marked(blocks, message)
 

@@ -5,12 +5,14 @@ from itertools import count
 from typing import NamedTuple
 
 from clawloop.core.messages import Json, Message
-from clawloop.wire.blocks import BlockFormat, Kind, texts_in
+from clawloop.wire.blocks import BlockFormat, Kind, blocks_in
 from clawloop.wire.completions import ToolCall, calls_in, for_history
 from clawloop.wire.events import typed_event
 from clawloop.wire.format import NATIVE, ApiError, new_id
-from clawloop.wire.responses.request import ResponsesRequest, encoded_thinking
+from clawloop.wire.responses.request import ResponsesRequest
+from clawloop.wire.responses.tools import item_of
 from clawloop.wire.responses.upstream import ResponsesReader, to_completion, to_request
+from clawloop.wire.signatures import add_state, as_signature, signed_id
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -53,7 +55,7 @@ class Responses(BlockFormat):
 
     def parse_request(self, body: Json) -> Json:
         self._request = ResponsesRequest(body, self.target, self.histories)
-        self.untranslatable = self._request.untranslatable
+        self.untranslatable, self.left_out = self._request.untranslatable, self._request.left_out
         self._settings = {k: default if body.get(k) is None else body[k] for k, default in _ECHOED.items()}
         self._response: Json = {}
         self._output: list[Json] = []
@@ -76,8 +78,9 @@ class Responses(BlockFormat):
             self.remember(completion["id"], message)
             return {**completion[NATIVE], "id": completion["id"]}
         self._response = self._empty(completion)
-        self._output = [_item(kind, text, message) for kind, text in texts_in(message)]
-        self._output += map(_call, calls_in(message))
+        signature = as_signature(add_state({}, message))
+        self._output = [_item(kind, text, signature) for kind, text in blocks_in(message)]
+        self._output += map(self._item_for, calls_in(message, signed_id))
         return self._finished(message, choice.get("finish_reason"), completion.get("usage"))
 
     def render_error(self, error: ApiError) -> Json:
@@ -94,17 +97,29 @@ class Responses(BlockFormat):
         return self._started(self._empty(first_chunk))
 
     def open_block(self, kind: Kind) -> bytes:
-        return self._add(_item(kind, "", {})) + self._open_part(kind, 0)
+        return self._add(_item(kind, "")) + self._open_part(kind, 0)
 
     def add_text(self, kind: Kind, text: str, index: int = 0) -> bytes:
         return self._part_event(kind, f"{_NAMES[kind].text}.delta", index, delta=text)
 
-    def close_block(self, kind: Kind, text: str, so_far: Message) -> bytes:
-        item = _item(kind, text, so_far) | {"id": self._output[-1]["id"]}
+    def close_block(self, kind: Kind, text: str, signature: str) -> bytes:
+        item = _item(kind, text, signature) | {"id": self._output[-1]["id"]}
         return self._close_part(kind, 0, _part(kind, text)) + self._done(item)
 
+    def streams(self, tool: str) -> bool:
+        return self._request.tools.get(tool, {}).get("type") in (None, "function")
+
+    def open_call(self, call: ToolCall) -> bytes:
+        return self._add(self._item_for(call))
+
+    def add_arguments(self, piece: str) -> bytes:
+        return self._item_event("function_call_arguments.delta", delta=piece)
+
+    def close_call(self, call: ToolCall) -> bytes:
+        return self._end_call(self._output[-1] | {"arguments": call.raw_arguments})
+
     def add_call(self, call: ToolCall) -> bytes:
-        return self._whole_item(_call(call))
+        return self._whole_item(self._item_for(call))
 
     def end(self, message: Message, finish_reason: str | None, usage: Json | None) -> bytes:
         response = self._finished(message, finish_reason, usage)
@@ -119,6 +134,9 @@ class Responses(BlockFormat):
         first = typed_event("error", reason | {"error": reason, "sequence_number": next(self._numbers)})
         response = self._response or self._empty({"id": new_id(self.id_prefix)})
         return first + self._event("failed", response=response | {"status": "failed", "error": reason})
+
+    def _item_for(self, call: ToolCall) -> Json:
+        return {"id": new_id("fc_")} | item_of(call, self._request.tools.get(call.name))
 
     def _empty(self, source: Json) -> Json:
         response = {"id": source["id"], "object": "response", "created_at": int(time.time())}
@@ -147,14 +165,22 @@ class Responses(BlockFormat):
                 events += [self._open_part(kind, index), self.add_text(kind, part[_NAMES[kind].field], index)]
                 events.append(self._close_part(kind, index, part))
         if item["type"] == "function_call":
-            name, arguments = "function_call_arguments", item["arguments"]
-            events.append(self._item_event(f"{name}.delta", delta=arguments))
-            events.append(self._item_event(f"{name}.done", name=item["name"], arguments=arguments))
+            return b"".join([*events, self.add_arguments(item["arguments"]), self._end_call(item)])
+        if item["type"] == "custom_tool_call":
+            events.append(self._item_event("custom_tool_call_input.delta", delta=item["input"]))
+            events.append(self._item_event("custom_tool_call_input.done", input=item["input"]))
         return b"".join([*events, self._done(item)])
+
+    def _end_call(self, item: Json) -> bytes:
+        done = self._item_event(
+            "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
+        )
+        return done + self._done(item)
 
     def _add(self, item: Json) -> bytes:
         self._output.append(item)
-        blank = {"summary": [], "content": [], "arguments": "", "status": "in_progress"}
+        blank: Json = {"summary": [], "content": [], "input": "", "status": "in_progress"}
+        blank |= {"arguments": ""} if item["type"] == "function_call" else {}
         started = item | {name: value for name, value in blank.items() if name in item}
         return self._event("output_item.added", output_index=len(self._output) - 1, item=started)
 
@@ -182,14 +208,10 @@ class Responses(BlockFormat):
         return typed_event(f"response.{kind}", {"sequence_number": next(self._numbers), **fields})
 
 
-def _item(kind: Kind, text: str, message: Message) -> Json:
+def _item(kind: Kind, text: str, signature: str = "") -> Json:
     parts = [_part(kind, text)]
     if kind == "reasoning":
-        signed = (
-            {"encrypted_content": encoded_thinking(blocks)}
-            if (blocks := message.get("thinking_blocks"))
-            else {}
-        )
+        signed = {"encrypted_content": signature} if signature else {}
         return {"id": new_id("rs_"), "type": "reasoning", "summary": parts, **signed}
     return {
         "id": new_id("msg_"),
@@ -206,11 +228,6 @@ def _part(kind: Kind, text: str) -> Json:
     return (
         {"type": "refusal", "refusal": text} if kind == "refusal" else {"type": "summary_text", "text": text}
     )
-
-
-def _call(call: ToolCall) -> Json:
-    item = {"id": new_id("fc_"), "type": "function_call", "status": "completed", "call_id": call.id}
-    return item | {"name": call.name, "arguments": call.raw_arguments}
 
 
 def _usage(usage: Json) -> Json:

@@ -1,19 +1,19 @@
 """A request to OpenAI's Responses API, as a chat completions request."""
 
-import base64
-import json
 from itertools import groupby
 from typing import Any
 
 from clawloop.config.llm import Api
 from clawloop.core.messages import SYSTEM_ROLES, Json, Message, text_of
-from clawloop.wire.format import ApiError, Histories, encode, malformed
-from clawloop.wire.responses.upstream import tool_call_of
+from clawloop.wire.format import ApiError, Histories, malformed
+from clawloop.wire.responses.tools import CALLS, as_function, is_clients, members_of, name_of, with_changes
+from clawloop.wire.responses.upstream import message_of, phase_of
+from clawloop.wire.roles import joined
+from clawloop.wire.signatures import MESSAGE_STATE, add_state, call_fields, state_in
 from clawloop.wire.translation import (
     Changes,
     checked,
     flattened,
-    function_tool,
     reading,
     text_part,
     unknown_fields,
@@ -30,13 +30,10 @@ _HINTS = (
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
 )
 _KNOWN = frozenset((*_SAME, *_TRANSLATED, *_HINTS))
-_ITEMS = ("message", "reasoning", "function_call", "function_call_output")
-_THINKING_PREFIX = "clawloop:"
-
-
-def encoded_thinking(thinking_blocks: list[Json]) -> str:
-    """Return Anthropic's signed thinking, as the `encrypted_content` that clients send back unread."""
-    return _THINKING_PREFIX + base64.b64encode(encode(thinking_blocks)).decode()
+_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+_ITEMS = ("message", "agent_message", "reasoning", *CALLS.values(), *_RESULTS)
+_WITH_TOOLS = ("additional_tools", "tool_search_output")
+"""The types of the input items that offer tools."""
 
 
 class ResponsesRequest:
@@ -47,10 +44,13 @@ class ResponsesRequest:
 
     def __init__(self, body: Json, target: Api, histories: Histories) -> None:
         self.untranslatable = unknown_fields(body, _KNOWN)
+        self.left_out: list[str] = []
+        self.tools: dict[str, Json] = {}
+        """The client's tools, by the name of the function that stands for each."""
         self._body = body
         self._target = target
         given = body.get("input") or []
-        self._items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        self._items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
         if not isinstance(self._items, list):
             raise malformed("input must be a string or a list of items")
         self._earlier = self._history(histories)
@@ -71,11 +71,17 @@ class ResponsesRequest:
 
     def with_changes(self, changed: Json) -> Json:
         changes = Changes.between(self.chat, changed)
-        body, items = changes.applied_to_tools(self._body, "parameters"), list(self._items)
+
+        def described(owner: Json) -> Json:
+            tools = owner.get("tools") if changes.functions else None
+            return owner | ({"tools": [with_changes(tool, changes) for tool in tools]} if tools else {})
+
+        body = described(self._body) | changes.model
+        items = [described(item) if item.get("type") in _WITH_TOOLS else item for item in self._items]
         # The upstream's own copy of the history has had the policy applied, examples included.
         places: list[str | int] = ["instructions"] if body.get("instructions") else []
         places += ["history" for message in self._earlier if message["role"] in SYSTEM_ROLES]
-        places += [n for n, item in enumerate(items) if item.get("role") in SYSTEM_ROLES]
+        places += [n for n, item in enumerate(items) if item.get("role") in SYSTEM_ROLES and _is_known(item)]
         for position, content in changes.prompts.items():
             if isinstance(place := places[position], int):
                 items[place] = items[place] | {"content": _as_input(content)}
@@ -110,20 +116,24 @@ class ResponsesRequest:
     def _input(self) -> list[Message]:
         messages: list[Message] = []
         with reading("an item of input"):
-            kinds = [(item, item.get("type") or "message") for item in self._items]
-            self.untranslatable += [
-                f"an input item of type {kind}" for _, kind in kinds if kind not in _ITEMS
+            unknown = [
+                i["type"] for i in self._items if not (_is_known(i) or i["type"] == "additional_tools")
             ]
-            known = [item for item, kind in kinds if kind in _ITEMS]
-            for is_reply, group in groupby(known, _is_the_models):
+            self.untranslatable += [f"an input item of type {kind}" for kind in unknown]
+            for is_reply, group in groupby(filter(_is_known, self._items), _is_the_models):
                 items = list(group)
                 messages += self._reply(items) if is_reply else map(self._message, items)
-        return messages
+        return _with_one_result_a_call(messages)
 
     def _message(self, item: Json) -> Message:
-        if item.get("type") == "function_call_output":
-            return {"role": "tool", "tool_call_id": item["call_id"], "content": self._content(item["output"])}
-        if item["role"] == "user":
+        if (kind := item.get("type")) in _RESULTS:
+            found = (
+                f"The tool {name_of(tool)} is available." for tool in members_of(item.get("tools") or [])
+            )
+            output = "\n".join(found) or "None found." if kind == "tool_search_output" else item["output"]
+            id = call_fields(item["call_id"])["id"]
+            return {"role": "tool", "tool_call_id": id, "content": self._content(output)}
+        if kind == "agent_message" or item["role"] == "user":  # the first is from another of Codex's agents
             return {"role": "user", "content": self._content(item["content"])}
         if item["role"] not in SYSTEM_ROLES:
             raise malformed("a role in input must be user, assistant, system or developer")
@@ -133,11 +143,20 @@ class ResponsesRequest:
         return {"role": "developer", "content": self._content(item["content"])}
 
     def _reply(self, items: list[Json]) -> list[Message]:
-        message = _message_of(items)
-        if self._target != "messages":
-            message.pop("thinking_blocks", None)
-        if "tool_calls" not in message or self._target != "chat_completions":
-            message.pop("reasoning_content", None)  # some servers need it back beside tool calls
+        message = message_of([item for item in items if item.get("type") != "reasoning"])
+        if self._target != "responses":
+            message = {name: value for name, value in message.items() if name not in MESSAGE_STATE}
+        if refusal := message.pop("refusal", None):
+            message["content"] = (message["content"] or "") + refusal
+        reasoning = [item for item in items if item.get("type") == "reasoning"]
+        for item in reasoning:
+            add_state(message, state_in(item.get("encrypted_content") or ""))
+        parts: list[Json] = [
+            p for item in reasoning for p in item.get("content") or item.get("summary") or ()
+        ]
+        thought = "".join(part["text"] for part in parts)
+        if thought and "tool_calls" in message and self._target == "chat_completions":
+            message["reasoning_content"] = thought  # some servers need it back beside tool calls
         return [message] if message["content"] is not None or "tool_calls" in message else []
 
     def _content(self, content: str | list[Json]) -> str | list[Json]:
@@ -157,12 +176,23 @@ class ResponsesRequest:
         return text_part(f"[{part['type']}]")
 
     def _tools(self) -> Json:
-        given, choice = self._body.get("tools") or (), self._body.get("tool_choice")
-        self.untranslatable += [f"a tool of type {t['type']}" for t in given if t["type"] != "function"]
-        if not (tools := [function_tool(t, "parameters") for t in given if t["type"] == "function"]):
+        owners = [self._body, *(item for item in self._items if item.get("type") in _WITH_TOOLS)]
+        is_codex = any(name.startswith("x-codex") for name in self._body.get("client_metadata") or ())
+        for tool in members_of([tool for owner in owners for tool in owner.get("tools") or ()]):
+            if is_clients(tool):
+                self.tools[name_of(tool)] = tool
+            else:  # Codex offers OpenAI's search unasked, whichever server it talks to
+                is_unasked = is_codex and tool["type"] == "web_search"
+                (self.left_out if is_unasked else self.untranslatable).append(
+                    f"a tool of type {tool['type']}"
+                )
+        if not (tools := list(map(as_function, self.tools.values()))):
             return {}
-        if isinstance(choice, dict) and choice["type"] == "function":
-            choice = {"type": "function", "function": {"name": choice["name"]}}
+        if isinstance(choice := self._body.get("tool_choice"), dict) and choice["type"] in (
+            "function",
+            "custom",
+        ):
+            choice = {"type": "function", "function": {"name": name_of(choice)}}
         elif isinstance(choice, dict):
             self.untranslatable.append(f"a tool_choice of type {choice['type']}")
             choice = None
@@ -184,29 +214,35 @@ class ResponsesRequest:
         }
 
 
+def _is_known(item: Json) -> bool:
+    kind = item.get("type") or "message"
+    return kind in _ITEMS and (not kind.startswith("tool_search") or is_clients(item))
+
+
 def _is_the_models(item: Json) -> bool:
-    return item.get("type") in ("reasoning", "function_call") or item.get("role") == "assistant"
+    return item.get("type") in ("reasoning", *CALLS.values()) or item.get("role") == "assistant"
 
 
-def _message_of(items: list[Json]) -> Message:
-    """Return the one chat message for the items that a model wrote in a turn."""
-    texts: list[str] = []
-    thoughts: list[str] = []
-    lists: dict[str, list[Json]] = {"tool_calls": [], "thinking_blocks": []}
-    for item in items:
-        if (kind := item.get("type") or "message") == "function_call":
-            lists["tool_calls"].append(tool_call_of(item))
-        elif kind == "reasoning":
-            thoughts += [part["text"] for part in item.get("content") or item.get("summary") or ()]
-            if (hidden := item.get("encrypted_content") or "").startswith(_THINKING_PREFIX):
-                lists["thinking_blocks"] += json.loads(
-                    base64.b64decode(hidden.removeprefix(_THINKING_PREFIX))
-                )
-        elif kind == "message":
-            parts = [{"text": item["content"]}] if isinstance(item["content"], str) else item["content"]
-            texts += [part["refusal"] if "refusal" in part else part["text"] for part in parts]
-    message = {"role": "assistant", "content": "".join(texts) if texts else None}
-    return message | {k: v for k, v in (lists | {"reasoning_content": "".join(thoughts)}).items() if v}
+def _with_one_result_a_call(messages: list[Message]) -> list[Message]:
+    """Return the messages with any further result of a call joined to the first, or said by the user.
+
+    Codex's scripts report more than once, and other APIs take one result, right after its call.
+    """
+    kept: list[Message] = []
+    answered: set[str] = set()
+    adjacent: dict[str, int] = {}
+    for message in messages:
+        if (id := message.get("tool_call_id")) in adjacent:
+            kept[adjacent[id]] = joined(kept[adjacent[id]], message)
+        elif id and id not in answered:
+            answered.add(id)
+            adjacent[id] = len(kept)
+            kept.append(message)
+        else:
+            answered -= {call["id"] for call in message.get("tool_calls") or ()}  # some servers reuse ids
+            adjacent = adjacent if id else {}
+            kept.append({"role": "user", "content": message["content"]} if id else message)
+    return kept
 
 
 def _items_of(message: Message) -> list[Json]:
@@ -214,7 +250,11 @@ def _items_of(message: Message) -> list[Json]:
         output = _as_input(message["content"])
         return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": output}]
     content = text_of(message) if message["role"] == "assistant" else _as_input(message["content"])
-    said = [{"type": "message", "role": message["role"], "content": content}] if content else []
+    said = (
+        [{"type": "message", "role": message["role"], "content": content} | phase_of(message)]
+        if content
+        else []
+    )
     calls = message.get("tool_calls") or ()
     return said + [{"type": "function_call", "call_id": call["id"], **call["function"]} for call in calls]
 

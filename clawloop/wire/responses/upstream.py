@@ -3,10 +3,14 @@
 The server stores nothing, so a reply's reasoning travels in the chat message as `reasoning_items`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from clawloop.core.messages import Json, Message, Tool, text_of
+from clawloop.wire.completions import field_of
 from clawloop.wire.format import StreamReader
+from clawloop.wire.responses.tools import CALLS, is_clients, tool_call_of
+from clawloop.wire.signatures import add_state
 from clawloop.wire.translation import Untranslatable, translating
 
 _SAME_FIELDS = ("model", "temperature", "top_p", "parallel_tool_calls", "service_tier", "user", "stream")
@@ -32,21 +36,42 @@ def to_completion(reply: Json) -> Json:
     usage = {"usage": to_usage(reply["usage"])} if reply.get("usage") else {}
     if reply.get("error"):
         return {"error": reply["error"]} | usage
-    items = reply["output"]
-    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
-    texts = [part["text"] for part in parts if part["type"] == "output_text"]
-    message: Message = {"role": "assistant", "content": "".join(texts) if texts else None}
-    if refusal := "".join(part["refusal"] for part in parts if part["type"] == "refusal"):
-        message["refusal"] = refusal
-    if reasoning := [item for item in items if item["type"] == "reasoning"]:
-        message["reasoning_items"] = reasoning
-    if calls := [tool_call_of(item) for item in items if item["type"] == "function_call"]:
-        message["tool_calls"] = calls
+    message = message_of(reply["output"])
     reason = (reply.get("incomplete_details") or {}).get("reason") or reply.get("status")
-    known = {"completed": "tool_calls" if calls else "stop", "max_output_tokens": "length"}
+    known = {"completed": "tool_calls" if "tool_calls" in message else "stop", "max_output_tokens": "length"}
     choice = {"index": 0, "message": message, "finish_reason": reason and known.get(reason, reason)}
     completion = {"id": reply.get("id"), "object": "chat.completion", "model": reply.get("model")}
     return completion | {"choices": [choice]} | usage
+
+
+def message_of(items: list[Json]) -> Message:
+    """Return the one chat message for the items that a model wrote in a turn.
+
+    Commentary is the content only where it introduces tool calls. Otherwise it is kept with the reasoning,
+    so that it is sent back but never taken for the answer.
+    """
+    calls = [tool_call_of(item) for item in items if item.get("type") in CALLS.values() and is_clients(item)]
+    messages = [item for item in items if (item.get("type") or "message") == "message"]
+    shown = [item for item in messages if not _is_commentary(item)] or (messages if calls else [])
+    parts = [part for item in shown for part in _parts_of(item)]
+    texts = [part["text"] for part in parts if "text" in part]
+    hidden = [i for i in items if i.get("type") == "reasoning" or (_is_commentary(i) and i not in shown)]
+    more = {
+        "refusal": "".join(part.get("refusal", "") for part in parts),
+        "phase": shown and shown[-1].get("phase"),
+        "reasoning_items": hidden,
+        "tool_calls": calls,
+    }
+    message = {"role": "assistant", "content": "".join(texts) if texts else None}
+    return message | {name: value for name, value in more.items() if value}
+
+
+def _is_commentary(item: Json) -> bool:
+    return item.get("phase") == "commentary"
+
+
+def _parts_of(item: Json) -> list[Json]:
+    return [{"text": content}] if isinstance(content := item["content"], str) else content
 
 
 def to_usage(usage: Json) -> Json:
@@ -83,11 +108,6 @@ def _tool(tool: Tool) -> Json:
     return {"type": "function", **defaults, **tool["function"]}
 
 
-def tool_call_of(item: Json) -> Json:
-    function = {"name": item["name"], "arguments": item["arguments"]}
-    return {"id": item["call_id"], "type": "function", "function": function}
-
-
 def _items(message: Message) -> Iterator[Json]:
     if (role := message["role"]) == "tool":
         yield {
@@ -100,11 +120,15 @@ def _items(message: Message) -> Iterator[Json]:
         if text or calls:  # reasoning that nothing follows is refused
             yield from message.get("reasoning_items") or ()
         if text:
-            yield {"role": role, "content": text}
+            yield {"role": role, "content": text} | phase_of(message)
         for call in calls:
             yield {"type": "function_call", "call_id": call["id"], **call["function"]}
     else:
         yield {"role": role, "content": _content(message)}
+
+
+def phase_of(message: Message) -> Json:
+    return {"phase": message["phase"]} if message.get("phase") else {}
 
 
 def _content(message: Message) -> str | list[Json]:
@@ -126,29 +150,73 @@ def _part(part: Json | str) -> Json:
 class ResponsesReader(StreamReader):
     """Reads a Responses stream as chat chunks.
 
-    Texts are passed on as they come. All else is taken from the last event, which has the whole reply.
+    The answer and the arguments of calls are passed on as they come, and commentary once a call follows it.
+    The last event has the whole reply, and gives whatever the others have not.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._streamed = {"role"}
+        self._items: dict[object, Json] = {}
+        """The items that have begun, by their position in the output."""
+        self._texts: dict[str, str] = defaultdict(str)
+        self._arguments: list[str] = []
+        """What has been passed on so far: the texts by their field, and each call's arguments."""
 
     def chunks(self, event: Json) -> list[Json]:
         kind = event.get("type", "")
+        place = event.get("output_index", event.get("item_id") or field_of(event.get("item"), "id"))
+        item = self._items.get(place, {})
         if field := _TEXT_EVENTS.get(kind):
-            self._streamed.add(field)
-            return self._delta({field: event["delta"]})
-        if kind == "response.created":
-            return self._begin(event["response"])
-        if kind in ("response.completed", "response.incomplete", "response.failed"):
-            return self._whole(to_completion(event["response"]))
+            return [] if _is_commentary(item) else self._text(field, event["delta"])
+        match kind.removeprefix("response."):
+            case "created":
+                return self._begin(event["response"])
+            case "output_item.added" if event["item"]["type"] == "message":
+                self._items[place] = event["item"] | {"content": []}
+            case "output_item.added" if event["item"]["type"] == "function_call":
+                return self._update(place, event["item"] | {"arguments": ""})
+            case "function_call_arguments.delta" if item:
+                return self._update(place, item | {"arguments": item["arguments"] + event["delta"]})
+            case "output_item.done":
+                return self._update(place, event["item"])
+            case "completed" | "incomplete" | "failed":
+                reply = event["response"]
+                output = reply.get("output") or list(self._items.values())
+                return self._whole(to_completion(reply | {"output": output}))
         if kind == "error" or event.get("error"):
             return [{"error": event.get("error") or {k: event.get(k) for k in ("message", "code", "param")}}]
         return []
+
+    def _update(self, place: object, item: Json) -> list[Json]:
+        self._items[place] = item
+        return self._unsent(message_of(list(self._items.values())))
+
+    def _unsent(self, message: Message) -> list[Json]:
+        """Return the chunks for the texts and calls of a message that have not been passed on."""
+        chunks = []
+        for field in ("content", "refusal"):
+            chunks += self._text(field, _rest_of(message.get(field) or "", self._texts[field]))
+        for index, call in enumerate(message.get("tool_calls") or ()):  # some servers end with other ids
+            if index == len(self._arguments):
+                self._arguments.append("")
+                start = call | {"index": index, "function": call["function"] | {"arguments": ""}}
+                chunks += self._delta({"tool_calls": [start]})
+            if piece := _rest_of(call["function"]["arguments"], self._arguments[index]):
+                self._arguments[index] += piece
+                chunks += self._delta({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
+        return chunks
+
+    def _text(self, field: str, piece: str) -> list[Json]:
+        self._texts[field] += piece
+        return self._delta({field: piece}) if piece else []
 
     def _whole(self, completion: Json) -> list[Json]:
         if "error" in completion:
             return [completion]
         start, choice = [] if self._frame else self._begin(completion), completion["choices"][0]
-        rest = {k: v for k, v in choice["message"].items() if v and k not in self._streamed}
-        return start + self._end(rest, choice["finish_reason"], completion.get("usage"))
+        rest, state = self._unsent(choice["message"]), add_state({}, choice["message"])
+        return start + rest + self._end(state, choice["finish_reason"], completion.get("usage"))
+
+
+def _rest_of(text: str, start: str) -> str:
+    return text[len(start) :] if text.startswith(start) else ""
