@@ -5,7 +5,6 @@ prefix that many rows share is read once.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +22,11 @@ MAX_TILE_QUERIES = 1024
 GATHER_COST = 8
 CPU_TILE_COST = 2_500
 GPU_TILE_COST = 1_000_000
+MISREADS_SHARED_KEYS = torch.__version__ < "2.14"
+"""Whether CUDA's memory-efficient kernel is wrong for heads that share one tensor of keys.
+
+It is when its last block, of 32 or 64 queries, has only one.
+"""
 
 
 class Span(NamedTuple):
@@ -97,10 +101,23 @@ def _bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    # Not cuDNN's, which builds a plan for every new shape.
-    kernels = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(kernels) if query.is_cuda else nullcontext():
+    if query.is_mps:
+        # Its fused kernels misread permuted tensors before torch 2.12, and broadcast masks before 2.13.
+        scores: Tensor = (query * query.shape[-1] ** -0.5).float() @ key.float().mT + bias
+        return scores.softmax(-1).to(value.dtype) @ value
+    if not query.is_cuda:
         return scaled_dot_product_attention(query, key, value, bias)
+    if MISREADS_SHARED_KEYS and key.stride(1) == 0 and query.shape[2] % 32 == 1:
+        key, value = key.contiguous(), value.contiguous()
+    # Not cuDNN's, which builds a plan for every new shape.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(query, key, value, bias)
+
+
+def needs_eager_attention(device: torch.device, config: Any) -> bool:
+    """Whether transformers' own attention could meet a fault of torch's fused kernels on this device."""
+    shares_keys = getattr(config, "num_key_value_heads", None) == 1 or getattr(config, "multi_query", False)
+    return device.type == "mps" or (device.type == "cuda" and MISREADS_SHARED_KEYS and bool(shares_keys))
 
 
 class TiledAttention:

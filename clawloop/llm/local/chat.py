@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from datetime import date
-from itertools import takewhile
+from itertools import permutations, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clawloop.core.episode import Turn
@@ -11,6 +11,7 @@ from clawloop.core.errors import EpisodeError, describe
 from clawloop.core.messages import SYSTEM_ROLES, Message, Tool, split_thinking, storable, text_of
 from clawloop.llm.local import tool_calls
 from clawloop.llm.protocol import Reply
+from clawloop.wire.roles import joined, without_system
 
 if TYPE_CHECKING:
     from clawloop.llm.local.vision import Vision
@@ -43,13 +44,17 @@ class ChatTemplate:
         self._wants_parts = False
         self._wants_parts = bool(placeholder) and not self._shows([user])
         self._has_system = self._shows([system, _QUESTION])
-        self._has_later_system = self._shows([_QUESTION, _ANSWER, system, _QUESTION])
+        self._has_later_system = all(
+            self._shows([first, _QUESTION, _ANSWER, later, _QUESTION])
+            for first, later in permutations([system, system | {"content": "Be kind."}])
+        )
         self._has_any_order = self._shows([_ANSWER, user, _QUESTION])
         schema = {"type": "object", "properties": {}}
         tool = {
             "type": "function",
             "function": {"name": _PROBE, "description": "A probe.", "parameters": schema},
         }
+        other = tool | {"function": {"name": "first", "description": "A tool.", "parameters": schema}}
         self._has_tools = self._shows([_QUESTION], [tool])
         calls = [
             {"id": f"c0000000{n}", "type": "function", "function": {"name": name, "arguments": {}}}
@@ -57,6 +62,10 @@ class ChatTemplate:
         ]
         results = [{"role": "tool", "tool_call_id": call["id"], "content": "Done"} for call in calls]
         self._has_many_calls = self._shows([_QUESTION, _ANSWER | {"tool_calls": calls}, *results])
+        self._has_calls = self._shows([_QUESTION, _ANSWER | {"tool_calls": calls[1:]}, results[1]], [other])
+        called: list[Message] = [_QUESTION, _ANSWER | {"tool_calls": calls[:1]}]
+        self._has_results = self._shows([*called, results[0] | {"content": _PROBE}], [other])
+        self._tags_calls = self._shows([_QUESTION], [other], "<tool_call>")
 
     def render(
         self, messages: list[Message], tools: list[Tool] | None, settings: dict[str, Any], *, ask: bool = True
@@ -77,10 +86,13 @@ class ChatTemplate:
             ) from error
 
     def _fitted(self, messages: list[Message], tools: list[Tool] | None) -> tuple[list[Message], Any]:
-        if self._has_tools:
-            messages = [tool_calls.with_parsed_arguments(message) for message in messages]
-        else:
+        if not self._has_tools:
             messages, tools = tool_calls.spell_out(messages, tools), None
+        elif self._has_calls and self._has_results:
+            messages = [tool_calls.with_parsed_arguments(message) for message in messages]
+        else:  # like SmolLM3's, it offers tools, and expects past calls in the text as the model wrote them
+            messages = [tool_calls.with_calls_in_text(m, tagged=self._tags_calls) for m in messages]
+            messages = messages if self._has_results else tool_calls.spell_out(messages, None)
         if not (self._has_system and self._has_later_system):
             messages = without_system(messages, keep_first=self._has_system)
         if not self._has_any_order:
@@ -114,9 +126,9 @@ class ChatTemplate:
             if piece
         ]
 
-    def _shows(self, messages: list[Message], tools: list[Tool] | None = None) -> bool:
+    def _shows(self, messages: list[Message], tools: list[Tool] | None = None, text: str = _PROBE) -> bool:
         try:
-            return _PROBE in self._apply(messages, tools, {}, True).text
+            return text in self._apply(messages, tools, {}, True).text
         except Exception:
             return False
 
@@ -157,7 +169,8 @@ class ChatFormat:
         if whole.startswith(asked.text):
             ids = self._ids(whole.removeprefix(asked.text))
         else:  # the template writes a past turn in another way than it asks for a new one
-            ids = self._ids(tool_calls.spell_out(messages[-1:], None)[0]["content"])
+            thought = "</think>\n\n" if asked.text.rstrip().endswith("<think>") else ""
+            ids = self._ids(thought + tool_calls.with_calls_in_text(messages[-1])["content"])
         end = len(list(takewhile(lambda token: token not in self.stop_ids, ids)))
         reply = ids[: end + 1] if end < len(ids) else [*ids, self._tokenizer.eos_token_id]
         prompt = self._tokenize(asked, urls)
@@ -231,28 +244,12 @@ def _parts(message: Message) -> list[dict[str, Any]]:
 _OPENING = "(The conversation begins.)"
 
 
-def without_system(messages: list[Message], *, keep_first: bool = False) -> list[Message]:
-    """Turn system messages into user messages. With `keep_first`, the leading ones merge into one instead."""
-    merged: list[Message] = []
-    was_system = False
-    for message in messages:
-        is_system = message["role"] == "system"
-        leads = keep_first and all(earlier["role"] == "system" for earlier in merged)
-        role = "user" if is_system and not leads else message["role"]
-        if merged and merged[-1]["role"] == role and (is_system or was_system):
-            merged[-1] = _joined(merged[-1], message)
-        else:
-            merged.append(message | {"role": role})
-        was_system = is_system
-    return merged
-
-
 def alternating(messages: list[Message]) -> list[Message]:
     """Return the messages merged so that the user speaks first, and no role twice in a row."""
     merged: list[Message] = []
     for message in messages:
         if merged and merged[-1]["role"] == message["role"] != "tool":
-            merged[-1] = _joined(merged[-1], message)
+            merged[-1] = joined(merged[-1], message)
         else:
             merged.append(message)
     first = int(merged[0]["role"] == "system")
@@ -279,12 +276,6 @@ def one_call_a_turn(messages: list[Message]) -> list[Message]:
             unanswered = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
             unanswered[0] = message | {"tool_calls": calls[:1]}
     return split + unanswered
-
-
-def _joined(first: Message, second: Message) -> Message:
-    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
-    content = "\n\n".join(filter(None, [first["content"], second["content"]]))
-    return first | {"content": content} | ({"tool_calls": calls} if calls else {})
 
 
 _THINKING_TAGS = {

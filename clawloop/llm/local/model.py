@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ from transformers.utils import logging as transformers_logging
 from clawloop.config.llm import ModelSpec
 from clawloop.core.errors import ConfigError, EpisodeError, RunFailed, describe
 from clawloop.core.messages import one_line
+from clawloop.llm.local.attention import needs_eager_attention
 from clawloop.llm.local.chat import ChatFormat
 from clawloop.llm.local.decoder import Decoder, why_not_covered
 from clawloop.llm.local.lora import Lora
@@ -111,8 +113,8 @@ def _loading(name: str) -> Iterator[None]:
 def choose_device(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    if first := re.fullmatch(r"cuda(?::(\d+))?", name):  # torchrun's processes take one each, from there on
+        name = f"cuda:{int(first[1] or 0) + int(os.environ.get('LOCAL_RANK', 0))}"
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -172,6 +174,8 @@ class LocalModel:
             logger.warning("This CPU is slow in %s; a new run with dtype unset takes the fastest", dtype)
         pretrained = read_pretrained(spec.name, dtype)
         pretrained.network.to(device)
+        if needs_eager_attention(device, pretrained.network.config.get_text_config()):
+            pretrained.network.set_attn_implementation("eager")
         model = cls(spec, pretrained, distributed)
         _return_freed_memory()
         if model.group.leads:

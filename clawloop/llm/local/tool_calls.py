@@ -95,8 +95,16 @@ def with_parsed_arguments(message: Message) -> Message:
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = ToolCall("", "", arguments).arguments or {}
+        arguments = ToolCall("", "", arguments).as_object
     return {"name": function.get("name"), "arguments": arguments}
+
+
+def with_calls_in_text(message: Message, *, tagged: bool = False) -> Message:
+    """Return a message with its calls after its content, as JSON: bare, or in `<tool_call>` tags."""
+    form = "<tool_call>\n{}\n</tool_call>" if tagged else "{}"
+    calls = [form.format(_dump(_parsed(function_of(call)))) for call in message.get("tool_calls") or []]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
 def spell_out(messages: list[Message], tools: list[Tool] | None) -> list[Message]:
@@ -105,8 +113,7 @@ def spell_out(messages: list[Message], tools: list[Tool] | None) -> list[Message
     for previous, message in zip([{}, *messages], messages, strict=False):
         role, content = message["role"], message["content"]
         if role != "tool":
-            calls = [_dump(_parsed(function_of(call))) for call in message.get("tool_calls") or []]
-            plain.append({"role": role, "content": "\n".join(filter(None, [content, *calls]))})
+            plain.append({"role": role, "content": with_calls_in_text(message)["content"]})
         elif previous.get("role") == "tool":
             plain[-1]["content"] += f"\nTool result: {content}"
         else:

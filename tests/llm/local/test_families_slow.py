@@ -15,15 +15,18 @@ if not (TRL := find_spec("trl")):
     pytest.skip("needs the chat templates that come with trl", allow_module_level=True)
 
 FAMILIES = [
+    "deepseek_r1_distill",
     "gemma",
     "gemma3",
     "gemma4",
     "gptoss",
+    "lfm2",
     "llama3_1",
     "llama3_2",
     "mistral_v3",
     "qwen3",
     "qwen3_5_think",
+    "smollm3",
 ]
 SPECIAL = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|channel>", "<channel|>"]
 SPECIAL += ["<|tool_call>", "<tool_call|>", '<|"|>', "[THINK]", "[/THINK]"]
@@ -95,6 +98,12 @@ def test_a_known_reply_reads_back_as_itself(family):
         reply = chat.decode(turn, TOOLS)
         assert (reply.content.strip(), [call.arguments for call in reply.tool_calls]) == (content, calls)
         assert reply.finish_reason != "length"
+
+
+def test_smollm3_sees_its_past_calls_as_it_was_told_to_write_them():
+    chat, tokenizer = chat_of("smollm3")
+    prompt = tokenizer.decode(chat.encode(HISTORIES[3], TOOLS, SETTINGS).ids)
+    assert '<tool_call>\n{"name": "look", "arguments": {"at": "text2"}}\n</tool_call><|im_end|>' in prompt
 
 
 DRAFT = '{"name": "look", "arguments": {"at": "a draft"}}'
