@@ -1,18 +1,22 @@
-"""A dry run on 100,000 simulated traces in each format, beside merely parsing the same file.
+"""Reading 100,000 simulated traces in each format, and a whole dry run, beside merely parsing the file.
 
-python -m benchmarks.traces [FORMAT...]
+python -m benchmarks.traces [FORMAT... | long]     # long: 20 conversations, each turn rated
 """
 
+import gc
 import json
 import os
 import sys
-from collections.abc import Iterator
+import time
+import timeit
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.loop import timed
-from benchmarks.report import PARSE
 from benchmarks.simulated_traces import SYSTEM, conversations
+from clawloop.traces.logs import Logs, read_logs
 from tests.commands import CLAWLOOP
 
 TRACES = 100_000
@@ -73,35 +77,56 @@ def langsmith(row: dict) -> Iterator[dict]:
 FORMATS = {write.__name__: write for write in (chat, genai, openinference, langfuse, langsmith)}
 
 
-def measured(command: list[str]) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak MiB."""
-    before = os.times()
-    seconds, memory = timed(command)
-    after = os.times()
-    cpu = after.children_user + after.children_system - before.children_user - before.children_system
-    return seconds, cpu, memory
+def long_conversations(turns: int) -> Iterator[dict]:
+    rows = conversations(20 * turns)
+    for _ in range(20):
+        messages = [{"role": "system", "content": SYSTEM}]
+        for row in islice(rows, turns):
+            _, asked, reply = row["messages"]
+            reply |= {"content": reply["content"] + " Is there anything else?" * 8, "rating": row["rating"]}
+            messages += [asked, reply]
+        yield {"messages": messages}
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    """Return the least of three runs."""
+    return min(timeit.repeat(work, gc.enable, time.process_time, repeat=3, number=1))
+
+
+def parse(log: Path) -> None:
+    with log.open("rb") as lines:
+        for line in lines:
+            json.loads(line)
+
+
+def report(name: str, records: Iterable[dict]) -> None:
+    with TemporaryDirectory() as folder:
+        log, config = Path(folder, "log.jsonl"), Path(folder, "config.json")
+        with log.open("w") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+        settings = {"env_type": "traces", "env_config": {"path": str(log)}, "n_iterations": 1}
+        clients = {role: {"model": "mock"} for role in ("task", "judge")}
+        config.write_text(json.dumps(settings | {"llm_clients": clients}))
+        before = os.times()
+        _, memory = timed([*CLAWLOOP, "run", str(config), "--dry-run"])
+        whole = sum(os.times()[2:4]) - sum(before[2:4])
+        parsing, reading = cpu_seconds(lambda: parse(log)), cpu_seconds(lambda: read_logs(Logs(log), 2000))
+        print(
+            f"{name}, {log.stat().st_size / 1e6:.0f} MB, in CPU time: parsing {parsing:.2f} s, "
+            f"reading {reading:.2f} s ({reading / parsing:.1f} times), "
+            f"a whole dry run {whole:.1f} s ({whole / parsing:.1f} times) in {memory:.0f} MiB",
+            flush=True,
+        )
 
 
 def main() -> None:
-    for name in sys.argv[1:] or FORMATS:
-        with TemporaryDirectory() as folder:
-            log, config = Path(folder, "log.jsonl"), Path(folder, "config.json")
-            with log.open("w") as file:
-                for row in conversations(TRACES, system=LONG_SYSTEM):
-                    file.writelines(json.dumps(record) + "\n" for record in FORMATS[name](row))
-            settings = {"env_type": "traces", "env_config": {"path": str(log)}, "n_iterations": 1}
-            config.write_text(
-                json.dumps(
-                    settings | {"llm_clients": {role: {"model": "mock"} for role in ("task", "judge")}}
-                )
-            )
-            seconds, cpu, memory = measured([*CLAWLOOP, "run", str(config), "--dry-run"])
-            _, parsing, _ = measured([sys.executable, "-c", PARSE, str(log)])
-            print(
-                f"{name}, {log.stat().st_size / 1e6:.0f} MB: {seconds:.1f} s, {cpu:.1f} s of CPU "
-                f"({cpu / parsing:.0f} times parsing), {memory:.0f} MiB",
-                flush=True,
-            )
+    for name in sys.argv[1:] or [*FORMATS, "long"]:
+        if name == "long":
+            for turns in (250, 1000, 4000):
+                report(f"20 conversations of {turns:,} turns", long_conversations(turns))
+        else:
+            rows = conversations(TRACES, system=LONG_SYSTEM)
+            report(name, (record for row in rows for record in FORMATS[name](row)))
 
 
 if __name__ == "__main__":

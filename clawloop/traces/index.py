@@ -158,7 +158,11 @@ class Index:
         for where, (rating, target, _) in sorted(self._scores, key=lambda pair: pair[1].time):
             if not (rated := target and (own.get(target) or last.get(target))):
                 self._account.skip("a rating whose id belongs to no turn", where)
-            elif damaged and target not in own and damaged & {target, rated.span.trace}:
+            elif (
+                damaged
+                and (target not in own or rated.is_whole_trace)
+                and damaged & {target, rated.span.trace}
+            ):
                 self._account.skip(
                     "a rating of a trace with a broken record, which may be its last call", where
                 )

@@ -75,15 +75,27 @@ class RatedTurn(NamedTuple):
     feedback: Feedback
 
 
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Pause the cycle collector, which would walk the growing index again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_gc()
 def read_logs(
     logs: Logs, max_turns: int | None, secrets: Sequence[str] = ()
 ) -> tuple[list[RatedTurn], Account]:
     """Return the rated turns, redacted. Of more than `max_turns`, a sample by conversation."""
     account = Account()
-    with _without_gc():
-        turns = _indexed(logs, account)
-        rated = _feedback_by_turn(turns, logs, account)
-        chosen = _chosen(logs, turns, rated, max_turns, account)
+    turns = _indexed(logs, account)
+    rated = _feedback_by_turn(turns, logs, account)
+    chosen = _chosen(logs, turns, rated, max_turns, account)
     if not chosen:
         raise _nothing_found(logs, account, len(turns))
     rewards = Counter(feedback.reward for feedback in rated.values())
@@ -105,18 +117,6 @@ def read_logs(
         account.redacted += cleaned != messages or [others, feedback] != logged
         result.append(RatedTurn(digest(conversations[turn]), Exchange(cleaned, *others), Feedback(*feedback)))
     return result, account
-
-
-@contextmanager
-def _without_gc() -> Iterator[None]:
-    """Pause the cycle collector, which would walk the growing index again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _scan(logs: Logs, only: Collection[str] | None = None) -> Iterator[tuple[Place, Entry]]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from clawloop.core.errors import ConfigError
@@ -21,6 +21,7 @@ from clawloop.traces.importers.entries import (
 )
 from clawloop.traces.importers.platforms import SERVED
 from clawloop.traces.importers.requests import NO_TOOLS, RequestReader
+from clawloop.traces.importers.rows import CHAT
 from clawloop.traces.index import IndexedTurn, Place
 
 Scan = Callable[[Collection[str]], Iterable[tuple[Place, Entry]]]
@@ -56,21 +57,22 @@ class Replays:
     def _toolless(self, groups: set[str]) -> set[str]:
         """Return those conversations in which some call shows that the logger leaves out the tools."""
         others = self._exchanges(
-            [turn for turn in self._turns if turn.group in groups and turn.format != SERVED]
+            [turn for turn in self._turns if turn.group in groups and turn.format not in (CHAT, SERVED)]
         )
         return {
             turn.group for turn, each in others.items() if isinstance(each, Lacking) and each.part == "tools"
         }
 
     def _exchanges(self, turns: list[IndexedTurn]) -> dict[IndexedTurn, Exchange | Unusable]:
-        places = {place for turn in turns for each in (turn, turn.above) if each for place in each.places}
+        involved = [*turns, *(turn.above for turn in turns if turn.above)]
+        places = {place for turn in involved for place in turn.places}
         calls: dict[Place, Call] = {}
         for place, entry in self._scan({where for where, _ in places}) if places else ():
             if place in places and isinstance(entry, Call):
                 calls.setdefault(place, entry)
                 if len(calls) == len(places):
                     break
-        for turn in turns:
+        for turn in involved:
             if any(place not in calls or calls[place].span.id != turn.span.id for place in turn.places):
                 raise ConfigError(
                     f"{turn.where}: it changed while it was read, or is a pipe; name a copy of it"
@@ -79,7 +81,7 @@ class Replays:
 
     def _exchange(self, turn: IndexedTurn, calls: dict[Place, Call]) -> Exchange | Unusable:
         def signals(of: IndexedTurn | None) -> list[Signal]:
-            contents = [calls[place].content for place in of.places if place in calls] if of else []
+            contents = [calls[place].content for place in of.places] if of else []
             return [content for content in contents if isinstance(content, Signal)]
 
         content = calls[turn.places[-1]].content
@@ -89,10 +91,8 @@ class Replays:
             )
             return self._reader.exchange_of(logged)
         except Unusable as reason:
-            is_wrapped = turn.above and not turn.above.is_whole_trace and str(reason) == NO_CONTENT
-            with suppress(KeyError):
-                if turn.above and is_wrapped:
-                    return self._exchange(turn.above, calls)
+            if str(reason) == NO_CONTENT and turn.above and not turn.above.is_whole_trace:
+                return self._exchange(replace(turn.above, above=None), calls)
             return reason.with_traceback(None)
         except ODD:
             return Unusable(f"a record that is not laid out as in {turn.format}")

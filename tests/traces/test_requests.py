@@ -248,6 +248,7 @@ def test_an_image_in_the_log_is_replayed(part):
         ({"documents": [{"text": "Policy."}]}, "the field documents", "documents"),
         ({"web_search_options": {}}, "the field web_search_options", "web_search_options"),
         ({"tools": [*TOOLS, {"type": "web_search"}]}, "own tool web_search", "web_search"),
+        ({"tools": [FIND | {"input_examples": [{"order": 7}]}]}, "the field inputexamples", "inputexamples"),
         ({"tools": [{"googleSearch": {}}]}, "own tool googlesearch", "googlesearch"),
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "kind of tool_choice", "tool_choice"),
         ({"response_format": "<class 'Answer'>"}, "response schema was not logged", "response_format"),

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from clawloop.core.messages import json_or
 from clawloop.traces.importers import otlp, platforms
-from clawloop.traces.importers.entries import ODD, Entry, Fields, Score, Skip, fields_of, id_in
+from clawloop.traces.importers.entries import ODD, Entry, Fields, Score, Skip, fields_of, id_in, parsed
 from clawloop.traces.importers.rows import is_row, read_row
 from clawloop.traces.importers.scores import scores_in
 
@@ -38,7 +38,7 @@ def entries_in(record: Any, reward_key: str | None, *, is_score: bool = False) -
                 return [Skip(BROKEN, _IDS.findall(text))]
     fields: Fields = {}
     try:
-        fields = fields_of(record)
+        fields = fields_of(record := parsed(record) if isinstance(record, str) else record)
         if is_score and is_row(fields) and (scores := scores_in(fields, reward_key)):
             return [*scores]
         return _entries(fields, record, reward_key)

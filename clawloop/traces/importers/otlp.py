@@ -1,6 +1,5 @@
 """Finds the model calls and ratings among OpenTelemetry spans and log records."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -36,8 +35,6 @@ _SESSIONS = (
 _CHATS = ("chat", "text_completion", "generate_content", "completion")
 _AGENTS = ("invoke_agent", "invoke_workflow")
 _TIMES = ("starttimeunixnano", "starttime", "timeunixnano", "timestamp", "observedtimeunixnano")
-_DROPPED = ("droppedattributescount", "droppedeventscount")
-_CONTENT = re.compile(r"input[._](messages|value)|gen_ai\.prompt")
 _EVALUATION = "gen_ai.evaluation.name"
 
 
@@ -99,8 +96,12 @@ def _read(fields: Fields, attributes: dict[str, Any], log: Json | None = None) -
         yield from _annotations(attributes, span)
     format, is_whole_trace = _kind_of(attributes, names, bool(said))
     if format:
-        is_cut = any(int(fields[name]) for name in _DROPPED if name in fields)
-        is_bare = not (said or format in (VERCEL, ADK) or _CONTENT.search(names))
+        is_cut = bool(
+            int(fields.get("droppedattributescount", 0)) or int(fields.get("droppedeventscount", 0))
+        )
+        is_bare = not (
+            said or "messages" in names or "prompt." in names or "input.value" in names or format == ADK
+        )
         signal = Signal(attributes, said, is_cut, is_bare)
         yield Call(format, span, signal, _response_id(attributes), (), is_whole_trace)
     else:

@@ -14,6 +14,7 @@ from clawloop.traces.importers.entries import (
     Rating,
     Score,
     Span,
+    Unusable,
     fields_of,
     first,
     id_in,
@@ -24,7 +25,7 @@ from clawloop.traces.importers.entries import (
 )
 from clawloop.traces.importers.messages import is_chat
 from clawloop.traces.importers.scores import SESSION_FIELDS
-from clawloop.traces.samples import StoredTurn, read_turn
+from clawloop.traces.samples import read_turn
 from clawloop.traces.store import reading
 
 LANGFUSE, LANGSMITH, AGENTS, SERVED = "Langfuse", "LangSmith", "OpenAI Agents SDK", "served traffic"
@@ -107,20 +108,24 @@ def read_agents_span(fields: Fields, record: Any) -> list[Entry] | None:
 
 
 def served_records(database: Path) -> Iterator[tuple[str, Any]]:
+    query = "SELECT n, id, conversation, rated_by, reward, feedback FROM turns WHERE reply IS NOT NULL"
     with reading(database) as db:
-        for row in db.execute("SELECT n, id, conversation, rated_by FROM turns WHERE reply IS NOT NULL"):
-            turn = read_turn(db, row["id"]) if row["rated_by"] else None  # each holds its whole history
-            yield f"{database}, turn {row['n']}", {**row, TURN: [turn]}
+        for row in db.execute(query):
+            yield f"{database}, turn {row['n']}", {**row, TURN: partial(_served, database, row["id"])}
 
 
-def read_served(fields: Fields, record: Any) -> list[Entry]:
-    [turn], rater = fields[TURN], fields.get("ratedby")
-    ratings = [Rating(rater, turn.reward, turn.feedback, by_model=rater == "judge")] if rater else []
+def read_served(fields: Fields, record: Any) -> list[Entry] | None:
+    if not callable(content := fields[TURN]):
+        return None
+    rater, said = fields.get("ratedby"), fields.get("feedback", "")
+    ratings = [Rating(rater, fields.get("reward"), said, by_model=rater == "judge")] if rater else []
     span = Span(fields["id"], session=str(fields["conversation"]), time=fields["n"])
-    return [Call(SERVED, span, partial(_served, turn), ratings=ratings)]
+    return [Call(SERVED, span, content, ratings=ratings)]
 
 
-def _served(turn: StoredTurn) -> Logged:
-    return Logged(
-        turn.options | {"messages": as_said(turn.messages), "tools": turn.tools}, turn.reply, is_whole=True
-    )
+def _served(database: Path, id: str) -> Logged:
+    with reading(database) as db:
+        if not (turn := read_turn(db, id)):
+            raise Unusable("a turn that the server dropped while it was read")
+    request = turn.options | {"messages": as_said(turn.messages), "tools": turn.tools}
+    return Logged(request, turn.reply, is_whole=True)

@@ -68,12 +68,20 @@ _GROUPS = (
 )
 """The fields that only hold others."""
 _INERT = re.compile(
-    "model(name|id)?|type|mode|n|(candidate|choice)count|user|(client)?metadata|labels|tags|store|background|ls.*"
-    "|stream.*|.*timeout|.*retries|retry|.*headers|httpoptions|baseurl|api(key|base|version)|(azure)?deployment.*"
+    "model(name|id)?|.*provider|type|n|(candidate|choice)count|user|(client)?metadata|labels|tags|store"
+    "|(request|session|trace|user|project)?id|timestamp|background|(disable)?stream.*|.*timeout|.*retries|retry"
+    "|.*headers|httpoptions|baseurl|api(key|base|version)|(azure)?deployment.*|region(name)?|useresponsesapi"
     "|include.*|responseinclude|(top)?logprobs|.*cache(key|retention|options|control)|servicetier|safety.*"
-    "|truncation|(generate)?summary|prediction|liveconnectconfig|automaticfunctioncalling|finishreason"
+    "|truncation|.*summary|prediction|finishreason|ls.*|litellm.*|liveconnectconfig|automaticfunctioncalling"
+    "|maxsteps|maxtoolroundtrips"
 )
 """The fields that say where and how a request travels, and not what is asked."""
+_INERT_VALUES: dict[str, tuple[Any, ...]] = {
+    "mode": ("standard", "auto", "json", "tool"),
+    "modalities": (["text"],),
+    "responsemodalities": (["TEXT"],),
+    "context": ("auto", "current_turn", "all_turns"),  # of earlier reasoning, which is never replayed
+}
 _ECHOED = (
     *(
         "instructions",
@@ -89,10 +97,11 @@ _ECHOED = (
 )
 """The fields of a request that the Responses API repeats in its response."""
 _DEFAULTS = {"tool_choice": "auto", "parallel_tool_calls": True, "temperature": 1, "top_p": 1}
-_DEFAULTS |= {"frequency_penalty": 0, "presence_penalty": 0, "max_tokens": "Infinity", "verbosity": "medium"}
+_DEFAULTS |= {"frequency_penalty": 0, "presence_penalty": 0, "verbosity": "medium"}
 """What loggers and responses give for a field that the request left unset."""
 _MESSAGES = ("messages", "contents", "input", "prompt", "prompts")
 _SCHEMAS = ("parameters", "inputschema", "parametersjsonschema")
+_TOOL_FIELDS = {"type", "name", "description", "strict", *_SCHEMAS, "function", "toolspec", "cachecontrol"}
 _CUT = re.compile(r"""\s*[\[{].{0,300}?["'](role|messages|contents|parts|kwargs)\\?["']""", re.DOTALL)
 
 
@@ -191,6 +200,8 @@ class RequestReader:
                     yield _NAMES[name], _setting(_NAMES[name], value)
             elif name in _GROUPS and isinstance(parsed(value), dict):
                 yield from self._options(value)
+            elif value in _INERT_VALUES.get(name, ()):
+                continue
             elif not _INERT.fullmatch(name) and (
                 is_filled(value) or (value == {} and name.endswith("options"))
             ):
@@ -224,6 +235,9 @@ class RequestReader:
                 schema = _json_schema(schema["json"] if schema and [*schema] == ["json"] else schema)
                 function = {name: fields.get(name) for name in ("name", "description", "strict")}
                 function["parameters"] = schema
+                for name in sorted(fields.keys() - _TOOL_FIELDS):
+                    if is_filled(fields[name]):
+                        self.lack(f"a tool with the field {quotable(name)}, which cannot be replayed", name)
                 yield {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
             elif kind not in ("", "cachepoint"):
                 self.lack(f"a request with the provider's own tool {quotable(kind)}", kind)
@@ -269,6 +283,8 @@ class RequestReader:
 
 def _setting(name: str, value: Any) -> Any:
     """Return a setting in its own type. Tables and some loggers hold numbers and lists as text."""
+    if name == "max_tokens" and str(value).lower().startswith("inf"):  # Langfuse's word for no limit
+        return None
     if not isinstance(value, str) or name == "system":
         return value
     if re.fullmatch(r"-?\d+(\.\d+)?", value) and name != "stop":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from clawloop.data.rows import fold_name
@@ -97,9 +98,8 @@ def read_row(fields: Fields, record: Any, reward_key: str | None) -> list[Entry]
             and "call_id" not in item
         ):
             own = fields_of(item)
-            if ((rated := ratings_on(own, reward_key)) or "id" in own) and any(
-                role_of(m) == "user" for m in items[:n]
-            ):
+            is_turn = (rated := ratings_on(own, reward_key)) or "id" in own
+            if is_turn and "user" in map(role_of, islice(items, n)):
                 content = partial(_logged, fields, key, items, n, item)
                 calls.append(Call(CHAT, span._replace(id=id_in(own, "id")), content, "", rated, False, gist))
     reply, response_id = items[end] if end < len(items) else response, ""
