@@ -32,7 +32,9 @@ def thumb_of(value: Any) -> float | None:
 
 def number_of(value: Any) -> float | None:
     try:
-        number = float(value.replace(",", ".") if isinstance(value, str) else value)
+        number = float(
+            unicodedata.normalize("NFKC", value).replace(",", ".") if isinstance(value, str) else value
+        )
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) and not isinstance(value, bool) else None

@@ -200,6 +200,10 @@ def test_each_shape_is_the_same_request_in_each_log(shape):
             {"max_output_tokens": 9, "reasoning": {"effort": "low"}},
             {"max_tokens": 9, "reasoning_effort": "low"},
         ),
+        (
+            {"temperature": "０,５", "top_k": "4E+01", "max_tokens": "Infinity"},
+            {"temperature": 0.5, "top_k": 40},
+        ),
         ({"parallel_tool_calls": False}, {"parallel_tool_calls": False}),
         ({"tool_choice": {"type": "any"}}, {"tool_choice": "required"}),
         (
@@ -295,6 +299,7 @@ GENAI = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": json.dumps([
         (as_row({"input": "Q", "sk-" + "a1" * 12: 1}, "A"), "the field …"),
         ([{"question": "Q", "context": "C", "answer": "A", "rating": 1}], "the field context"),
         ([{"prompt": "Translate.", "input": "Q", "output": "A", "rating": 1}], "the field input"),
+        ([chat(rating=1, temperature="n/a")], "temperature is no number"),
         ([chat(rating=1, images=["a.png"])], "the field images"),
         ([chat(rating=1, previous_response_id="r")], "the field previousresponseid"),
         (span(GENAI | {"gen_ai.input.messages": json.dumps(FOUND)[:90]}), "cut short"),

@@ -61,6 +61,7 @@ def read_bare(fields: Fields, record: Any) -> Iterator[Entry] | None:
         return None
     attributes = attributes_of(fields)
     for name, value in record.items():
+        name = name.lower() if name[:1] == "A" else name  # a spreadsheet's header
         if name.startswith("attributes.") and value not in (None, ""):
             is_group = isinstance(value, str) and value.startswith("{'") and not name.endswith(".value")
             attributes |= flattened({name.removeprefix("attributes."): parsed(value) if is_group else value})

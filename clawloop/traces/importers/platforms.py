@@ -31,11 +31,14 @@ from clawloop.traces.store import reading
 LANGFUSE, LANGSMITH, AGENTS, SERVED = "Langfuse", "LangSmith", "OpenAI Agents SDK", "served traffic"
 TURN = "servedturn"
 
-_TYPES = ("SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
+_TYPES = (
+    *("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN"),
+    *("RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL"),
+)
 
 
 def read_observation(fields: Fields, record: Any) -> list[Entry] | None:
-    if (kind := str(fields["type"]).upper()) != "GENERATION" and kind not in _TYPES:
+    if (kind := str(fields["type"]).upper()) not in _TYPES and "parentobservationid" not in fields:
         return None
     get = fields.get
     ids = id_of(get("id")), id_of(get("parentobservationid")), id_of(get("traceid")), id_of(get("sessionid"))

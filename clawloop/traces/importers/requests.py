@@ -32,22 +32,17 @@ from clawloop.traces.importers.messages import (
     messages_in,
     reply_of,
 )
+from clawloop.traces.scales import number_of
 
 NO_TOOLS = "a request whose tools were not logged"
 
+_NUMBERS = (
+    *("temperature", "top_p", "top_k", "seed", "max_tokens", "max_completion_tokens"),
+    *("frequency_penalty", "presence_penalty"),
+)
 _SAME = (
-    *(
-        "tools",
-        "tool_choice",
-        "parallel_tool_calls",
-        "response_format",
-        "temperature",
-        "top_p",
-        "top_k",
-        "seed",
-    ),
-    *("stop", "max_tokens", "max_completion_tokens", "frequency_penalty", "presence_penalty", "logit_bias"),
-    *("reasoning_effort", "verbosity", "thinking"),
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "stop", "logit_bias"),
+    *("reasoning_effort", "verbosity", "thinking", *_NUMBERS),
 )
 _NAMES = {
     **{fold_name(name): name for name in _SAME},
@@ -285,10 +280,12 @@ def _setting(name: str, value: Any) -> Any:
     """Return a setting in its own type. Tables and some loggers hold numbers and lists as text."""
     if name == "max_tokens" and str(value).lower().startswith("inf"):  # Langfuse's word for no limit
         return None
+    if name in _NUMBERS and value is not None:
+        if (number := number_of(value)) is None:
+            raise Unusable(f"a request whose {name} is no number")
+        return value if isinstance(value, int) else int(number) if number.is_integer() else number
     if not isinstance(value, str) or name == "system":
         return value
-    if re.fullmatch(r"-?\d+(\.\d+)?", value) and name != "stop":
-        return int(number) if (number := float(value)).is_integer() else number
     if name == "parallel_tool_calls":
         return value.lower() == "true"
     return value.lower() if name == "reasoning_effort" else parsed(value)
