@@ -273,6 +273,8 @@ def test_an_image_in_the_log_is_replayed(part):
             "result with an image",
             None,
         ),
+        ({"messages": [user([{"text": "Q", "file_id": "f"}])]}, "part of type fileid", None),
+        ({"system": "One.", "instructions": "Two."}, "two different fields for its system", None),
         ({"messages": [{"role": "user"}]}, "no message content", None),
     ],
 )
@@ -287,6 +289,8 @@ def test_what_is_not_understood_stops_the_replay_and_is_named(fields, reason, pa
         assert len(read(rows, replay_without=[part or "parts"])[0]) == 1 + bool(part)
 
 
+SAID = {"openinference.span.kind": "LLM", "output.value": "A"}
+SAID |= {"llm.input_messages": [{"message": SYSTEM}, {"message": user("Q")}]}
 GENAI = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": json.dumps([assistant("A")])}
 
 
@@ -300,6 +304,7 @@ GENAI = {"gen_ai.operation.name": "chat", "gen_ai.output.messages": json.dumps([
         ([{"question": "Q", "context": "C", "answer": "A", "rating": 1}], "the field context"),
         ([{"prompt": "Translate.", "input": "Q", "output": "A", "rating": 1}], "the field input"),
         ([chat(rating=1, temperature="n/a")], "temperature is no number"),
+        (span(SAID | {"input.value": '{"input": "Q", "previous_response_id": "r"}'}), "previous_response_id"),
         ([chat(rating=1, images=["a.png"])], "the field images"),
         ([chat(rating=1, previous_response_id="r")], "the field previousresponseid"),
         (span(GENAI | {"gen_ai.input.messages": json.dumps(FOUND)[:90]}), "cut short"),
@@ -324,6 +329,7 @@ def test_a_prompt_or_a_reply_that_is_json_stays_as_it_was_written(text):
 def test_a_span_with_an_event_for_each_message(wrap):
     bodies = {
         "system.message": {"content": PROMPT},
+        "developer.message": {"content": "Be brief."},
         "user.message": {"content": QUESTION},
         "assistant.message": {"tool_calls": [CALL]},
         "tool.message": {"content": "shipped", "id": "call_1"},
@@ -331,7 +337,8 @@ def test_a_span_with_an_event_for_each_message(wrap):
     }
     events = [{"name": f"gen_ai.{name}", "attributes": wrap(body)} for name, body in bodies.items()]
     [turn], _ = read(span({"gen_ai.system": "openai"}, events=events))
-    assert turn.exchange[:2] == (FOUND, assistant("A"))
+    brief = {"role": "developer", "content": "Be brief."}
+    assert turn.exchange[:2] == ([SYSTEM, brief, *FOUND[1:]], assistant("A"))
 
 
 def test_vercels_generate_object_has_its_schema_on_the_span_above():
@@ -344,3 +351,16 @@ def test_vercels_generate_object_has_its_schema_on_the_span_above():
     inner |= {"ai.prompt.messages": json.dumps([user("Q")]), "ai.settings.output": "object"}
     [turn], _ = read([*span(outer), {"span_id": "inner", "parent_id": "s", "attributes": inner}])
     assert turn.exchange == ([user("Q")], assistant('{"text": "A"}'), None, {"response_format": FORMAT})
+
+
+def test_a_system_prompt_that_only_the_attributes_hold_is_replayed():
+    [turn], _ = read(span(SAID | {"input.value": json.dumps({"messages": [user("Q")]})}))
+    assert turn.exchange.messages == [SYSTEM, user("Q")]
+
+
+@pytest.mark.parametrize("data", [{"text": "x", "n": 2}, [{"text": "x", "score": 1}], [{"a": 1}, 2], []])
+def test_a_tools_own_data_is_replayed_whole(data):
+    block = user([{"type": "tool_call_response", "id": "call_1", "response": data}])
+    for result in (FOUND[3] | {"content": data}, block):
+        [turn], _ = read([{"messages": [*FOUND[:3], result, assistant("A")], "rating": 1}])
+        assert json.loads(turn.exchange.messages[-1]["content"]) == data

@@ -1,6 +1,7 @@
 """Gathers a call's request and reply from its OpenTelemetry signals, in whichever convention they use."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from clawloop.core.messages import SYSTEM_ROLES, Json
@@ -17,7 +18,6 @@ _INHERITED = (ADK_REQUEST, _ADK_RESPONSE, _TOOLS, "ai.schema")
 """What stands on the span above a call: ADK's request, Strands' tools and `generateObject`'s schema."""
 _UNSCHEMED = {"type": "json_schema"}
 _CHOICE = "gen_ai.choice"
-_EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
 Attributes = dict[str, Any]
 
@@ -32,7 +32,7 @@ def logged_in(signals: Sequence[Signal], above: Sequence[Signal] = ()) -> Logged
     events = sorted((event for signal in signals for event in signal.events), key=time_in)
     messages = []
     for event in events:
-        if (name := name_of(event, own := attributes_of(event))) in (_CHOICE, *_EVENT_ROLES):
+        if (name := name_of(event, own := attributes_of(event))) == _CHOICE or name.endswith(".message"):
             messages.append((name, _body(event, own)))
         else:
             # ADK logs the tools in both places, and their parameters in only one.
@@ -118,9 +118,10 @@ def _openinference(attributes: Attributes) -> Logged | None:
     if isinstance(fields, dict) and "created_at" in fields:  # the Agents SDK's are a whole response
         fields = echoed_in(fields | {"object": "response"})
     beside = [{"tools": tools}, echoed_in(response), fields]
-    if is_cut(request) or is_chat(messages_among(request)[0]):
-        if messages and role_of(messages[0]) in SYSTEM_ROLES and is_chat(parsed(request)):
-            beside.insert(0, {"system": messages[:1]})
+    said, others = messages_among(request)
+    if is_cut(request) or is_chat(said) or (said and others.keys() & {"model", "previous_response_id"}):
+        if not (is_chat(said) and any(role_of(item) in SYSTEM_ROLES for item in said)):
+            beside.insert(0, {"system": [*takewhile(lambda each: role_of(each) in SYSTEM_ROLES, messages)]})
     elif messages:
         request = messages
     return Logged(request, replies or response, beside) if request and request != HIDDEN else None
@@ -147,7 +148,7 @@ def _from_events(attributes: Attributes, events: list[tuple[str, Json]]) -> Logg
     choices = [body for name, body in events if name == _CHOICE]
     if len(choices) > 1 and choices[0] == choices[1]:
         raise Unusable("a call whose events were logged twice")
-    messages = [_message(_EVENT_ROLES[name], body) for name, body in events if name != _CHOICE]
+    messages = [_message(name.split(".")[1], body) for name, body in events if name != _CHOICE]
     reply = None
     if choices:
         inner = parsed(choices[0].get("message", choices[0]))

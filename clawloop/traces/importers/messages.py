@@ -55,6 +55,9 @@ _NOTES = re.compile(
     "|feedback|rating|score|review|correct"
 )
 """The fields of a message that hold notes on it, and nothing that the model read."""
+_NAME = re.compile(r"[^\s<|\\/>]+")
+"""The names of a speaker that the API takes. Any other was not sent."""
+_ATTACHED = re.compile("(input)?(image|audio|video|file|document|media|inline|blob)(url|data)?")
 _MEDIA = re.compile("image|audio|video|attachment|^file")
 
 
@@ -96,30 +99,31 @@ def messages_in(item: Any, without: Container[str] | None = None) -> list[Messag
     if without is not None:
         _refuse_unread(fields, without)
     content = fields.get("parts") or first(fields, "content", "value", "refusal")
+    if role == "tool" and not (
+        isinstance(content, list) and any(_kind_of(p)[0] in _RESULTS for p in content)
+    ):
+        answers = {"tool_call_id": id_in(fields, "toolcallid"), "name": id_in(fields, "name")}
+        return [{"role": role, "content": _result_text(content)} | answers]
     calls = [*(parsed(fields.get("toolcalls")) or ()), *fields.get("invalidtoolcalls", ())]
     calls = [_call(call) for call in calls or filter(None, [fields.get("functioncall")])]
     has_calls = bool(calls)  # LangChain logs them among the parts too
     parts, results = [], []
-    for part in content if isinstance(content, list) else [content] if content is not None else []:
-        kind, inner = _kind_of(part) if isinstance(content, list) else ("text", {"text": as_text(part)})
+    for part in content if isinstance(content, list) else [as_text(content)] if content is not None else []:
+        kind, inner = _kind_of(part)
         if kind in _CALLS:
             calls += [] if has_calls else [_call(inner)]
         elif kind in _RESULTS:
-            results.append(_result(kind, inner))
-        elif role == "tool":
-            parts.append({"type": "text", "text": _result_text([part])})
+            results.append(_result(inner))
         elif kind not in _UNSENT:
             parts.append(_part(kind, inner))
     is_text = all(part["type"] == "text" for part in parts)
-    message: Message = {"role": role, "content": "\n".join(p["text"] for p in parts) if is_text else parts}
-    if role == "tool":
-        answers = {"tool_call_id": id_in(fields, "toolcallid"), "name": id_in(fields, "name")}
-        return results or [message | answers]
-    if name := id_in(fields, "name"):
+    message: Message = {"role": "user" if role == "tool" else role}
+    message["content"] = "\n".join(part["text"] for part in parts) if is_text else parts
+    if "name" in fields and _NAME.fullmatch(name := id_in(fields, "name")):
         message["name"] = name
     if calls:
         return [*results, message | {"content": message["content"] or None, "tool_calls": calls}]
-    if not (content or role == "assistant" or item.get("content") == ""):
+    if content in (None, []) and role != "assistant" and item.get("content") != "":
         raise Unusable(NO_CONTENT)
     return [*results, message] if parts or not content else results
 
@@ -160,6 +164,8 @@ def reply_of(value: Any) -> Message:
         ) if is_chat(_listed(inner)):
             return reply_of(inner)
         case {"output": str(inner)} if isinstance(value, dict) and len(value) == 1:
+            return reply_of(inner)
+        case {"output_text": str(inner)} if inner:
             return reply_of(inner)
         case {"toolCalls": calls} if "role" not in found:
             found = {"role": "assistant", "content": first(found, "text", "content"), "tool_calls": calls}
@@ -221,9 +227,10 @@ def _kind_of(part: Any) -> tuple[str, Fields]:
     fields = fields_of(part)
     if fields.get("thought") is True:
         return "thought", {}
-    names = (name for name in fields if name in _KINDS or not _NOTES.search(name))
-    kind = fold_name(str(fields.get("type") or next(names, "text")))
-    return kind, fields | fields_of(inner) if isinstance(inner := fields.get(kind), dict) else fields
+    names = (name for name in fields if name != "text" and (name in _KINDS or not _NOTES.search(name)))
+    kind = fold_name(str(fields.get("type") or next((name for name in names if fields[name]), "text")))
+    inner = fields.get(kind)
+    return kind, fields | fields_of(inner) if isinstance(inner, dict) and kind != "json" else fields
 
 
 def _part(kind: str, fields: Fields) -> Json:
@@ -259,7 +266,7 @@ def _call(logged: Any) -> Json:
     }
 
 
-def _result(kind: str, fields: Fields) -> Message:
+def _result(fields: Fields) -> Message:
     content = first(fields, "response", "result", "output", "content")
     if "toolname" in fields:  # Vercel's AI SDK
         match content:
@@ -269,23 +276,24 @@ def _result(kind: str, fields: Fields) -> Message:
                 content = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
             case {"type": "text" | "error-text" | "content", "value": value}:
                 content = value
-    is_listed = isinstance(content, list) and (is_parts(content) or kind != "toolcallresponse")
-    text = _result_text(
-        [*(content if is_listed and content else [as_text(content)]), *fields.get("parts", ())]
-    )
+    text = "\n".join(map(_result_text, [content, *([part] for part in fields.get("parts", ()))]))
     id = id_in(fields, "callid", "toolcallid", "tooluseid", "id")
     return {"role": "tool", "content": text, "tool_call_id": id, "name": id_in(fields, "name", "toolname")}
 
 
-def _result_text(parts: list[Any]) -> str:
-    """Return a tool's result as text. A part of no known kind is the tool's own data."""
-    texts = []
-    for part in parts:
-        kind, fields = _kind_of(part)
-        if re.fullmatch("(input)?(image|audio|video|file|document|media|inline|blob)(url|data)?", kind):
-            raise Unusable("a tool result with an image or a file")
-        texts.append(_part(kind, fields)["text"] if kind in _TEXTS else as_text(fields.get("json", part)))
-    return "\n".join(texts)
+def _result_text(content: Any) -> str:
+    """Return a tool's result as text. Unless it is a list of parts, it is the tool's own data."""
+    if content == HIDDEN:
+        raise Unusable(NO_CONTENT)
+    parts = (
+        [_kind_of(part) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    )
+    if any(_ATTACHED.fullmatch(kind) for kind, _ in parts):
+        raise Unusable("a tool result with an image or a file")
+    are_parts = (kind in (*_TEXTS, "json") and ("type" in own or len(own) == 1) for kind, own in parts)
+    if not (parts and len(parts) == len(content) and all(are_parts)):
+        return as_text(content)
+    return "\n".join(as_text(first(own, "text", "content", "json")) for _, own in parts)
 
 
 def _answered(result: Message, unanswered: list[Json]) -> str:

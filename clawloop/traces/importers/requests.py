@@ -94,7 +94,7 @@ _ECHOED = (
 _DEFAULTS = {"tool_choice": "auto", "parallel_tool_calls": True, "temperature": 1, "top_p": 1}
 _DEFAULTS |= {"frequency_penalty": 0, "presence_penalty": 0, "verbosity": "medium"}
 """What loggers and responses give for a field that the request left unset."""
-_MESSAGES = ("messages", "contents", "input", "prompt", "prompts")
+_MESSAGES = ("messages", "contents", "input", "prompt", "prompts", "kwargs")
 _SCHEMAS = ("parameters", "inputschema", "parametersjsonschema")
 _TOOL_FIELDS = {"type", "name", "description", "strict", *_SCHEMAS, "function", "toolspec", "cachecontrol"}
 _CUT = re.compile(r"""\s*[\[{].{0,300}?["'](role|messages|contents|parts|kwargs)\\?["']""", re.DOTALL)
@@ -117,7 +117,9 @@ def is_cut(request: Any) -> bool:
 def echoed_in(response: Any) -> Json:
     """Return the fields of a request that stand on its response, if that is one of the Responses API."""
     found = parsed(response)
-    if isinstance(found, dict) and (found.get("object") == "response" or is_chat(found.get("output"))):
+    if isinstance(found, dict) and (
+        found.get("object") == "response" or "output_text" in found or is_chat(found.get("output"))
+    ):
         return {name: found[name] for name in _ECHOED if name in found}
     return {}
 
@@ -152,7 +154,11 @@ class RequestReader:
         options: Json = {}
         for fields in (echoed_in(logged.response), *logged.beside):
             options |= {name: value for name, value in self._options(fields) if value != _DEFAULTS.get(name)}
-        options |= self._options(body)
+        own = [*self._options(body)]
+        for name in ("system", "tools"):
+            if len({str(value) for each, value in own if each == name}) > 1:
+                raise Unusable(f"a request with two different fields for its {name}")
+        options |= own
         messages = self._with_system(messages, options.pop("system", None))
         if not any(message["role"] == "user" for message in messages):
             raise Unusable("a request with no user message")
