@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from itertools import product
 from pathlib import Path
 
@@ -109,7 +110,7 @@ def test_a_judge_that_likes_everything_is_at_chance(model_server):
 def test_a_turn_is_replayed_as_it_was_logged_and_keeps_its_conversations_split(model_server):
     server = model_server(lambda body: {"tool_calls": [CALL]} if body["model"] == "task" else '{"score": 1}')
     rows = [
-        row | {"session_id": n // 4, "tools": TOOLS, "response_format": {"type": "json_object"}}
+        row | {"session_id": n // 4, "tools": TOOLS, "tool_choice": "required"}
         for n, row in enumerate(conversations(32, thumbs_down=0.5))
     ]
     for row in rows[::2]:
@@ -127,7 +128,7 @@ def test_a_turn_is_replayed_as_it_was_logged_and_keeps_its_conversations_split(m
     assert len(splits) == 8
     for body in sent_to(server, "task"):
         assert (body["messages"][0]["content"], body["tools"]) == (SYSTEM, TOOLS)
-        assert body["response_format"] == {"type": "json_object"}
+        assert body["tool_choice"] == "required"
     assert len(sent_to(server, "task")[-1]["messages"]) == 4  # with a nearest example
     judged = str(sent_to(server, "judge"))
     assert all(text in judged for text in ("[calls find(", "as the user corrected it", "What was said of it"))
@@ -204,3 +205,18 @@ def test_a_resumed_run_keeps_its_turns_although_the_log_has_grown(model_server):
     before = train(config_for(conversations(12), server))
     calls, after = len(server.bodies), train(config_for(conversations(20), server), resume=True)
     assert (after.status, after.final, len(server.bodies)) == ("completed", before.final, calls)
+
+
+def test_a_task_that_an_older_run_stored_keeps_its_format(model_server):
+    server, form = model_server(lambda body: '{"score": 1}'), {"type": "json_object"}
+    train(config_for([row | {"response_format": form} for row in conversations(12)], server))
+    stored = Path("run/tasks.jsonl").read_text()
+    older, count = re.subn(r'"options": ?\{("response_format": ?\{.*?\})\}', r"\1", stored)
+    Path("run/tasks.jsonl").write_text(older)
+    Path("log.jsonl").unlink()
+    server.bodies.clear()
+    clawloop.evaluate("run", split="train")
+    assert (count, {body["response_format"]["type"] for body in sent_to(server, "task")}) == (
+        12,
+        {"json_object"},
+    )
