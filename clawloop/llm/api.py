@@ -193,9 +193,8 @@ class ApiBackend(Backend):
     def _adapt_to(
         self, refusal: Refusal, model: str, chat: Json, sent: Json, required: set[str]
     ) -> RequestAdapted | None:
-        # Once a value has been accepted, a refusal that mentions its field is quoting the prompt.
         accepted = {name for name, tuning in _tunings(chat).items() if tuning in self._accepted}
-        if not (learned := self._quirks[model].after(refusal, chat, sent, required | accepted)):
+        if not (learned := self._quirks[model].after(refusal, chat, sent, required, accepted)):
             return None
         learned.warn_of_new(self._quirks[model], model)
         self._quirks[model] = learned
@@ -209,7 +208,9 @@ class ApiBackend(Backend):
 
 
 def _tunings(chat: Json) -> dict[str, str]:
-    return {name: f"{chat['model']} {name} {chat[name]}" for name in TUNING_FIELDS if name in chat}
+    """Return a key for the value of each tuning field. What a model takes may depend on its effort."""
+    model = f"{chat['model']} {chat.get('reasoning_effort')}"
+    return {name: f"{model} {name} {chat[name]}" for name in TUNING_FIELDS if name in chat}
 
 
 def _openai_headers() -> dict[str, str]:

@@ -69,11 +69,11 @@ MAX_STALE = 50_000
 
 
 def _refusal_of(field: str) -> str:
-    name = rf"\b{field.replace('_', '[_.]')}\b"  # the Responses API has reasoning.effort
+    name = field.replace("_", "[_.]")  # the Responses API has reasoning.effort
     return rf"^(?![\s\S]*{_NO_EFFORT_WITH_TOOLS})[\s\S]*({_REFUSES}.{{0,40}}{name}|{name}.{{0,40}}{_REFUSES})"
 
 
-STOP = Quirk("stop", _refusal_of("stop"), lambda stop: {})
+STOP = Quirk("stop", _refusal_of(r"\bstop\b"), lambda stop: {})
 QUIRKS = (
     Quirk("messages", r"developer|\brole", lambda messages: {"messages": without_developer_role(messages)}),
     Quirk(
@@ -85,6 +85,7 @@ QUIRKS = (
         Quirk(field, _refusal_of(field), warning=f"refuses {field}, so it is left out")
         for field in TUNING_FIELDS
     ),
+    Quirk("top_p", "top_p.{0,20}cannot both", warning="refuses top_p beside temperature, so it is left out"),
     STOP,
     Quirk(
         "tools",
@@ -156,10 +157,18 @@ class Quirks:
             return body
         return without_reasoning(body, {each for each in signatures_in(body) if hash(each) in self._stale})
 
-    def after(self, refusal: "Refusal", chat: Json, sent: Json, required: Collection[str]) -> "Quirks | None":
+    def after(
+        self,
+        refusal: "Refusal",
+        chat: Json,
+        sent: Json,
+        required: Collection[str],
+        accepted: Collection[str] = (),
+    ) -> "Quirks | None":
         """Return these quirks with any that explain a refusal, or None if a new try would be the same.
 
-        `chat` is the result of `adapt`, and `sent` is that in the server's format.
+        `chat` is the result of `adapt`, and `sent` is that in the server's format. `accepted` are fields
+        whose values the server has taken before: a refusal that names one is quoting the prompt.
         """
         if refusal.status not in (400, 422, 500):
             return None
@@ -168,7 +177,8 @@ class Quirks:
         shown = {
             quirk
             for quirk in QUIRKS
-            if re.search(quirk.refusal, refusal.text, re.IGNORECASE)
+            if quirk.field not in accepted
+            and re.search(quirk.refusal, refusal.text, re.IGNORECASE)
             and Quirks(frozenset([quirk])).adapt(chat, required) != chat
         }
         asked = Request([], options=chat).max_tokens

@@ -288,6 +288,24 @@ def test_an_episodes_untranslated_request_loses_what_the_configs_model_refuses(d
     assert server.upstream.bodies[1] == {"model": "scripted", "input": "Hi", "temperature": 1}
 
 
+def test_an_effort_that_was_taken_without_tools_is_still_turned_off_beside_them(door):
+    server = door("chat_completions", providers.picky_chat)
+    for tools in ([], ASKING["messages"]["tools"], []):
+        output_of(
+            server, "messages", ASKING["messages"] | {"tools": tools, "output_config": {"effort": "low"}}
+        )
+    assert [body["reasoning_effort"] for body in server.upstream.bodies] == ["low", "low", "none", "low"]
+
+
+def test_claude_keeps_the_temperature_when_it_takes_only_that_or_top_p(door):
+    said = "`temperature` and `top_p` cannot both be specified for this model. Please use only one."
+    server = door(
+        "messages", lambda body: refusal(400, said) if "top_p" in body else stand_ins.messages(body)
+    )
+    assert server.chat("Hi", temperature=0.5, top_p=0.9).status == 200
+    assert server.upstream.bodies[-1]["temperature"] == 0.5
+
+
 def test_an_effort_that_cannot_be_turned_off_ends_in_the_servers_refusal(door):
     def respond(body):
         is_off = body.get("reasoning_effort") == "none"

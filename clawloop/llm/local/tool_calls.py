@@ -95,7 +95,7 @@ def with_parsed_arguments(message: Message) -> Message:
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = ToolCall("", "", arguments).as_object
+        arguments = ToolCall("", "", arguments).arguments or {}
     return {"name": function.get("name"), "arguments": arguments}
 
 

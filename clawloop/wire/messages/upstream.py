@@ -53,7 +53,7 @@ def with_cache_markers(chat: Json, shared: int = 0) -> Json:
     system = _prompt_length(messages)
     goes_on = tools or any(message.get("role") == "assistant" for message in messages[shared:])
     marker = {MARKER: {"type": "ephemeral"}}
-    for end in {system, shared, len(messages) if goes_on else 0} - {0}:
+    for end in {system, min(shared, len(messages)), len(messages) if goes_on else 0} - {0}:
         messages[end - 1] = messages[end - 1] | marker
     return chat | {"messages": messages} | ({"tools": [*tools[:-1], tools[-1] | marker]} if tools else {})
 
