@@ -35,7 +35,9 @@ def breakdown(scores: Mapping[str, Score | None]) -> str:
     measured = {title: score for title, score in scores.items() if score}
     # Only a category's figure is a reward.
     titled = {"score" if title == "reward" else title: score for title, score in measured.items()}
-    return _categories(measured) + _metrics(titled) + _fields(titled) + _confusions(titled)
+    return (
+        _categories(measured) + _metrics(titled) + _fields(titled) + _label_sets(titled) + _confusions(titled)
+    )
 
 
 def _categories(scores: dict[str, Score]) -> str:
@@ -76,6 +78,19 @@ def _fields(scores: dict[str, Score]) -> str:
         for title, score in scores.items()
     }
     return _table("Field", _row_names(columns), columns)
+
+
+def _label_sets(scores: dict[str, Score]) -> str:
+    """Return the table of each label's F1, the last score's weakest first."""
+    columns = {
+        title: {
+            name: f"{each.f1:.3f}"
+            for name, each in sorted(score.labels.by_label.items(), key=lambda e: e[1].f1)
+        }
+        for title, score in scores.items()
+        if score.labels and score.labels.are_sets
+    }
+    return _table("F1 of label", _row_names(dict(reversed(columns.items()))), columns)
 
 
 def _confusions(scores: dict[str, Score]) -> str:
@@ -174,7 +189,7 @@ def summarise_run(result: Result) -> str:
         "Measured": _how_measured(result),
         **_context(result.baseline),
         "Grader": result.grader,
-        "Hint": result.grader_hint,
+        "Hint": result.hint,
         **{name: text for part in parts for name, text in part.learned.items()},
         "Edits": f"{result.edits.tried} tried, {result.edits.kept} kept, in {iterations}",
         "Episodes": f"{result.episodes.total:,}, of which {result.episodes.errors:,} errored",
@@ -237,7 +252,7 @@ def summarise_evaluation(evaluation: Evaluation) -> str:
         "Reward": score,
         **_context(evaluation),
         "Grader": evaluation.grader,
-        "Hint": evaluation.grader_hint,
+        "Hint": evaluation.hint,
         "Reused": evaluation.reused and counted(evaluation.reused, "saved episode"),
         "Cost": format_cost(evaluation.usage),
     }
@@ -265,6 +280,7 @@ def _rows(result: R, rows: dict[str, Any]) -> str:
 def _score(score: Score, split: str) -> str:
     tasks = counted(score.n, "task" if split == "all" else f"{split} task")
     errors = f" ({counted(score.errors, 'errored episode')} left out)" if score.errors else ""
+    errors += f" ({score.ungraded:,} ungraded, counted as 0)" if score.ungraded else ""
     passes = [f"pass^{k} {chance:.3f}" for k, chance in (score.pass_hat_k or {}).items()]
     reliability = f"; {', '.join(passes)}" if len(passes) > 1 else ""
     if score.model_labelled == score.n > 0:
@@ -301,6 +317,8 @@ def _gain(result: Result, is_changed: bool) -> str | None:
     if result.final == result.baseline and not may_differ:
         return "0, not distinguishable from zero: no change was kept, so the agent is as it was"
     verdict = "distinguishable from zero" if gain.low > 0 else "not distinguishable from zero"
+    if result.gain_may_be_form:
+        verdict += ", but it may come from plainer replies alone, since the baseline's ungraded ones earned 0"
     if result.gain_may_be_errors:
         verdict = "not claimed, since the final agent's errors may hide as large a loss"
     if gain.high < 0:

@@ -73,10 +73,10 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
 
 
 def _codec_of(file: IO[bytes], path: Path) -> str:
-    """Return the encoding of a file, from its first lines that are not plain ASCII."""
-    sample = bytearray()
+    """Return the encoding of a file, from its first line and the next ones that are not plain ASCII."""
+    sample = bytearray(first := file.readline())
     for line in file:
-        if not line.isascii() or b"\0" in line:
+        if not line.isascii() or b"\0" in first:  # UTF-16 has NULs at once
             sample += line
             if len(sample) > _SAMPLE_BYTES:
                 break

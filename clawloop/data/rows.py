@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -195,8 +195,14 @@ class Column:
 
 def parsed(cell: Any) -> Any:
     """Return the list or mapping in a cell of a table: JSON, or Python's spelling, which pandas writes."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        for parse in (partial(json.loads, strict=False), ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return json.loads(json.dumps(parse(cell)))
+                return json.loads(json.dumps(parse(cell.strip())))
     return cell
+
+
+def items_in(cell: Any) -> list[str]:
+    """Return the items of a cell that is a list, or text with commas, semicolons or bars between them."""
+    items = value if isinstance(value := parsed(cell), list) else re.split("[,;|、\n]", as_text(cell))
+    return [text for item in items if (text := as_text(item).strip())]

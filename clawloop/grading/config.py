@@ -11,7 +11,7 @@ from clawloop.config.fields import Section, Text, TextOrFunction
 from clawloop.config.llm import Role
 from clawloop.core.errors import ConfigError, did_you_mean
 from clawloop.core.imports import import_function
-from clawloop.data.rows import Column, as_text
+from clawloop.data.rows import Column, as_text, items_in, parsed
 from clawloop.grading.base import CustomGrader, Grader, judge_parameter
 from clawloop.grading.numerals import as_number
 from clawloop.llm.factory import Clients
@@ -20,17 +20,25 @@ AUTO = "auto"
 
 _SHORT_ANSWER_CHARS = 60
 _MOST_NUMERIC_LABELS = 10
+_CODE = re.compile(r"0\d[\d ]*")
+_CODE_NAME = re.compile("zip|code$|phone|version")
 _LETTERED = r"(?s)(^|\s)\(?A[.)]\s.*\s\(?B[.)]\s"
 
 
 class Choice(NamedTuple):
     grader: str
     reason: str
+    other: str | None = None
+    """Another grader that is plausible, and when it is the right one."""
 
 
 def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool = False) -> Choice:
     """Return the grader that takes a right answer in any usual wording."""
     if has_options:
+        if any(isinstance(value := parsed(answer), list) and len(value) > 1 for answer in answers.values):
+            return Choice(
+                "labels", "some answers are several options", "choice, if any one of them is enough"
+            )
         return Choice("choice", "the answer is one of the options")
     if not answers.values:
         return Choice("contains", "no row has an answer to choose by")
@@ -41,13 +49,25 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
     if answers.all_are(list):
         are_alternatives = answers.name.endswith(".text") or answers.key in ("answers", "aliases")
         if are_alternatives and all(isinstance(value, list) and value for value in answers.values):
-            return Choice("contains", "each row lists the answers that are accepted")
+            return Choice(
+                "contains", "each row lists the answers that are accepted", "labels, if all are needed"
+            )
+        if _are_sets(answers):
+            return Choice(
+                "labels", "each answer is a list of labels that recur", "json, if their order counts"
+            )
         if all(isinstance(value, list) or value.startswith(('["', "[]", "[{")) for value in answers.values):
-            return Choice("json", "each answer is a list")
+            return Choice("json", "each answer is a list", "labels, if its order is free")
     # Beside single answers, a list names several right ones.
     each = Column(answers.name, [a for v in answers.values for a in (v if isinstance(v, list) else [v])])
-    if all(as_number(text) is not None for text in each.counts) and not _are_class_numbers(each):
+    if all(map(as_number, each.counts)) and not _are_class_numbers(each):
+        if any(map(_CODE.fullmatch, each.counts)) or _CODE_NAME.search(each.key) or _are_versions(each):
+            return Choice(
+                "contains", "the answers are codes, whose spelling counts", "number, if they are amounts"
+            )
         return Choice("number", "each answer is a number")
+    if all(isinstance(value, str) for value in answers.values) and _are_sets(answers):
+        return Choice("labels", "the answers list labels that recur", "label, if each answer is one label")
     if each.is_labels:
         return Choice("label", "the answers are labels that recur")
     if each.length <= _SHORT_ANSWER_CHARS:
@@ -55,16 +75,37 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
     return Choice("judge", "the answers are long free text, so a model compares each reply with its own")
 
 
+def _are_sets(answers: Column) -> bool:
+    """Whether the answers are sets of labels that recur, and not single names that have a comma."""
+    if any(
+        isinstance(item, list | dict) for value in answers.values if isinstance(value, list) for item in value
+    ):
+        return False
+    sets = list(map(items_in, answers.values))
+    items = Column(answers.name, [item for each in sets for item in each])
+    if not items.is_labels or any(len(set(each)) < len(each) for each in sets):
+        return False
+    combinations = {frozenset(each) for each in sets}
+    are_mixed = sum(map(len, combinations)) > len(items.counts) and len(set(map(len, combinations))) > 1
+    return are_mixed or (answers.all_are(list) and not items.all_match(r"^[\d.-]+$"))
+
+
+def _are_versions(answers: Column) -> bool:
+    """Whether two answers differ only as 3.1 and 3.10 do."""
+    return any(re.fullmatch(r"\d+\.[1-9]0", text) and text[:-1] in answers.counts for text in answers.counts)
+
+
 def _are_class_numbers(answers: Column) -> bool:
     is_few = len(answers.counts) <= _MOST_NUMERIC_LABELS
     return answers.is_labels and (is_few or answers.key not in ("answer", "solution"))
 
 
-GRADERS_VERSION = 2
+GRADERS_VERSION = 3
 """The version of the built-in graders. Raise it when one of them changes a grade."""
 GRADERS = {
     "exact": "clawloop.grading.text:ExactGrader",
     "label": "clawloop.grading.label:LabelGrader",
+    "labels": "clawloop.grading.labels:LabelsGrader",
     "choice": "clawloop.grading.label:ChoiceGrader",
     "fields": "clawloop.grading.fields:FieldsGrader",
     "contains": "clawloop.grading.text:ContainsGrader",
@@ -87,7 +128,7 @@ class GraderConfig(Section):
         "or your own module:function (from Python, the function itself).",
     )
     labels: Annotated[list[Label], Field(min_length=2)] | None = None
-    """For label: every label that a reply may choose. Unset, the distinct answers in the data."""
+    """For label and labels: every label that a reply may choose. Unset, the distinct answers in the data."""
     tolerance: NonNegativeFloat | None = None
     """For number: the largest accepted difference from the answer."""
     pattern: Text | None = None
@@ -136,8 +177,11 @@ class GraderConfig(Section):
 
     @property
     def optional_roles(self) -> tuple[Role, ...]:
-        """The clients that a user's function may take. A stored one cannot always be imported to check."""
-        return ("judge",) if self.is_custom else ()
+        """The clients that are used if they are set.
+
+        A judge restates unclear replies. A user's function may take one, but may not be importable here.
+        """
+        return () if self.grader in ("exact", "regex", "fields", "json") else ("judge",)
 
     @property
     def needs_answer(self) -> bool:

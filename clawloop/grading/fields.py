@@ -1,46 +1,39 @@
 """The JSON graders: `fields` gives credit for each right field, and `json` needs the whole value."""
 
-import ast
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from decimal import Context, Decimal
+from datetime import datetime, time
+from decimal import Decimal
 from typing import Any
 
-from clawloop.core.messages import json_values, shorten, storable
+from clawloop.core.messages import json_or, json_values, shorten, storable
 from clawloop.core.task import Outcome, Task
-from clawloop.data.rows import as_text
-from clawloop.grading.answers import (
-    CORRECTION,
-    Mention,
-    NoAnswer,
-    SeveralAnswers,
-    still_offered,
-    without_thinking,
-)
+from clawloop.data.rows import as_text, parsed
+from clawloop.grading.answers import Mention, NoAnswer, SeveralAnswers, last_offered, only, without_thinking
 from clawloop.grading.base import CORRECT, Grader, fold, verdict
 from clawloop.grading.metrics import FIELD_SCORES
-from clawloop.grading.selection import only
 
 MAX_NAMED = 20
 """The most fields that feedback names for each kind of mistake."""
 _NAME_CHARS = 200
 _MAX_DIGITS = 200
-_EXACT = Context(prec=_MAX_DIGITS)
 _OBJECT_START = re.compile(r"""\{\s*(?:["'}]|\w+\s*:|//)""")
 _STRING_OR_BRACE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}]', re.DOTALL)
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*)(?:\.\d+)?(?:e[-+]\d{1,3})?")
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d[t ])?\d\d:\d\d[\d:.]*(?:z|[-+][\d:]+)?")
 _PLACEHOLDERS = ("null", "none", "n/a")
-_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 class FieldsGrader(Grader):
+    form = "Reply with one JSON object, and nothing else."
+
     def check_answer(self, answer: Any) -> None:
         expected_fields(answer)
 
     def right_reply(self, task: Task) -> str:
-        return as_text(value if isinstance(value := _parsed(task.answer), dict) else {})
+        return as_text(value if isinstance(value := parsed(task.answer), dict) else {})
 
     def answer_in(self, task: Task, reply: str) -> str:
         return as_text(_final_object(without_thinking(reply)))
@@ -48,17 +41,17 @@ class FieldsGrader(Grader):
     def mock_reply(self, task: Task) -> str:
         return '{"mock": 1}'
 
+    def metrics_for_no_answer(self, task: Task) -> dict[str, Any]:
+        return {"all_fields_right": 0, FIELD_SCORES: dict.fromkeys(expected_fields(task.answer), 0)}
+
     def score(self, task: Task, reply: str, cut_off: bool) -> Outcome:
         expected = expected_fields(task.answer)
         try:
             given = dict(_flatten(_final_object(without_thinking(reply))))
-            right = {name for name in expected if _key(given.get(name)) == _key(expected[name])}
-            extra = [
-                name for name in given if name not in expected and _key(given[name]) not in _PLACEHOLDERS
-            ]
-        except (NoAnswer, RecursionError) as reason:
-            feedback = str(reason) if isinstance(reason, NoAnswer) else "The reply's JSON nests too deeply."
-            return Outcome(0, feedback, {"all_fields_right": 0, FIELD_SCORES: dict.fromkeys(expected, 0)})
+            right = {name for name in expected if _is_same(given.get(name), expected[name], name)}
+        except RecursionError:
+            raise NoAnswer("The reply's JSON nests too deeply.") from None
+        extra = [name for name in given if name not in expected and _text(given[name]) not in _PLACEHOLDERS]
         wrong = [
             f"{name} is {_quote(given[name])}, not {_quote(value)}"
             for name, value in expected.items()
@@ -78,25 +71,13 @@ class FieldsGrader(Grader):
         )
 
 
-def _parsed(answer: Any) -> Any:
-    """Return an answer parsed from text. A CSV cell holds JSON, or a Python dict if pandas wrote it."""
-    value = answer
-    if isinstance(answer, str) and answer.strip():
-        try:
-            value = json.loads(answer, strict=False)
-        except _PARSE_ERRORS:
-            with suppress(*_PARSE_ERRORS):
-                value = ast.literal_eval(answer.strip()) if answer.lstrip().startswith("{") else answer
-    return value
-
-
 def expected_fields(answer: Any) -> dict[str, Any]:
     """Return the answer's fields that have a value."""
-    value = _parsed(answer)
+    value = parsed(answer)
     with suppress(RecursionError, TypeError):
         if isinstance(value, dict) or _is_empty(value):
             fields = dict(_flatten(value if isinstance(value, dict) else {}))
-            _key(fields)  # fails now on what could not be compared later
+            json.dumps(fields)  # fails now on what could not be compared later
             return fields
     raise ValueError(
         f'the answer {shorten(as_text(answer), 60)!r} is not a JSON object like {{"key": 1}}; '
@@ -105,29 +86,15 @@ def expected_fields(answer: Any) -> dict[str, Any]:
 
 
 def _final_object(text: str) -> Any:
-    """Return the reply's final JSON object.
-
-    An object on lines of its own outranks one within a sentence, unless that one corrects it.
-    """
-    objects: dict[str, Any] = {}
+    """Return the reply's JSON object. A template or an empty one counts only if there is no other."""
     found: list[Mention] = []
-    is_block, position = False, 0
     for start, end in _object_spans(text):
-        between, position = text[position:start], end
-        starts_line = not between.rpartition("\n")[2].strip() or between.rstrip().endswith(("```json", "```"))
-        if is_block and not starts_line and not CORRECTION.search(between) and len(between.split()) > 2:
-            continue
-        if starts_line and not is_block and not re.search(r"\bor\b", between[-20:]):
-            found.clear()
-        is_block = starts_line
-        try:
-            value = json.loads(text[start:end], strict=False)
-        except ValueError:
+        if (value := json_or(text[start:end], None, strict=False)) is None:
             found.clear()  # a template before the answer does no harm, but a broken last object is the answer
-            continue
-        objects[key := repr(_key(value))] = value
-        found.append(Mention(key, start, end))
-    return objects[only(still_offered(text, found), "The reply holds no complete, valid JSON object.")]
+        else:
+            found.append(Mention(json.dumps(dict(_flatten(value)) and value, sort_keys=True), start, end))
+    filled = [each for each in found if each.name != "{}"]
+    return json.loads(last_offered(text, filled or found, "The reply holds no complete, valid JSON object."))
 
 
 def _object_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -155,19 +122,36 @@ def _is_empty(value: Any) -> bool:
     return value in (None, [], {}) or value != value or (isinstance(value, str) and not value.strip())
 
 
-def _key(value: Any) -> Any:
-    """Return a comparison key. 2 equals "2" and 2.0; a list's order counts only if it is all numbers."""
-    if isinstance(value, dict):
-        return sorted((name, _key(field)) for name, field in dict(_flatten(value)).items())
-    if isinstance(value, list):
-        keys = [_key(item) for item in value]
-        return keys if all(isinstance(key, Decimal) for key in keys) else sorted(keys, key=repr)
-    if value is None:
-        return None
+def _is_same(given: Any, expected: Any, name: str) -> bool:
+    """Whether a field is right. A list's order counts only if it is all numbers."""
+    if isinstance(given, dict) and isinstance(expected, dict):
+        mine, theirs = dict(_flatten(given)), dict(_flatten(expected))
+        return mine.keys() == theirs.keys() and all(_is_same(mine[key], theirs[key], key) for key in mine)
+    if isinstance(given, list) and isinstance(expected, list) and len(given) == len(expected):
+        is_ordered, left = all(_NUMBER.fullmatch(_text(item)) for item in expected), list(given)
+        for item in expected:
+            places = range(1 if is_ordered else len(left))
+            if (place := next((n for n in places if _is_same(left[n], item, name)), None)) is None:
+                return False
+            del left[place]
+        return True
+    # Only as text can 3.10 differ from 3.1, and a version does even if one side is a JSON number.
+    is_text = (isinstance(given, str) and isinstance(expected, str)) or "version" in name.lower()
+    return _value(_text(given), is_text) == _value(_text(expected), is_text)
+
+
+def _text(value: Any) -> str:
     text = " ".join(fold(as_text(value)).split())
-    text = text.rstrip(".,;!? ") or text
+    return text.rstrip(".,;!? ") or text
+
+
+def _value(text: str, is_text: bool) -> object:
+    """Return what a field's text stands for: a number, a time in ISO 8601, or itself."""
     if _NUMBER.fullmatch(text) and len(text) <= _MAX_DIGITS:
-        return Decimal(text.replace(",", "")).normalize(_EXACT)
+        return re.sub(r",|\.0+$", "", text) if is_text else Decimal(text.replace(",", ""))
+    if moment := _TIME.fullmatch(text):
+        with suppress(ValueError):
+            return (datetime if moment[1] else time).fromisoformat(text.upper())
     return text
 
 

@@ -2,6 +2,12 @@
 
 EXPECTED_LABEL, CHOSEN_LABEL = "expected_label", "chosen_label"
 """The keys of the right label and the reply's. A reply that chose no label has None."""
+EXPECTED_LABELS, CHOSEN_LABELS = "expected_labels", "chosen_labels"
+"""The keys of the right labels and the reply's, as lists, where a task has a set of them."""
+UNGRADED = "ungraded"
+"""The key that marks a reply that could not be read. Its value asks for a plainer one."""
+READ_BY_JUDGE = "read_by_judge"
+"""The key of the answer that the judge found in a reply that no rule could read."""
 FIELD_SCORES = "field_scores"
 """The key of a mapping from each field's name to its score."""
 PASSES_WITH = "passes_with"

@@ -1,9 +1,9 @@
 """The graders of free text: `contains`, `exact` and `regex`."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import regex  # unlike `re`, it can time out
@@ -16,62 +16,50 @@ from clawloop.grading.answers import (
     Mention,
     NoAnswer,
     SeveralAnswers,
-    final_number,
-    still_offered,
+    Unclear,
+    last_offered,
     without_thinking,
 )
-from clawloop.grading.base import CORRECT, Grader, accepted, fold, verdict
+from clawloop.grading.base import CORRECT, Grader, accepted, fold, verdict, with_metadata
 from clawloop.grading.fields import FieldsGrader
-from clawloop.grading.label import (
-    LABELS_KEY,
-    ChoiceGrader,
-    LabelGrader,
-    Names,
-    as_letter,
-    guess_labels,
-    with_labels,
-)
+from clawloop.grading.label import LABELS_KEY, ChoiceGrader, LabelGrader, Names, as_letter, guess_labels
 from clawloop.grading.metrics import PASSES_WITH
-from clawloop.grading.number import NumberGrader
-from clawloop.grading.numerals import as_number, find_numbers, strip_markup
-from clawloop.grading.selection import Claim, normalised, only
+from clawloop.grading.number import NumberGrader, final_number
+from clawloop.grading.numerals import as_number, decimal_mark, find_numbers, strip_markup
+from clawloop.grading.selection import NEGATION, claims_in, normalised
 
 _OPPOSITES = [("yes", "no"), ("true", "false")]
+_QUANTITY = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)")  # 02100 and 3.10 are text
 
 
 class ContainsGrader(Grader):
     """A grader that looks for the answer in the reply. Given known labels, the reply must choose it."""
 
     def prepare(self, tasks: list[Task]) -> list[Task]:
-        return with_labels(tasks, guess_labels(tasks))
+        return with_metadata(tasks, LABELS_KEY, guess_labels(tasks))
 
     def score(self, task: Task, reply: str, cut_off: bool) -> Outcome:
         answers = accepted(task.answer)
         opposites = next((pair for pair in _OPPOSITES if fold(answers[0]) in pair), ())
         labels = task.metadata.get(LABELS_KEY) or opposites
-        if all(re.fullmatch(r"-?[\d.,]+", answer.strip()) and as_number(answer) for answer in answers):
+        if all(_QUANTITY.fullmatch(answer.strip()) for answer in answers):
             right = _mentions_number(reply, answers, cut_off)
         elif all(map(as_letter, [*answers, *labels])):
             return ChoiceGrader().score(task, reply, cut_off)
         elif labels:
-            outcome = LabelGrader(labels).score(task, reply, cut_off)
-            return Outcome(outcome.reward, outcome.feedback)
+            return replace(LabelGrader(labels).score(task, reply, cut_off), metrics={})
         else:
             right = fold(reply) in map(fold, answers) or _mentions(reply, answers)
         return verdict(right, "The reply does not give the answer.")
 
 
 def _mentions(reply: str, answers: Sequence[str]) -> bool:
-    """Whether the reply states an answer. Raises `SeveralAnswers` if it only appears beside an "or"."""
-    text, hedged = normalised(without_thinking(reply)), set()
-    for mention in Names(answers).find(text):
-        if not (claim := Claim.of(text, mention)).is_denied:
-            hedged.add(mention.name)
-            if not claim.is_beside_or or len(hedged) > 1:
-                return True
-    if hedged:
-        raise SeveralAnswers
-    return False
+    """Whether the reply names an answer. Raises `Unclear` if it only does so beside an "or" or a "not"."""
+    text = normalised(without_thinking(reply))
+    claims = [each for each in claims_in(text, list(Names(answers).find(text)))[1] if not each.is_denied]
+    if claims and all(each.is_hedged or NEGATION.search(each.clause) for each in claims):
+        raise Unclear
+    return bool(claims)
 
 
 def _mentions_number(reply: str, answers: Sequence[str], cut_off: bool) -> bool:
@@ -80,8 +68,11 @@ def _mentions_number(reply: str, answers: Sequence[str], cut_off: bool) -> bool:
     except NoAnswer as reason:
         if cut_off or isinstance(reason, SeveralAnswers):
             raise
-    expected = list(filter(None, map(as_number, answers)))
-    return any(found.equals(number) for found in find_numbers(strip_markup(reply)) for number in expected)
+    plain, expected = strip_markup(reply), list(filter(None, map(as_number, answers)))
+    found = [
+        n for n in find_numbers(plain, decimal_mark(reply)) if not re.match(r"0\d", plain[n.start : n.end])
+    ]
+    return any(number.equals(answer) for number in found for answer in expected)
 
 
 class ExactGrader(Grader):
@@ -168,16 +159,13 @@ def _captured(pattern: str, reply: str, cut_off: bool) -> str:
     # A pattern that names a tag may be meant for the thinking block itself.
     text = reply if THINKING_TAG.search(pattern) else without_thinking(reply)
     with _time_limit() as limits:
-        found = list(_extracted(compile_pattern(pattern).finditer(text, **limits), text, cut_off))
-    return only(still_offered(text, found), f"The reply must give its answer in the form {pattern}")
-
-
-def _extracted(matches: Iterable[Any], text: str, cut_off: bool) -> Iterator[Mention]:
-    """Yield what each match captures, unless a cut-off may have shortened it."""
-    for match in matches:
-        answer = fold(next(filter(None, match.groups()), match[0]))
-        if answer and not (cut_off and match.end() == len(text)):
-            yield Mention(answer, *match.span())
+        found = [
+            Mention(answer, *match.span())
+            for match in compile_pattern(pattern).finditer(text, **limits)
+            if (answer := fold(next(filter(None, match.groups()), match[0])))
+            if not (cut_off and match.end() == len(text))  # it may have been shortened
+        ]
+    return last_offered(text, found, f"The reply must give its answer in the form {pattern}")
 
 
 def _literal(pattern: str) -> str:
@@ -186,7 +174,6 @@ def _literal(pattern: str) -> str:
 
 
 def compile_pattern(pattern: str) -> Any:
-
     try:
         return regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError) as error:

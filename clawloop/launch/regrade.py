@@ -16,7 +16,7 @@ from clawloop.envs.command.tasks import as_graded
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.grading.base import CORRECT, Grader, accepted, expectation, fold
 from clawloop.grading.config import GRADERS, GRADERS_VERSION, GraderConfig
-from clawloop.grading.metrics import TEACHER_ANSWER
+from clawloop.grading.metrics import READ_BY_JUDGE, TEACHER_ANSWER
 from clawloop.launch.program import Program
 from clawloop.launch.validation import Setup
 from clawloop.runs.journal import read_as
@@ -60,7 +60,10 @@ async def _changed_outcomes(
         return {}
     grader, by_id, changed = settings.make_grader({}), {task.id: task for task in tasks}, {}
     for offset, episode in read_as(run.path / EPISODES, Episode.model_validate):
-        is_graded = episode.reward is not None and TEACHER_ANSWER not in episode.metrics
+        is_graded = episode.reward is not None and not episode.metrics.keys() & {
+            TEACHER_ANSWER,
+            READ_BY_JUDGE,
+        }
         if is_graded and episode.messages and (task := by_id.get(episode.task_id)):
             with suppress(EpisodeError):  # a pattern that timed out
                 if (outcome := await grade(grader, task, episode)) and outcome.reward != episode.reward:

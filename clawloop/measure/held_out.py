@@ -60,7 +60,7 @@ class HeldOutTest:
             self.result.partial = True
             raise
         self.result.baseline = self._announce("baseline", self.baseline.score, step=0)
-        if hint := self.result.grader_hint:
+        if hint := self.result.hint:
             self.emit(Notice(f"Warning: {hint}"))
 
     async def score_reference(self, name: str, policy: Policy) -> Measurement:

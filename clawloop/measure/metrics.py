@@ -10,13 +10,22 @@ from typing import Any
 from clawloop.core.episode import Episode
 from clawloop.core.messages import shorten
 from clawloop.core.stats import grouped
-from clawloop.grading.metrics import CHOSEN_LABEL, EXPECTED_LABEL, FIELD_SCORES, PASSES_WITH
+from clawloop.grading.metrics import (
+    CHOSEN_LABEL,
+    CHOSEN_LABELS,
+    EXPECTED_LABEL,
+    EXPECTED_LABELS,
+    FIELD_SCORES,
+    PASSES_WITH,
+    UNGRADED,
+)
 from clawloop.runs.result import Confusion, FieldScore, GraderHint, LabelScore, LabelScores
 
 MAX_NAMES = 200
 """The metrics, and the fields, that a summary keeps: the commonest."""
 MAX_NAME_CHARS = 200
 MIN_OTHER_PASSES, MIN_OTHER_SHARE = 3, 0.1
+MIN_UNGRADED, MIN_UNGRADED_SHARE = 2, 0.05
 
 Metrics = Mapping[str, Any]
 
@@ -28,6 +37,11 @@ def summarisable(metrics: Metrics) -> dict[str, Any]:
         kept.pop(name, None)
         if metrics.get(name) is not None:
             kept[name] = shorten(str(metrics[name]), MAX_NAME_CHARS)
+    if isinstance(form := metrics.get(UNGRADED), str):
+        kept[UNGRADED] = shorten(form, MAX_NAME_CHARS)
+    for name in (EXPECTED_LABELS, CHOSEN_LABELS):
+        if isinstance(labels := metrics.get(name), list):
+            kept[name] = [shorten(str(label), MAX_NAME_CHARS) for label in labels]
     if isinstance(scores := metrics.get(FIELD_SCORES), dict):
         kept[FIELD_SCORES] = _numbers(scores)
     return kept
@@ -41,16 +55,20 @@ def metric_means(by_task: Iterable[tuple[str, Metrics]]) -> dict[str, float] | N
 
 
 def label_scores(episodes: Iterable[Metrics]) -> LabelScores | None:
-    pairs = Counter((m[EXPECTED_LABEL], m.get(CHOSEN_LABEL)) for m in episodes if EXPECTED_LABEL in m)
-    if not pairs:
+    labelled = [m for m in episodes if EXPECTED_LABEL in m or isinstance(m.get(EXPECTED_LABELS), list)]
+    pairs = Counter((m[EXPECTED_LABEL], m.get(CHOSEN_LABEL)) for m in labelled if EXPECTED_LABEL in m)
+    sets: list[tuple[set[Any], set[Any]]] = [({a}, {b} - {None}) for a, b in pairs.elements()]
+    sets = sets or [(set(m[EXPECTED_LABELS]), set(m.get(CHOSEN_LABELS) or ())) for m in labelled]
+    expected = Counter(label for wanted, _ in sets for label in wanted)
+    chosen = Counter(label for _, given in sets for label in given)
+    right = Counter(label for wanted, given in sets for label in wanted & given)
+    if not (expected or chosen):
         return None
-    expected = Counter(label for label, _ in pairs.elements())
-    chosen = Counter(label for _, label in pairs.elements() if label is not None)
     by_label = {
         label: LabelScore(
-            precision=pairs[label, label] / (chosen[label] or 1),
-            recall=pairs[label, label] / (expected[label] or 1),
-            f1=2 * pairs[label, label] / (expected[label] + chosen[label]),
+            precision=right[label] / (chosen[label] or 1),
+            recall=right[label] / (expected[label] or 1),
+            f1=2 * right[label] / (expected[label] + chosen[label]),
             n=expected[label],
         )
         for label in sorted(expected | chosen)
@@ -61,6 +79,7 @@ def label_scores(episodes: Iterable[Metrics]) -> LabelScores | None:
         recall=fmean(score.recall for score in by_label.values()),
         macro_f1=fmean(score.f1 for score in by_label.values()),
         by_label=by_label,
+        are_sets=not pairs,
         confusions=sorted(confusions, key=lambda each: (-each.count, each.expected, each.chosen or "")),
     )
 
@@ -81,6 +100,12 @@ def grader_hint(failures: Sequence[Metrics]) -> GraderHint | None:
     return None
 
 
+def plainer_reply(episodes: Sequence[Metrics]) -> str | None:
+    """Return the grader's instruction for a readable reply, if many of these episodes are ungraded."""
+    forms = [form for metrics in episodes if isinstance(form := metrics.get(UNGRADED), str)]
+    return forms[0] if len(forms) >= max(MIN_UNGRADED, MIN_UNGRADED_SHARE * len(episodes)) else None
+
+
 def describe_mistakes(episodes: Iterable[Episode], limit: int = 8) -> str:
     """Describe the commonest confusions and the weakest fields for the reflector. Empty if there are none."""
     metrics = [summarisable(episode.metrics) for episode in episodes if episode.reward is not None]
@@ -91,6 +116,12 @@ def describe_mistakes(episodes: Iterable[Episode], limit: int = 8) -> str:
             f"- expected {each.expected}, chose {each.chosen or 'no single label'}: "
             f"{each.count} of {labels.by_label[each.expected].n}"
             for each in labels.confusions[:limit]
+        ]
+    if labels and labels.are_sets and (weakest := [e for e in labels.by_label.items() if e[1].f1 < 1]):
+        lines.append("Weakest labels:")
+        lines += [
+            f"- {name}: precision {each.precision:.2f}, recall {each.recall:.2f} of {each.n}"
+            for name, each in sorted(weakest, key=lambda entry: entry[1].f1)[:limit]
         ]
     if weak := [(name, field) for name, field in (field_scores(metrics) or {}).items() if field.score < 1]:
         weak.sort(key=lambda entry: (entry[1].score - 1) * entry[1].n)

@@ -12,6 +12,7 @@ from clawloop.core.episode import Episode, Usage
 from clawloop.core.stats import grouped, means_by
 from clawloop.core.task import FULL_REWARD, Task
 from clawloop.data.splits import clusters_of
+from clawloop.grading.metrics import UNGRADED
 from clawloop.measure.intervals import paired_interval
 from clawloop.measure.metrics import (
     Metrics,
@@ -19,6 +20,7 @@ from clawloop.measure.metrics import (
     grader_hint,
     label_scores,
     metric_means,
+    plainer_reply,
     summarisable,
 )
 from clawloop.rollout.engine import Job, ScoreContext
@@ -63,6 +65,8 @@ class Measurement:
             reward=fmean(rewards.values()) if rewards else None,
             n=len(rewards),
             errors=sum(each.reward is None for each in self.episodes),
+            ungraded=sum(isinstance(each.metrics.get(UNGRADED), str) for each in scored),
+            plainer_reply=plainer_reply([each.metrics for each in scored]),
             model_labelled=sum(task.is_model_labelled and task.id in rewards for task in self.tasks),
             pass_hat_k=pass_hat_k(grouped(self._scored()).values()),
             do_nothing=self._do_nothing_on(rewards),

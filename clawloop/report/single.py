@@ -34,6 +34,10 @@ def headline(run: RunData) -> Headline:
         return Headline("plain", "No gain is claimed" if is_withheld else "No gain was measured")
     if run.result.gain_may_be_errors:
         return Headline("unsure", "No gain is claimed: the final agent's errors may hide as large a loss")
+    if run.result.gain_may_be_form:
+        return Headline(
+            "unsure", "The gain may come from plainer replies alone: the baseline's were hard to read"
+        )
     if not run.changed:
         return Headline("plain", "No change was found to help")
     return gain_headline(gain)
@@ -85,7 +89,7 @@ def notes_of(run: RunData) -> list[tuple[str, int]]:
 def matrices_of(run: RunData) -> list[list[Row]]:
     """Return the baseline's confusion matrix, and the final agent's if it differs, over the same labels."""
     measured = (run.baseline, run.final if run.changed else None)
-    scores = [score.labels for score in measured if score and score.labels]
+    scores = [score.labels for score in measured if score and score.labels and not score.labels.are_sets]
     return [matrix(each, most_confused(scores)) for each in scores]
 
 
@@ -105,7 +109,7 @@ def page_context(run: RunData) -> dict[str, Any]:
         "cost": run.steps and cost_curve(run),
         "parts": parts,
         "matrices": matrices_of(run),
-        "hint": run.result and run.result.grader_hint,
+        "hint": run.result and run.result.hint,
         "notes": notes_of(run),
         "changes": gain and run.after and changes_between(run.tasks, *sides),
     }

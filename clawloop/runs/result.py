@@ -41,6 +41,8 @@ class LabelScores(Stored):
     by_label: dict[str, LabelScore]
     confusions: list[Confusion]
     """Every kind of mistake, commonest first."""
+    are_sets: bool = Field(default=False, exclude_if=lambda are_sets: not are_sets)
+    """Whether a task has a set of labels. Then there are no confusions."""
 
 
 class FieldScore(Stored):
@@ -74,6 +76,10 @@ class Score(Stored):
     """The number of tasks that have a reward."""
     errors: int = 0
     """The number of episodes that have no reward."""
+    ungraded: int = 0
+    """The number of replies that could not be read with certainty. Each earns 0, and is in the mean."""
+    plainer_reply: str | None = None
+    """An instruction that would make replies readable, if many were not."""
     model_labelled: int = Field(default=0, exclude_if=lambda count: not count)
     """How many of the `n` have the teacher's answer. On them the reward is agreement with it."""
     pass_hat_k: dict[int, float] | None = None
@@ -89,6 +95,16 @@ class Score(Stored):
     fields: dict[str, FieldScore] | None = None
     grader_hint: GraderHint | None = None
     """Another grader, if many failures under `exact` would pass under it."""
+
+    @property
+    def hint(self) -> str | None:
+        """Advice on the grading, if it may be what keeps the score down."""
+        if not self.plainer_reply:
+            return str(self.grader_hint) if self.grader_hint else None
+        return (
+            f"{self.ungraded:,} replies could not be read with certainty, and earned 0. Add this to "
+            f'system_prompt: "{self.plainer_reply}" Or set llm_clients.judge, and a model will read them.'
+        )
 
 
 class Gain(Stored):
@@ -237,9 +253,21 @@ class Result(Stored):
         return 0 < self.gain.low * self.final.n <= self.baseline.n - self.final.n
 
     @property
+    def gain_may_be_form(self) -> bool:
+        """Whether the gain's interval would reach zero if the baseline's ungraded replies were right."""
+        if not (self.gain and self.baseline):
+            return False
+        replies = self.baseline.n * max(self.baseline.pass_hat_k or [1])
+        return 0 < self.gain.low * replies <= self.baseline.ungraded
+
+    @property
     def grader_hint(self) -> GraderHint | None:
         """The baseline's, or else the final agent's."""
         return next((s.grader_hint for s in (self.baseline, self.final) if s and s.grader_hint), None)
+
+    @property
+    def hint(self) -> str | None:
+        return next((score.hint for score in (self.baseline, self.final) if score and score.hint), None)
 
 
 class Evaluation(Score):

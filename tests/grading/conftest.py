@@ -14,6 +14,8 @@ def grade(run):
         grader, answer, reply, *, known=(), question="A question", cut_off=False, clients=None, **options
     ):
         task = Task("t", question, answer, {LABELS_KEY: known})
-        return run(GraderConfig(grader=grader, **options).make_grader(clients).grade(task, reply, cut_off))
+        return run(
+            GraderConfig(grader=grader, **options).make_grader(clients or {}).grade(task, reply, cut_off)
+        )
 
     return grade

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clawloop.grading.answers import NoAnswer, SeveralAnswers, final_number
+from clawloop.grading.answers import NoAnswer, SeveralAnswers, Unclear
+from clawloop.grading.number import final_number
 from clawloop.grading.numerals import as_number
 
 QUESTION = "Ann sells 9 eggs at $2 each over 3 days. What is 84 / 2?"
@@ -55,9 +56,7 @@ def value_of(reply, cut_off=False):
         "18 is the product of 9 and 2.",
         "She makes $18 in 3 days.",
         "She makes $18 (4 more than before).",
-        "She makes **$18** a day. That is a lot for 7 hens!",
         "She has **7** hens, so she makes 14.\nThe total is 18.",
-        "After losing 5, 18 eggs are left.",
         "It is 18, not 17.",
         "18 or 36/2",
         "- 18",
@@ -82,7 +81,6 @@ def test_the_dress_of_an_answer_does_not_matter(reply):
         ("1\u202f234", "1234"),
         ("12,34,567", "1234567"),
         ("-$5", "-5"),
-        ("There are 7 * 3 = 21 eggs, so the remainder is 3.", "3"),
         ("$-5", "-5"),
         ("The answer is −5.", "-5"),
         ("negative five", "-5"),
@@ -106,22 +104,17 @@ def test_numbers_are_read_exactly(reply, value):
     [
         "17 or 18",
         "17, 18",
-        "17,18",
         "16 17 18",
-        "16; 17; 18 are all possible answers here",
         "17\n18",
         "- 17\n- 18",
         "1. 17\n2. 18",
-        "between 17 and 18",
         "17 dollars, or maybe 18 dollars",
         "It is 17. Or 18.",
-        "It could be 17. It could be 18.",
         "The answer is 18, 19, 20",
         "The answer is 18 (or 19).",
         "The answer is 17. The answer is 18.",
         "Final answer: 17\nFinal answer: 18",
         "Answer:\n17\n18",
-        "The answer is 18; the answer is 17",
         "The answer is 18, or it might be 17",
         r"\boxed{18}, 19, 20",
         "**17** or **18**",
@@ -138,6 +131,72 @@ def test_numbers_are_read_exactly(reply, value):
 def test_several_answers_are_no_answer(reply):
     with pytest.raises(SeveralAnswers):
         value_of(reply)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "She makes **$18** a day. That is a lot for 7 hens!",
+        "After losing 5, 18 eggs are left.",
+        "There are 7 * 3 = 21 eggs, so the remainder is 3.",
+        "16; 17; 18 are all possible answers here",
+        "between 17 and 18",
+        "It could be 17. It could be 18.",
+        "The answer is 18; the answer is 17",
+        "Sie hat 18 Eier und 7 Hühner.",
+        "七万",
+    ],
+)
+def test_a_number_is_never_guessed(reply):
+    with pytest.raises(Unclear):
+        value_of(reply)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "reward"),
+    [
+        (70000, "7万", 1),
+        (7, "答えは7万円です。", 0),
+        (120_000_000, "1億2000万", 1),
+        (75000, "정답은 7만 5천 원입니다.", 1),
+        (25_000_000, "2千5百万", 1),
+        (70000, "Das sind 70.000 Euro.", 1),
+        (70000, "Der Gewinn beträgt 70.000 €.", 1),
+        (70, "Das sind 70.000 Euro.", None),
+        (70000, "70.000", None),
+        (70, "70.000", None),
+        (3142, "It is 3.142", None),
+        (3.142, "It is 3.142", 1),
+        (1234, "José has 1,234", 1),
+        (1.234, "La réponse est 1,234.", 1),
+        (1234.5, "1.234,50 €", 1),
+        (1234.5, "1 234,5", 1),
+        (1234567, "1.234.567", 1),
+        (1234, "1'234", 1),
+        (0.5, "0,5", 1),
+        ("1,5", "1.5", 1),
+        (12.5, "١٢٫٥", 1),
+        (-5, "答案是-5", 1),
+        (3, "3 Millionen", 0),
+        (3, "3 million", 0),
+        (3_000_000, "3 Millionen", 1),
+        (1_500_000, "1,5 млн", 1),
+        (500_000, "5 लाख", 1),
+        (200, "two hundred", 1),
+        (18, "Es ist nicht 18.", 0),
+        (18, "17ではなく18です。", 1),
+        (18, "Antwort: 18\nProbe: 18 / 2 = 9", 1),
+    ],
+)
+def test_numbers_in_other_languages(grade, answer, reply, reward):
+    outcome = grade("number", answer, reply)
+    assert (outcome.reward, "ungraded" in outcome.metrics) == (reward or 0, reward is None)
+
+
+def test_the_question_gives_the_language_and_the_unit(grade):
+    assert grade("number", 70000, "70.000", question="Wie hoch ist der Gewinn?").reward == 1
+    assert grade("number", 3, "3 million", question="How many, in millions?").reward == 1
+    assert grade("number", 3, "3 million", question="What is half of 6 million?").reward == 0
 
 
 @pytest.mark.parametrize(
@@ -196,5 +255,5 @@ def test_any_number_in_any_dress(number, dress, spelling):
     st.sampled_from([" or ", ", or ", " and "]),
 )
 def test_any_list_in_any_dress(numbers, dress, joint):
-    with pytest.raises(SeveralAnswers):
+    with pytest.raises((SeveralAnswers, Unclear)):
         value_of(dress.format(joint.join(map(str, numbers))))

@@ -22,6 +22,11 @@ from clawloop.grading.judge import read_verdict
         ("contains", "北京", ["首都是北京。"], ["上海"]),
         ("contains", 18, ["She has 18 of the 20."], ["180", "18.5", "-18", "17, 18, 19"]),
         ("number", "$1,200.50", ["1200.5", "It costs **$1,200.50**."], ["1200", "1200.5 or 3", "none"]),
+        ("contains", "02100", ["It is 02100."], ["2100", "021000"]),
+        ("contains", "2100", ["2,100"], ["02100"]),
+        ("contains", "3.10", ["Python 3.10."], ["3.1", "3.10.1"]),
+        ("contains", "Washington", ["The first president was Washington."], ["Nicht Washington"]),
+        ("exact", "İade", ["iade", "İADE"], ["ade"]),
         ("number", 1e-07, ["0.0000001"], ["0"]),
         ("regex", r"^\d{3}-[A-Z]$", ["123-A\n"], ["123-a", "x 123-A"]),
         ("json", '{"a": 1, "b": [true]}', ['See [1]:\n```json\n{"b": [true], "a": 1.0}\n```'], ["{", "[]"]),
@@ -43,7 +48,7 @@ def test_built_in_graders(grade, grader, answer, right, wrong):
         ("spam", "spam, promotion, not spam", 0),
         ("spam", "It is spam rather than a promotion.", 1),
         ("spam", "It looks like a promotion.\nAnswer: spam", 1),
-        ("b", "B is a good choice.", 1),
+        ("b", "B is correct.", 1),
         ("a", "That is a guess.", 0),
     ],
 )
@@ -82,7 +87,7 @@ def test_contains_without_the_other_labels(grade, answer, right, wrong):
     ("reply", "chosen"),
     [
         ("Answer: B\nWait, that misreads the table.\nAnswer: C", "C"),
-        ("Answer: B\nThe second row says otherwise.\nAnswer: C", "C"),
+        ("Answer: B\nThe second row says otherwise.\nAnswer: C", None),
         ("Answer: B. Sorry, Answer: C", "C"),
         ("Answer: A\nActually, Answer: B\nNo wait. Answer: A", "A"),
         ("Answer: B\n\nFinal Answer: C", "C"),
@@ -144,15 +149,29 @@ def test_custom_graders(grade, tmp_path, monkeypatch):
         "from clawloop.core.task import Outcome\n"
         "def plain(task, reply): return reply == task.answer\n"
         "async def rich(task, reply): return Outcome(0.5, 'Half.', {'n': 1})\n"
+        "def of_ten(task, reply): return 10 if reply == task.answer else 2\n"
         "def silent(task, reply): pass\n"
         "def broken(task, reply): return 1 / 0\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert grade("own_graders:plain", "a", "a") == Outcome(1)
+    assert grade("own_graders:plain", "a", "a") == Outcome(1, "Expected answer: a")
     assert grade("own_graders:rich", "a", "b") == Outcome(0.5, "Half. Expected answer: a", {"n": 1})
+    assert grade("own_graders:of_ten", "a", "b") == Outcome(2, "Expected answer: a")
     for name, error in [("silent", EpisodeError), ("broken", ZeroDivisionError), ("absent", ConfigError)]:
         with pytest.raises(error):
             grade(f"own_graders:{name}", "a", "a")
+
+
+@pytest.mark.parametrize(("restated", "reward"), [("Answer: 返品", 1), ("配送", 0), ("?", None)])
+def test_a_judge_restates_an_unclear_reply_without_seeing_the_task(grade, scripted, restated, reward):
+    judge, reply = scripted(restated), "配送というより返品でしょう"
+    settings = {"labels": ["配送", "返品"], "clients": {"judge": judge}}
+    outcome = grade("label", "返品", reply, **settings)
+    assert (outcome.reward, "ungraded" in outcome.metrics) == (reward or 0, reward is None)
+    assert grade("label", "返品", "返品", **settings).reward == 1
+    [[system, quoted]] = judge.sent
+    assert json.loads(quoted["content"]) == reply
+    assert "返品" not in system["content"]
 
 
 def test_the_judge_gets_the_rubric_and_the_reply_as_data(grade, scripted):
@@ -194,8 +213,8 @@ PIECES = [*'019٣²½-.,/ \n{}[]()$%*e^="', "\\boxed{", "\\frac", "####", "answe
 
 @given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join), st.booleans())
 def test_no_reply_crashes_a_grader(grade, reply, cut_off):
-    for grader in ("exact", "contains", "label", "number", "json"):
-        assert grade(grader, "19", reply, cut_off=cut_off).reward in (0, 1)
+    for grader in ("exact", "contains", "label", "labels", "number", "json"):
+        assert grade(grader, "19", reply, cut_off=cut_off).reward <= 1
 
 
 @given(st.text('aZß İ字.+*(\\\n"1,-', min_size=1).filter(str.strip))

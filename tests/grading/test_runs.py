@@ -70,6 +70,59 @@ def test_a_label_run_shows_its_confusions(configure, cli):
     assert json.loads(cli("run", "run", "--resume", "--json").out)["baseline"]["labels"] == baseline
 
 
+@pytest.mark.slow
+def test_a_set_of_labels_is_scored_label_by_label(configure, cli):
+    rows = [{"question": f"Q{n}", "answer": ["a", "b"] if n % 2 else ["a", "c"]} for n in range(20)]
+    configure("auto", lambda body: "b, a", rows, stratify_by="answer")
+    printed = cli("run", "config.json", "--json")
+    score = json.loads(printed.out)["baseline"]
+    assert score["reward"] == 0.75
+    assert score["labels"]["by_label"]["b"] == {"precision": 0.5, "recall": 1, "f1": 2 / 3, "n": 2}
+    assert "F1 of label baseline final c 0.000 0.000 b 0.667" in " ".join(printed.err.split())
+    assert "b 2 0.500 1.000 0.667" in (metrics := Page("run/report.html")["metrics"])
+    assert "Confusion" not in metrics
+
+
+def test_hiding_wrong_replies_gains_nothing(configure, cli):
+    def evasive(body):
+        queue = body["messages"][-1]["content"].split()[0]
+        return "Olisiko billing vai card_arrival" if queue == "billing" else queue
+
+    configure("label", evasive)
+    printed = cli("eval", "config.json", "--split", "all", "--json")
+    score = json.loads(printed.out)
+    assert (score["reward"], score["n"], score["ungraded"]) == (2 / 3, 60, 20)
+    assert "(20 ungraded, counted as 0)" in printed.err
+
+
+@pytest.mark.slow
+def test_a_rambling_baseline_learns_and_its_gain_is_put_in_doubt(configure, cli):
+    def rambling(body):
+        reply = desk(body)
+        is_taught = body["model"] == "reflector" or RULE in body["messages"][0]["content"]
+        return reply if is_taught else f"{reply.removeprefix('Label: ')} comes to mind"
+
+    configure("label", rambling)
+    printed = cli("run", "config.json")
+    hint = 'Add this to system_prompt: "End your reply with `Answer: ` and the label."'
+    assert printed.err.index(hint) < printed.err.index("Iteration 1")
+    assert hint in printed.out
+    assert "+1.000" in printed.out
+    assert "may come from plainer replies alone" in printed.out
+    assert "may come from plainer replies alone" in Page("run/report.html")["verdict"]
+
+
+def test_a_judge_that_is_set_reads_unclear_replies(configure, cli):
+    def respond(body):
+        text = body["messages"][-1]["content"]
+        return json.loads(text).split()[0] if body["model"] == "judge" else f"{text.split()[0]} comes to mind"
+
+    server = configure("label", respond)
+    judge = f"llm_clients.judge={json.dumps(server.client('judge'))}"
+    score = json.loads(cli("eval", "config.json", judge, "--json").out)
+    assert (score["reward"], score["ungraded"], score["usage"]["calls"]) == (1, 0, 2 * score["n"])
+
+
 def test_fields_from_a_csv(configure, cli):
     configure("fields", lambda body: '{"people": 2, "time": "8pm"}')
     Path("rows.csv").write_text('question,answer\na,"{""people"": ""2""}"\nb,"{""time"": ""8PM""}"\nc,{}\n')

@@ -139,10 +139,9 @@ class ProgramAdapter(ABC):
                 self._has_called_model |= bool(agent.messages)
             answer = finished.stdout.strip() if finished else ""
             outcomes = await self._check(task, workspace, answer, agent.finish_reason == "length")
-        reward, notes = (
-            min(outcome.reward for outcome in outcomes),
-            [outcome.feedback for outcome in outcomes],
-        )
+        first, *checks = outcomes  # only the first can be a grader's, on a scale of its own
+        reward = first.reward if all(check.reward for check in checks) else min(0, first.reward)
+        notes = [outcome.feedback for outcome in outcomes]
         if not agent.messages:
             # A program may answer some tasks itself. One that succeeds and never calls has another model.
             if self.always_calls_model or (reward > 0 and not self._has_called_model):

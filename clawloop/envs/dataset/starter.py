@@ -308,7 +308,7 @@ def _grading(survey: Survey) -> tuple[list[Setting], str]:
     if answer.all_match("####") and all(as_number(text) is not None for text in finals.counts):
         answer = finals
         more += [("answer_after", "####", "each answer is a worked solution that ends in its number")]
-    grader, why = choose_grader(answer, main, has_options=bool(survey.options))
+    grader, why, _ = choose_grader(answer, main, has_options=bool(survey.options))
     if survey.options:
         more += _first_index(survey, answer)
     if grader == "label":

@@ -4,7 +4,7 @@ from clawloop.config.train import TrainConfig
 from clawloop.envs.dataset import SingleTurnAdapter
 from clawloop.envs.math.grader import MathGrader
 from clawloop.envs.math.tasks import MathConfig, load_tasks
-from clawloop.envs.protocol import Built
+from clawloop.envs.protocol import Built, Needs
 from clawloop.envs.registry import register_env
 from clawloop.llm.factory import Clients
 
@@ -16,8 +16,10 @@ class MathAdapter(SingleTurnAdapter):
         await self.grader.checker.close()
 
 
-@register_env("math", config_model=MathConfig, dry_run_safe=True)
+@register_env(
+    "math", config_model=MathConfig, dry_run_safe=True, needs=lambda _: Needs(optional_roles=("judge",))
+)
 def build(config: TrainConfig, llm_clients: Clients) -> Built:
     """Maths problems, generated or from GSM8K or MATH files, graded on the final answer."""
-    grader, settings = MathGrader(), MathConfig.model_validate(config.env_config or {})
+    grader, settings = MathGrader(llm_clients), MathConfig.model_validate(config.env_config or {})
     return MathAdapter(grader), map(grader.with_reply, load_tasks(settings))

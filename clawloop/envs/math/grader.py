@@ -15,7 +15,8 @@ from clawloop.core.task import Outcome, Task
 from clawloop.grading.answers import TAIL_CHARS, NoAnswer, SeveralAnswers, marked_answers
 from clawloop.grading.base import verdict
 from clawloop.grading.number import NumberGrader
-from clawloop.grading.numerals import as_number, strip_markup
+from clawloop.grading.numerals import DECIMAL_COMMA, as_number, strip_markup
+from clawloop.llm.factory import Clients
 
 CHECK_SECONDS = 5.0
 START_SECONDS = 120.0
@@ -84,15 +85,15 @@ _UNWORKED = re.compile(r"[\w)}] ?[-+*]|\\(?:sum|prod|int|lim)")
 
 
 class MathGrader(NumberGrader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, clients: Clients | None = None) -> None:
+        super().__init__(clients=clients or {})
         self.checker = SymbolicChecker()
 
     def right_reply(self, task: Task) -> str:
         return rf"\boxed{{{task.answer}}}"
 
     async def ascore(self, task: Task, reply: str, cut_off: bool) -> Outcome:
-        if as_number(task.answer) is None:
+        if as_number(task.answer) is None or DECIMAL_COMMA.search(task.answer):  # 1,2 is two roots
             return await self._grade_expression(task.answer, _final_expression(reply, cut_off))
         try:
             return await super().ascore(task, reply, cut_off)
