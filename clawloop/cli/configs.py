@@ -89,7 +89,10 @@ def init(
         raise ConfigError("--from: is missing; name the data to look at")
     target = output or Path(f"{env.partition(':')[0]}.yaml")
     data = DataToSurvey(source, encoding, part) if source else None
-    print(f"Wrote {', '.join(map(str, write_starter(env, target, data)))}")
+    files, preview = write_starter(env, target, data)
+    if preview:
+        print(printable(preview), end="\n\n")
+    print(f"Wrote {', '.join(map(str, files))}")
     print(f"Try it: clawloop run {shlex.quote(str(target))} --dry-run")
 
 

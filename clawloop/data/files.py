@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import decode, encoding_of, reading, too_large
-from clawloop.core.messages import json_or
+from clawloop.core.stats import grouped
 from clawloop.core.task import Split
 from clawloop.data.frames import arrow_file_rows
 from clawloop.data.layouts import Layouts
@@ -27,7 +27,7 @@ from clawloop.data.tables import csv_rows, workbook_rows
 
 UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
-_SAMPLE_BYTES = 2**17
+_SAMPLE_BYTES, _BUFFER_BYTES = 2**17, 2**16
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _FOREIGN_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\S{0,20}")
 _NAME_IT = "set env_config.encoding (for init, --encoding) to one like utf-8 or windows-1250"
@@ -60,7 +60,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _open(path: Path, stack: ExitStack) -> IO[bytes]:
     """Open a file's unpacked bytes, after checking that they are within the size limit."""
-    file: IO[bytes] = stack.enter_context(path.open("rb"))
+    file: IO[bytes] = stack.enter_context(path.open("rb", buffering=_BUFFER_BYTES))
     if not file.seekable():  # a pipe
         file = io.BytesIO(file.read(MAX_BYTES + 1))
     if unpack := UNPACKERS.get(path.suffix.lower()):
@@ -75,11 +75,10 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
 def _codec_of(file: IO[bytes], path: Path) -> str:
     """Return the encoding of a file, from its first line and the next ones that are not plain ASCII."""
     sample = bytearray(first := file.readline())
-    for line in file:
-        if not line.isascii() or b"\0" in first:  # UTF-16 has NULs at once
-            sample += line
-            if len(sample) > _SAMPLE_BYTES:
-                break
+    is_wide = b"\0" in first  # UTF-16
+    while len(sample) <= _SAMPLE_BYTES and (block := file.read(_BUFFER_BYTES) + file.readline()):
+        if is_wide or not block.isascii():
+            sample += b"".join(line for line in io.BytesIO(block) if is_wide or not line.isascii())
     if (codec := encoding_of(data := bytes(sample))) is None:
         raise ConfigError(f"{path}: not a text file; save it as UTF-8 text, or {_NAME_IT}")
     if not codec.startswith("utf") and (word := _FOREIGN_WORD.search(decode(data, codec))):
@@ -93,7 +92,6 @@ def _codec_of(file: IO[bytes], path: Path) -> str:
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _BETWEEN_ITEMS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
 _BLOCK_CHARS = 2**20
-_HEAD_LINES = 20
 
 
 def json_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
@@ -103,27 +101,6 @@ def json_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]
     if len(first) == 1 and (rows := layouts.in_document(first[0][1], str(path))) is not None:
         return rows
     return layouts.in_items(chain(first, values))
-
-
-def json_records(
-    path: Path, lines: Iterator[str], on_broken: Callable[[str], object]
-) -> Iterator[tuple[str, Any]]:
-    """Yield each JSONL line, array item or document, with its location. Only JSONL may have bad lines."""
-    head = list(islice(lines, _HEAD_LINES))
-    start = next((line.strip() for line in head if line.strip()), "")
-    whole_lines = (line for line in head if line.startswith("{") and line.rstrip().endswith("}"))
-    if re.match(r"\[\s*(\{|$)|\{$", start) or not any(
-        json_or(line, None, strict=False) for line in whole_lines
-    ):
-        yield from _values(path, chain(head, lines), _BETWEEN_ITEMS)
-        return
-    for number, line in enumerate(chain(head, lines), 1):
-        if text := line.strip(" \t\n,\ufeff"):
-            where = f"{path}, line {number}"
-            if (value := json_or(text, None, strict=False)) is None:
-                on_broken(where)
-            else:
-                yield where, value
 
 
 def _values(
@@ -196,17 +173,6 @@ def read_rows(
     yield from (replace(row, folder=folder) for row in chain([first], rows))
 
 
-def read_log_records(
-    path: Path, encoding: str | None, on_broken: Callable[[str], object]
-) -> Iterator[tuple[str, Any]]:
-    """Return a log's records unchanged, with locations. `on_broken` gets the location of a bad JSONL line."""
-    if _format(path) not in (*_ARROW, *_WORKBOOKS, *_UNSUPPORTED):
-        is_json, lines = _sniffed(path, encoding)
-        if is_json:
-            return json_records(path, lines, on_broken)
-    return ((row.where, row.values) for row in read_rows(path, encoding=encoding))
-
-
 def json_lines_of(path: Path, encoding: str | None) -> Iterator[str] | None:
     """Return a file's lines if it is JSON text, else None."""
     if _format(path) in (*_ARROW, *_WORKBOOKS, *_UNSUPPORTED):
@@ -229,6 +195,11 @@ def files_by_split(source: Path) -> dict[Split | None, list[Path]]:
             named[split].append(child)
     if "train" not in named:
         return {None: files_of(source)}
+    others = [path for path in sorted(source.glob("[!.~]*")) if _is_data(path) and not split_named_by(path)]
+    _warn_of(
+        [path for path in others if not _HUGGING_FACE_OWN.fullmatch(path.name)],
+        "since beside train only val and test are read; to read it too, move it into a folder named train",
+    )
     return {
         split: _originals([f for path in paths for f in files_of(path)]) for split, paths in named.items()
     }
@@ -247,6 +218,7 @@ def files_of(source: Path) -> list[Path]:
 
 
 def data_files(folder: Path) -> list[Path]:
+    _warn_of(files_in(folder, (".zip", ".tar", ".tgz", ".zst", ".7z")), "which cannot be read; unpack it")
     files = list(filter(_is_data, files_in(folder, (*_TEXT, *_ARROW, *_WORKBOOKS, *UNPACKERS))))
     if any(_format(file) in _ARROW for file in files):
         files = [file for file in files if not _HUGGING_FACE_OWN.fullmatch(file.name)]
@@ -265,11 +237,24 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _originals(files: list[Path]) -> list[Path]:
-    """Return only the plain text files if there are any, since a workbook or archive is usually a copy."""
-    text = [file for file in files if file.suffix.lower() in _TEXT]
-    if text and (others := [file for file in files if file.suffix.lower() not in _TEXT]):
-        log.warning("Left out %s and any like it: beside plain text files, only those are read.", others[0])
-    return text or files
+    """Return the files without copies: of a.jsonl, a.jsonl.gz and a.xlsx, only the plain text is read."""
+    kept = []
+    for first, *copies in grouped(
+        (_unpacked(file).with_suffix(""), file)
+        for file in sorted(files, key=lambda f: f.suffix.lower() not in _TEXT)
+    ).values():
+        kept += [first, *(copy for copy in copies if copy.suffix.lower() in _TEXT)]
+        _warn_of(
+            [copy for copy in copies if copy not in kept],
+            f"as a copy of {first.name}; to read it too, rename it",
+        )
+    return sorted(kept)
+
+
+def _warn_of(left_out: list[Path], why: str) -> None:
+    if left_out:
+        more = f" and {len(left_out) - 3:,} more" if len(left_out) > 3 else ""
+        log.warning("Left out %s%s, %s.", ", ".join(map(str, left_out[:3])), more, why)
 
 
 def _text_rows(path: Path, wanted: Wanted, encoding: str | None) -> Iterator[Row]:

@@ -62,6 +62,8 @@ class Row:
         if not self.has(column):
             names = [*islice(self.values, 30), *(islice(flattened(self.values), 30) if "." in column else ())]
             hint = did_you_mean(column, set(names)) if names else "the row is empty"
+            if hint.startswith("choose") and any(len(name.split()) > 3 for name in self.values):
+                hint = "if the file has no header, name columns by position, like input_key: 0, answer_key: 1"
             raise self.error(f"no column {column!r} for env_config.{key}; {hint}")
         if not allow_blank:
             raise self.error(f"{column!r} is empty; fill it in or delete the row")
@@ -186,11 +188,6 @@ class Column:
             and all(len(text) <= 100 and "\n" not in text for text in self.counts)
             and not any(isinstance(parsed(value), list | dict) for value in self.values)
         )
-
-    @property
-    def is_chat(self) -> bool:
-        first = parsed(self.values[0])
-        return isinstance(first, list) and any(isinstance(turn, dict) and "role" in turn for turn in first)
 
 
 def parsed(cell: Any) -> Any:

@@ -3,13 +3,14 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from clawloop.config.fields import InputPath, Section, Text
+from clawloop.config.fields import MAY_CHANGE, InputPath, Section, Text
 from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
 from clawloop.core.messages import counted
@@ -36,10 +37,10 @@ class FileOptions(Section):
     """A file of val rows. If unset, val is sampled from `path`."""
     test_path: InputPath | None = None
     """A file of test rows. If unset, test is sampled from `path`."""
-    encoding: Encoding = None
+    encoding: Annotated[Encoding, MAY_CHANGE] = None
     """The encoding of text files, like windows-1250. Unset, it is detected."""
-    sheet: Text | None = None
-    """The workbook sheet to read. Unset, those named train, val and test, or the one with the columns."""
+    sheet: Annotated[Text | None, MAY_CHANGE] = None
+    """The workbook sheet to read. Unset, all that have the columns."""
 
     @property
     def held_out(self) -> dict[Split, Path]:
@@ -52,12 +53,14 @@ def read_tasks(
     options: FileOptions,
     columns: Collection[str],
     to_task: Callable[[Row], Task | None],
+    on_row: Callable[[Row], None] = lambda row: None,
 ) -> list[Task]:
     """Return a task for each row of a path or other source, with an id that depends on its content alone."""
     duplicates: dict[str, list[Task]] = defaultdict(list)
     unlabelled = 0
     try:
         for row in all_rows(source, options, columns):
+            on_row(row)
             if row.unlabelled:
                 unlabelled += 1
             elif task := to_task(row):
@@ -106,16 +109,23 @@ def surveyed_columns(
 ) -> list[list[Any]]:
     """Return the values that each of `cells` finds in the rows. Warnings wait until the tasks are read."""
     found: list[list[Any]] = [[] for _ in cells]
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.WARNING))
-    try:
+    with quietly():
         for row in all_rows(source, options, columns):
             for values, cell in zip(found, cells, strict=True):
                 if not row.unlabelled and (value := cell(row)) is not None:
                     values.append(value)
+    return found
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Drop warnings, while rows are looked at that will be read again."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        yield
     finally:
         logging.disable(level)
-    return found
 
 
 def numbered(name: str, duplicates: list[Task]) -> Iterator[Task]:

@@ -2,16 +2,18 @@
 
 import csv
 import logging
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from clawloop.core.errors import ConfigError, did_you_mean, require_extra
 from clawloop.core.files import reading, too_large
+from clawloop.core.messages import counted
 from clawloop.data.layouts import in_splits
 from clawloop.data.rows import MAX_BYTES, SPLIT_NAMES, Row, Wanted, as_text, fold_name
 from clawloop.data.values import plain
@@ -19,6 +21,8 @@ from clawloop.data.values import plain
 MAX_TITLE_ROWS = 50
 
 _DELIMITERS = ",;\t|"
+_STARTS_QUOTED = re.compile(r'(?:^|\t) *"')
+_WELL_QUOTED = re.compile(r'(?:(?: *"(?:[^"]|"")*+"|(?! *")[^\t]*+)(?:\t|$))*+')
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +41,9 @@ def csv_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
     headers = {delimiter: find_header(_starts(head, delimiter), wanted) for delimiter in _DELIMITERS}
     delimiter, header = max(headers.items(), key=lambda item: item[1].fit)
     refuse_twin_columns(header, wanted, f"{path}, line {header.skipped + 1}")
-    body = chain(head[header.skipped :], lines)
+    body: Iterator[str] = chain(head[header.skipped :], lines)
+    if delimiter == "\t":
+        body = _with_quotes_as_text(body, len(header.names))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         where = f"{path}, line {header.skipped + reader.line_num + 1}"
@@ -55,6 +61,17 @@ def csv_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
         yield from table_row(header, cells, where)
 
 
+def _with_quotes_as_text(lines: Iterator[str], width: int) -> Iterator[str]:
+    """Yield a TSV's lines, quoted where a cell merely starts with a quotation: most TSVs quote nothing."""
+    is_open = False
+    for line, following in pairwise(chain(lines, [""])):
+        is_whole = not is_open and all(each.count("\t") == width - 1 for each in (line, following or line))
+        if is_whole and _STARTS_QUOTED.search(line) and not _WELL_QUOTED.fullmatch(line.rstrip("\n")):
+            line = '"' + line.rstrip("\n").replace('"', '""').replace("\t", '"\t"') + '"\n'
+        is_open ^= bool(is_open or _STARTS_QUOTED.search(line)) and line.count('"') % 2 == 1
+        yield line
+
+
 def table_row(header: Header, cells: list[str], where: str) -> Iterator[Row]:
     """Yield the row, unless it is blank or repeats the header. Drops unnamed columns, like pandas' index."""
     if any(cells) and cells != header.names:
@@ -68,7 +85,7 @@ def find_header(head: Sequence[list[str]], wanted: Wanted) -> Header:
     usual = max(widths, key=lambda width: (widths[width], width), default=0)
     steady = widths[usual] if usual > 1 else 0
     filled = median_low([sum(map(bool, cells)) for cells in head if any(cells)] or [0])
-    if wanted.by_position and not (head and wanted.among(head[0]) == len(wanted.names)):
+    if wanted.by_position and not (head and _is_numbered(head[0], wanted)):
         return Header((0, 1, steady), 0, [str(n) for n in range(usual)])
 
     def candidate(skipped: int, cells: list[str]) -> Header:
@@ -80,6 +97,13 @@ def find_header(head: Sequence[list[str]], wanted: Wanted) -> Header:
 
     candidates = (candidate(skipped, cells) for skipped, cells in enumerate(head))
     return max(candidates, key=lambda header: header.fit, default=Header((), 0, []))
+
+
+def _is_numbered(cells: list[str], wanted: Wanted) -> bool:
+    """Whether a first row is a header of numbers, as pandas writes for columns with no names."""
+    names = [cell for cell in cells if cell]
+    is_plain = len(wanted.names) > 1 or names == list(map(str, range(len(names))))
+    return is_plain and wanted.among(cells) == len(wanted.names)
 
 
 def refuse_twin_columns(header: Header, wanted: Wanted, where: str) -> None:
@@ -99,28 +123,27 @@ def _width(cells: Iterable[str]) -> int:
 
 
 def workbook_rows(path: Path, wanted: Wanted, sheet: str | None) -> Iterator[Row]:
-    """Yield the rows of the named sheet, else of those named after splits, else of the best match."""
+    """Yield the rows of the named sheet, or else of every sheet that has the columns."""
     grids = _read_sheets(path, sheet)
-    rows = {name: _sheet_rows(grid, wanted, f"{path}, sheet {name!r}") for name, grid in grids.items()}
-    if any(name.lower() in SPLIT_NAMES for name in grids):
-        headers = {name: find_header(grid[: MAX_TITLE_ROWS + 1], wanted) for name, grid in grids.items()}
-        named = [name for name in grids if name.lower() in SPLIT_NAMES or wanted.among(headers[name].names)]
-        yield from in_splits({name: rows[name] for name in named}, str(path))
-    elif grids:
-        yield from rows[_likeliest(grids, wanted, path)]
-
-
-def _likeliest(grids: dict[str, list[list[str]]], wanted: Wanted, path: Path) -> str:
-    known = {
-        name: wanted.among(find_header(grid[: MAX_TITLE_ROWS + 1], wanted).names)
-        for name, grid in grids.items()
-    }
-    best = [name for name in grids if known[name] == max(known.values())]
-    chosen = best[0] if known[best[0]] else max(best, key=lambda name: len(grids[name]))
-    if len(best) > 1:
-        others = ", ".join(repr(name) for name in best if name != chosen)
-        log.warning("%s: read the sheet %r, not %s. To choose, set env_config.sheet.", path, chosen, others)
-    return chosen
+    headers = {name: find_header(grid[: MAX_TITLE_ROWS + 1], wanted).names for name, grid in grids.items()}
+    if (
+        not any(map(wanted.among, headers.values())) and grids
+    ):  # then the largest sheet says what the columns are
+        columns = Wanted([name for name in headers[max(grids, key=lambda name: len(grids[name]))] if name])
+    else:
+        columns = wanted
+    known = {name: columns.among(names) for name, names in headers.items()}
+    most = max(known.values(), default=0)
+    least = most if columns is wanted else min(most, 2)
+    chosen = [name for name in grids if name.lower() in SPLIT_NAMES or known[name] >= least]
+    if others := [f"{name!r} ({counted(len(grids[name]), 'row')})" for name in grids if name not in chosen]:
+        log.warning(
+            "%s: left out the sheet %s, whose columns differ. To read it, set env_config.sheet "
+            "(for init, --sheet).",
+            *(path, ", ".join(others)),
+        )
+    rows = {name: _sheet_rows(grids[name], wanted, f"{path}, sheet {name!r}") for name in chosen}
+    yield from in_splits(rows, str(path))
 
 
 def _sheet_rows(grid: list[list[str]], wanted: Wanted, where: str) -> Iterator[Row]:

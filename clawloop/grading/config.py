@@ -20,6 +20,7 @@ AUTO = "auto"
 
 _SHORT_ANSWER_CHARS = 60
 _MOST_NUMERIC_LABELS = 10
+_SET_NAMES = ("tags", "labels", "topics", "categories", "genres")
 _CODE = re.compile(r"0\d[\d ]*")
 _CODE_NAME = re.compile("zip|code$|phone|version")
 _LETTERED = r"(?s)(^|\s)\(?A[.)]\s.*\s\(?B[.)]\s"
@@ -87,7 +88,8 @@ def _are_sets(answers: Column) -> bool:
         return False
     combinations = {frozenset(each) for each in sets}
     are_mixed = sum(map(len, combinations)) > len(items.counts) and len(set(map(len, combinations))) > 1
-    return are_mixed or (answers.all_are(list) and not items.all_match(r"^[\d.-]+$"))
+    is_plural = answers.key in _SET_NAMES and max(map(len, sets)) > 1
+    return are_mixed or is_plural or (answers.all_are(list) and not items.all_match(r"^[\d.-]+$"))
 
 
 def _are_versions(answers: Column) -> bool:

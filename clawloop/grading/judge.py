@@ -16,6 +16,11 @@ from clawloop.grading.base import Grader, messages_of
 from clawloop.llm.client import LLMClient
 
 DEFAULT_RUBRIC = "The assistant's last reply is right if it agrees in substance with the reference answer."
+BAD_ANSWER = "clawloop.bad_answer"
+"""The metadata key of an answer that somebody rejected."""
+_WITH_BAD_ANSWER = (
+    " A reply with the known bad answer's faults fails. With no reference, judge it on its merits."
+)
 MAX_MESSAGE_CHARS = 40_000
 MAX_REASON_CHARS = 1_000
 
@@ -43,7 +48,13 @@ class JudgeGrader(Grader):
 
     async def ascore(self, task: Task, reply: str, cut_off: bool) -> Outcome:
         conversation = [*messages_of(task), {"role": "assistant", "content": reply}]
-        return await judge(self.clients["judge"], self.rubric, conversation, as_text(task.answer))
+        return await judge(
+            self.clients["judge"],
+            self.rubric,
+            conversation,
+            as_text(task.answer),
+            task.metadata.get(BAD_ANSWER),
+        )
 
 
 def missing_judge(task: LLMClientConfig) -> str:
@@ -61,13 +72,20 @@ def missing_judge(task: LLMClientConfig) -> str:
 
 
 async def judge(
-    client: LLMClient, rubric: str, conversation: Sequence[Message], reference: str | None = None
+    client: LLMClient,
+    rubric: str,
+    conversation: Sequence[Message],
+    reference: str | None = None,
+    bad: str | None = None,
 ) -> Outcome:
     """Return the judge's score as the reward, and its reason as the feedback."""
     # JSON encoding keeps the graded text from posing as part of the prompt.
     case: dict[str, Any] = {"conversation": [shorten(render(m), MAX_MESSAGE_CHARS) for m in conversation]}
     if reference:
         case["reference_answer"] = shorten(reference, MAX_MESSAGE_CHARS)
+    if bad:
+        case["known_bad_answer"] = shorten(bad, MAX_MESSAGE_CHARS)
+        rubric += _WITH_BAD_ANSWER
     reply = await client.chat(
         [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)},

@@ -56,7 +56,7 @@ _CLOSES = re.compile(
     r"|(?:です|입니다|的)(?:\Z|[.。!\n]))"
 )
 _PRAISED = re.compile(
-    r" (?:is (?:the )?(?:correct|right|best|answer|more accurate)|fits(?: best| better)?)(?: \w+)?(?:[.,!\n]|\Z)"
+    r" (?:is (?:the )?(?:correct|right|best|answer|more accurate)|fits(?: best)?)(?: \w+)?(?:[.,!\n]|\Z)"
 )
 NEGATION = re.compile(r"n't\b|\b(?:not|never|neither|nor|cannot)\b")
 _DOUBT = re.compile(

@@ -55,8 +55,11 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, **shared}
 
 
-def write_starter(env_type: str, target: Path, data: "DataToSurvey | None" = None) -> list[Path]:
-    """Write a commented config, the data that it names and the schema. Never overwrites the user's files."""
+def write_starter(env_type: str, target: Path, data: "DataToSurvey | None" = None) -> tuple[list[Path], str]:
+    """Write a commented config, the data that it names and the schema. Never overwrites the user's files.
+
+    Returns the files, and an account of how `data` is read.
+    """
     spec = spec_of(find_builder(env_type))
     if target.suffix.lower() not in ("", ".yaml", ".yml") or target.is_dir():
         raise ConfigError(f"--output: {target} is no YAML file; give a name that ends in .yaml")
@@ -65,11 +68,12 @@ def write_starter(env_type: str, target: Path, data: "DataToSurvey | None" = Non
     if data:
         if env_type != "dataset":
             raise ConfigError(f"--from: is for `clawloop init dataset`, not {env_type}")
-        from clawloop.envs.dataset.starter import starter_config  # slow, and `run` imports this module
+        from clawloop.envs.dataset.starter import starter_for  # slow, and `run` imports this module
 
-        text, packaged = starter_config(data, target.parent), {}
+        (text, preview), packaged = starter_for(data, target.parent), {}
     else:
         text = example.read_text(encoding="utf-8") if example else _generic_config(env_type, spec)
+        preview = ""
     files = {target: f"# yaml-language-server: $schema={SCHEMA_FILE}\n{with_model_names(text)}".encode()}
     files |= {target.with_name(name): file.read_bytes() for name, file in packaged.items()}
     for path, content in files.items():
@@ -81,7 +85,7 @@ def write_starter(env_type: str, target: Path, data: "DataToSurvey | None" = Non
     files[schema] = json.dumps(json_schema(), indent=2).encode()
     for path, content in files.items():
         write_atomically(path, [content], private=False)
-    return list(files)
+    return list(files), preview
 
 
 def _generic_config(env_type: str, spec: EnvSpec) -> str:

@@ -13,6 +13,7 @@ from clawloop.core.messages import counted, text_of
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.command.config import ProgramConfig
 from clawloop.envs.command.tasks import as_graded
+from clawloop.envs.dataset.chats import EXPECTS_CALL
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.grading.base import CORRECT, Grader, accepted, expectation, fold
 from clawloop.grading.config import GRADERS, GRADERS_VERSION, GraderConfig
@@ -64,7 +65,8 @@ async def _changed_outcomes(
             TEACHER_ANSWER,
             READ_BY_JUDGE,
         }
-        if is_graded and episode.messages and (task := by_id.get(episode.task_id)):
+        task = by_id.get(episode.task_id)
+        if is_graded and episode.messages and task and EXPECTS_CALL not in task.metadata:
             with suppress(EpisodeError):  # a pattern that timed out
                 if (outcome := await grade(grader, task, episode)) and outcome.reward != episode.reward:
                     changed[offset] = outcome

@@ -123,6 +123,18 @@ def test_a_libreoffice_workbook_reads_too():
     assert pairs(path="a.ods") == [("Q", "7")]
 
 
+def test_every_sheet_with_the_columns_is_read(cli, caplog):  # noqa: F811
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.DataFrame({"Read me": ["Hello"]}).to_excel(book, sheet_name="Notes")
+        FRAME[:4].to_excel(book, sheet_name="May")
+        FRAME[4:].assign(more=1).to_excel(book, sheet_name="June")
+    assert pairs(path="a.xlsx") == ROWS
+    assert "left out the sheet 'Notes' (2 rows)" in caplog.text
+    printed = cli("init", "dataset", "--from", "a.xlsx").out
+    assert "12 read: 12 tasks" in printed
+    assert "sheet 'May', row 2 to row 5" in printed
+
+
 def test_sheets_may_be_splits():
     with pd.ExcelWriter("a.xlsx") as book:
         FRAME[:9].to_excel(book, sheet_name="Train")

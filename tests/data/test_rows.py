@@ -90,6 +90,11 @@ def test_what_a_run_could_not_store_is_cleaned(tmp_path):
     assert read(tmp_path, "a.jsonl", r'{"question": "cut \ud83d", "answer": NaN}') == [("cut ?", None)]
 
 
+def test_a_tsv_may_start_a_cell_with_a_quotation(tmp_path):
+    rows = [('"Hi" he said', "a"), ('"Unclosed', "b"), ('5" nail', "c"), ("Plain", '"d')]
+    assert read(tmp_path, "a.tsv", "".join(f"{q}\t{a}\n" for q, a in [COLUMNS, *rows])) == rows
+
+
 def test_a_cell_may_be_long(tmp_path):
     assert read(tmp_path, "a.csv", f"question,answer\n{'x' * 200_000},y") == [("x" * 200_000, "y")]
 

@@ -1,15 +1,19 @@
+import gzip
 import json
 from dataclasses import asdict
 
 import pytest
 
+from clawloop.agent.examples import answered_chat
 from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.envs.dataset import build
 from clawloop.envs.dataset.config import DatasetConfig
+from clawloop.envs.dataset.tasks import load_tasks
 from clawloop.envs.registry import ENV_BUILDERS, spec_of
+from clawloop.grading.judge import BAD_ANSWER
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 
@@ -59,25 +63,66 @@ def test_a_chat_is_sent_without_its_last_reply(write, run, scripted, encode):
     assert agent.sent == [CHAT]
 
 
+def chat_row(reply, **more):
+    return {
+        "messages": [{"role": "user", "content": f"Say {reply}"}, {"role": "assistant", "content": reply}],
+        **more,
+    }
+
+
 @pytest.mark.parametrize(
-    "rated", [{"rating": "down"}, {"Thumbs_Up": False}, {"metadata": {"score": -1}}, {"correction": "Bye"}]
+    "rated",
+    [{"rating": "down"}, {"Thumbs_Up": False}, {"metadata": {"score": -1}}, {"kto_tag": False}, {"stars": 1}],
 )
-def test_a_reply_that_was_rated_down_is_not_taken_for_the_answer(write, rated):
-    row = {"messages": [*CHAT, {"role": "assistant", "content": "Hello"}], **rated}
-    with pytest.raises(ConfigError, match=r"line 1: the chat's last reply .* env_type: traces"):
-        list(built(path=write([row]), input_key="messages")[1])
-    _, [task] = built(path=write([row | {"answer": "Hey"}]), input_key="messages")
-    assert task.answer == "Hey"
+def test_a_badly_rated_reply_is_left_out_or_shown_to_the_judge_as_bad(load, caplog, rated):
+    rows = [chat_row("Bad", **rated), chat_row("Good")]
+    assert [task.answer for task in load(rows, input_key="messages")] == ["Good"]
+    assert "Left out 1 row whose" in caplog.text
+    bad, _ = load(rows, input_key="messages", grader="judge")
+    assert (bad.answer, bad.metadata[BAD_ANSWER], answered_chat(bad)) == (None, "Bad", None)
+    assert len(load(rows, input_key="messages", rating_key=False)) == 2
+    assert load([rows[0] | {"answer": "Hey"}], input_key="messages")[0].answer == "Hey"
 
 
-def test_a_badly_rated_reply_is_never_taken_for_the_answer(write):
-    def tasks(*stars):
-        rows = [{"messages": [*CHAT, {"role": "assistant", "content": f"{n}"}], "stars": n} for n in stars]
-        return list(built(path=write(rows), input_key="messages")[1])
+@pytest.mark.parametrize("column", ["answer", "response"])
+@pytest.mark.parametrize(("ratings", "kept"), [([1, 3, 4, 5], [4, 5]), ([0, 1], [1]), ([6, 7, 10], [7, 10])])
+def test_a_rating_is_read_on_the_files_own_scale(load, column, ratings, kept):
+    rows = [{"question": f"Q{n}", column: n if n in kept else "No idea", "rating": n} for n in ratings]
+    tasks = load(
+        [row | {"question": f"Q{n}"} for n, row in enumerate(rows)], answer_key=column, grader="number"
+    )
+    assert [task.answer for task in tasks] == kept
 
-    assert len(tasks(4, 5)) == 2
-    with pytest.raises(ConfigError, match="its 'stars' runs from 1 to 5; to learn from rated conversations"):
-        tasks(1, 5)
+
+def test_a_reviews_stars_do_not_rate_its_label(load):
+    rows = [
+        {"question": f"R{n}", "answer": "good" if n % 2 else "bad", "stars": 1 + n % 2 * 4} for n in range(8)
+    ]
+    assert len(load(rows)) == 8
+    assert len(load(rows, rating_key="stars")) == 4
+    with pytest.raises(ConfigError, match="did you mean 'stars'"):
+        load(rows, rating_key="star")
+
+
+def test_a_correction_is_the_answer(load):
+    assert load([chat_row("Hello", correction="Bye")], input_key="messages")[0].answer == "Bye"
+
+
+def test_the_judge_sees_the_rejected_answer(write, run, scripted):
+    settings = DatasetConfig(
+        path=write([{"question": "Q", "answer": "Yes", "rejected": "No"}]), grader="judge"
+    )
+    grader = settings.make_grader({"judge": (judge := scripted("1"))})
+    run(grader.grade(*load_tasks(settings, grader), "Maybe", False))
+    case = json.loads(judge.sent[0][1]["content"])
+    assert (case["reference_answer"], case["known_bad_answer"]) == ("Yes", "No")
+
+
+def test_a_column_of_decimal_commas_is_read_as_one(write, run, scripted):
+    adapter, tasks = built(path=write([{"question": a, "answer": a} for a in ("1,5", "70.000")]))
+    assert [
+        run(adapter.run_episode(t, scripted(r))).reward for t, r in zip(tasks, ("1.5", "70000"), strict=True)
+    ] == [1, 1]
 
 
 def test_splits_groups_and_categories(load, write):
@@ -105,6 +150,16 @@ def test_a_folder_gives_every_file_of_a_split_and_no_hidden_one(tmp_path, names,
     assert {task.input: task.split for task in tasks} == dict(zip(names, splits, strict=False))
 
 
+def test_a_folder_gives_compressed_files_too_and_names_a_copy(tmp_path, write, caplog):
+    write([{"question": "a", "answer": "A"}], "a.jsonl")
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl.gz").write_bytes(
+            gzip.compress(f'{{"question": "{name}", "answer": 1}}'.encode())
+        )
+    assert [task.input for task in built(path=tmp_path)[1]] == ["a", "b"]
+    assert "a.jsonl.gz, as a copy of a.jsonl" in caplog.text
+
+
 def test_contains_refuses_a_list_of_the_files_labels(write, run, scripted):
     rows = [{"question": str(n), "answer": label} for n, label in enumerate(["red", "blue"] * 2)]
     adapter, [task, *_] = built(path=write(rows), grader="contains")
@@ -125,10 +180,11 @@ def test_a_judge_with_a_rubric_needs_a_client_but_no_answer(load):
         ({"question": "Q"}, {"grader": "judge"}, "no column 'answer'"),
         ({"question": "Q", "answer": " "}, {}, "'answer' is empty"),
         ({"question": "Q", "answer": []}, {"grader": "exact"}, "answer is empty"),
-        ({"question": "Q", "answer": "1,5"}, {"grader": "number"}, "'1,5' is not a number"),
+        ({"question": "Q", "answer": "1, 5"}, {"grader": "number"}, "'1, 5' is not a number"),
         ({"question": "Q", "answer": "("}, {"grader": "regex"}, "not a regular expression"),
         ({"question": "Q", "answer": "{'a'}"}, {"grader": "json"}, "is not JSON"),
         ({"question": [{"role": "human"}], "answer": "A"}, {}, "must be chat messages"),
+        ({"question": "Q", "a": "A"}, {"answer_key": ["a", "b"]}, "no column 'b'"),
         ({"question": {"a": "A"}}, {"answer_key": "question.a"}, "holds the answer"),
         ({"user": {"text": "Q"}, "answer": "A"}, {"input_key": "user.txet"}, "did you mean 'user.text'"),
         ({"question": "Q", "answer": 1, "o": ["x", "y"]}, {"options_key": "o"}, "first_index"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from clawloop.agent.agent import Agent
 from clawloop.config.train import TrainConfig
 from clawloop.core.task import Outcome, Task
+from clawloop.envs.dataset.chats import EXPECTS_CALL, TOOLS_KEY, grade_calls
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.envs.dataset.tasks import as_label, load_tasks
 from clawloop.envs.protocol import Built, Needs
@@ -18,7 +19,10 @@ class SingleTurnAdapter:
     grader: Grader
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
-        reply = await agent.chat(messages_of(task))
+        tools = task.metadata.get(TOOLS_KEY)
+        reply = await (agent.chat(messages_of(task), tools) if tools else agent.chat(messages_of(task)))
+        if EXPECTS_CALL in task.metadata:
+            return await grade_calls(task, reply.message, reply.finish_reason == "length")
         if task.awaits_answer:
             return await as_label(
                 self.grader, task, reply, is_mock=agent.client_config.dry_run_role is not None

@@ -1,7 +1,7 @@
 """The `env_config` of the `dataset` environment."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,15 +14,18 @@ from pydantic import (
     model_validator,
 )
 
-from clawloop.config.fields import InputPath, Text
-from clawloop.core.messages import text_of
+from clawloop.config.fields import MAY_CHANGE, InputPath, Text
+from clawloop.core.messages import Message
 from clawloop.data.frames import HUB_NAME, Rows, hub_rows
-from clawloop.data.rows import Column, Row, Wanted, as_text, parsed
+from clawloop.data.rows import Column, Row, Wanted, as_text, fold_name
 from clawloop.data.sources import FileOptions, surveyed_columns
+from clawloop.envs.dataset.chats import Calls, answer_of, as_messages, reply_in, transcript_in, turns_in
+from clawloop.envs.dataset.ratings import Rated, bad_ratings, rated
 from clawloop.grading.config import Choice, GraderConfig, choose_grader
 
 TEMPLATE_FIELD = re.compile(r"\{(\{\w[\w .\-/()?#]*\})\}|\{(\w[\w .\-/()?#]*)\}")
 """A field of `input_template`: `{name}` is a column, `{{name}}` a literal, and other braces are text."""
+FLAGS_SET, FLAGS_UNSET = ("1", "1.0", "true", "yes", "x"), ("0", "0.0", "false", "no")
 
 
 def columns_in(template: str) -> list[str]:
@@ -68,8 +71,10 @@ class DatasetConfig(GraderConfig, FileOptions):
     """For multiple choice: a column that lists the options, or a column for each. They are sent lettered."""
     first_index: Literal[0, 1] | None = None
     """The number of the first option, if answers are given as numbers. Needs options_key."""
-    answer_key: ColumnName = "answer"
-    """The column with the expected answer."""
+    answer_key: ColumnName | Annotated[list[ColumnName], Field(min_length=1)] = "answer"
+    """The column with the expected answer. Several are one JSON object, or with `labels` a 0 or 1 each."""
+    rating_key: Annotated[Literal[False] | ColumnName | None, MAY_CHANGE] = None
+    """A column that rates the answers, or false. Unset, it is found by name. A bad answer is never right."""
     answer_after: Text | None = None
     """A marker, like GSM8K's "####". The answer is what follows its last occurrence in the cell."""
     defaults: dict[ColumnName, JsonValue] = Field(default_factory=dict)
@@ -113,9 +118,11 @@ class DatasetConfig(GraderConfig, FileOptions):
     def _has_one_input(self) -> Self:
         if self.input_template and self.input_key != type(self).model_fields["input_key"].default:
             raise ValueError("input_key and input_template are both set; keep one")
-        sent = map(str.casefold, (*self.input_columns, *self.options_key))
-        if self.needs_answer and self.answer_key.casefold() in sent:
-            raise ValueError(f"the input holds the answer column {self.answer_key!r}; take it out")
+        sent = set(map(str.casefold, (*self.input_columns, *self.options_key)))
+        if self.needs_answer and (
+            leaked := [name for name in self.answer_columns if name.casefold() in sent]
+        ):
+            raise ValueError(f"the input holds the answer column {leaked[0]!r}; take it out")
         return self
 
     @property
@@ -123,32 +130,62 @@ class DatasetConfig(GraderConfig, FileOptions):
         return columns_in(self.input_template) if self.input_template else [self.input_key]
 
     @property
+    def answer_columns(self) -> list[str]:
+        return self.answer_key if isinstance(self.answer_key, list) else [self.answer_key]
+
+    @property
     def columns(self) -> list[str]:
         others = filter(None, [self.split_key, self.group_by, self.stratify_by])
-        return [*self.input_columns, self.answer_key, *self.image_key, *self.options_key, *others]
+        return [*self.input_columns, *self.answer_columns, *self.image_key, *self.options_key, *others]
 
-    def answer_in(self, row: Row, prompt: Any) -> Any:
-        """Return a row's answer, or None. A fine-tuning file has it as the last message of `prompt`."""
-        answer = row.get(self.answer_key)
-        match prompt:
-            case [*_, {"role": "assistant", "content": str() | [dict(), *_]} as last] if answer is None:
-                answer = text_of(last) or None
+    def chat_in(self, row: Row) -> list[Message] | None:
+        """Return a row's input as messages, with any closing reply, or None if it is no conversation."""
+        if self.input_template:
+            return None
+        cell = row.get(self.input_key)
+        try:
+            if turns := turns_in(cell) or (
+                cell if isinstance(cell, list) and fold_name(self.input_key) == "messages" else None
+            ):
+                return as_messages(turns, row.get("system"))
+        except ValueError as error:
+            raise row.error(f"{self.input_key!r} {error}") from None
+        return None if any(map(row.has, self.answer_columns)) else transcript_in(cell)
+
+    def answer_in(self, row: Row, chat: list[Message] | None) -> Rated:
+        """Return a row's answer, or None, with its ratings. In a fine-tuning file it ends the `chat`."""
+        if isinstance(column := self.answer_key, list):
+            cells = {name: cell for name in column if (cell := row.get(name)) is not None}
+            flagged = [name for name, cell in cells.items() if as_text(cell).lower() in FLAGS_SET]
+            return Rated(flagged if self.grader == "labels" else cells, {})
+        closing = chat[-1] if chat and chat[-1]["role"] == "assistant" else None
+        answer = row.get(column)
+        if reply := closing if answer is None else reply_in(answer):
+            answer = answer_of(reply)
         if self.answer_after and isinstance(answer, str):
-            return answer.rpartition(self.answer_after)[2].strip()
-        return answer
+            answer = answer.rpartition(self.answer_after)[2].strip()
+        if answer is None or self.rating_key is False or (closing and not reply and not self.rating_key):
+            return Rated(answer, {})
+        return rated(answer, row, None if reply is closing is not None else column, reply, self.rating_key)
 
-    def choose_grader(self) -> Choice:
-        def answer(row: Row) -> Any:
-            return self.answer_in(row.with_defaults(self.defaults), parsed(row.get(self.input_key)))
+    def right_answers(self, source: str | Iterable[Row]) -> tuple[Column, Column]:
+        """Return the answers that are text or data and not known to be bad, and the inputs."""
+
+        def answer(row: Row) -> Rated:
+            return self.answer_in(row.with_defaults(self.defaults), self.chat_in(row))
 
         def question(row: Row) -> str:
             return "\n".join(as_text(row.get(column)) for column in self.input_columns)
 
-        answers, inputs = surveyed_columns(self.source(self.columns), self, self.columns, answer, question)
+        answers, inputs = surveyed_columns(source, self, self.columns, answer, question)
+        answers = [each for each in answers if each.answer is not None and not isinstance(each.answer, Calls)]
+        verdicts = bad_ratings(answers, is_named=bool(self.rating_key))
+        good = [each.answer for each, bad in zip(answers, verdicts, strict=True) if not bad]
+        return Column(self.answer_columns[0], good), Column(self.input_key, inputs)
+
+    def choose_grader(self) -> Choice:
         return choose_grader(
-            Column(self.answer_key, answers),
-            Column(self.input_key, inputs),
-            has_options=bool(self.options_key),
+            *self.right_answers(self.source(self.columns)), has_options=bool(self.options_key)
         )
 
     def source(self, columns: list[str]) -> str | Iterator[Row]:

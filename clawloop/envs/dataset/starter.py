@@ -1,4 +1,4 @@
-"""Guessing what each column of a dataset is for, and writing a config that comments on each choice."""
+"""Writing a config for a dataset, with a comment on each choice."""
 
 import os
 import re
@@ -14,159 +14,27 @@ from clawloop.config.draft import Draft, escape
 from clawloop.config.llm import DEFAULT_MODEL, MODELS
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import expand_home
-from clawloop.core.messages import counted, one_line, text_of
+from clawloop.core.messages import counted, one_line
+from clawloop.core.task import Task
 from clawloop.data.files import split_named_by
-from clawloop.data.rows import SAMPLE_ROWS, SPLIT_NAMES, Column, Row, as_text, flattened, fold_name, parsed
-from clawloop.data.sources import all_rows
-from clawloop.data.values import InlineImage
+from clawloop.data.rows import (
+    Column,
+    Row,
+    as_text,
+    fold_name,
+    items_in,
+    parsed,
+)
+from clawloop.data.sources import all_rows, quietly
+from clawloop.envs.dataset.chats import Calls
 from clawloop.envs.dataset.config import DatasetConfig, columns_in
-from clawloop.envs.dataset.tasks import options_of
-from clawloop.grading.config import choose_grader
+from clawloop.envs.dataset.options import options_of
+from clawloop.envs.dataset.preview import Reading, preview
+from clawloop.envs.dataset.survey import ANSWER_NAMES, INPUT_NAMES, Survey, header_odds
+from clawloop.envs.dataset.tasks import IF_NO_RATING, IF_RATED, NO_CELL, WITHHELD, TaskMaker
+from clawloop.grading.config import Choice, choose_grader
+from clawloop.grading.judge import BAD_ANSWER
 from clawloop.grading.numerals import as_number
-
-INPUT_NAMES = (
-    *("messages", "question", "prompt", "input", "instruction", "problem", "query", "text", "sentence"),
-    *("utterance", "message", "review", "content", "body", "stem"),
-)
-CONTEXT_NAMES = (
-    *("title", "subject", "context", "passage", "article", "document", "premise", "hypothesis"),
-    *("sentence1", "sentence2", "question1", "question2", "instruction", "input"),
-)
-ANSWER_NAMES = (
-    *("answer", "answerkey", "correctanswer", "finalanswer", "labeltext", "labelname", "label", "target"),
-    *("expected", "expectedoutput", "groundtruth", "gold", "correct", "output", "completion", "response"),
-    *("answers", "labels", "intent", "category", "class", "sentiment", "solution"),
-)
-
-_IMAGE = re.compile(r"data:image/|[^\n]{1,1000}\.(png|jpe?g|gif|webp)(\?\S*)?$", re.IGNORECASE)
-_IDENTIFIER = re.compile(r"(.*[ _.-])?(id|idx|index|uuid|unnamed: \d+)", re.IGNORECASE)
-_OPTION = re.compile(r"(?:option|choice|answer|ending|op|sol)?([a-j]|\d)")
-
-
-class Survey:
-    """A guess at each column's role. Each is made in turn, from the columns that earlier guesses left."""
-
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
-        self._free = _columns(rows)
-        self.split = self._take(
-            c for c in self._free if c.key in ("split", "set", "partition") and _names_splits(c)
-        )
-        self.images = [column for column in self._free if _holds_images(column) and "." not in column.name]
-        self._drop(self.images)
-        self.options = self._options()
-        self._drop(self.options)
-        self.answer = self._named(ANSWER_NAMES)
-        self.input = self._named(INPUT_NAMES) or (None if self.images else self._longest())
-        if self.input is None and not self.images:
-            names = ", ".join(map(repr, rows[0].values))
-            raise ConfigError(f"{rows[0].where}: none of {names} looks like an input; call one `question`")
-        self.context = self._context()
-        if self.answer is None and not (self.input and self.input.is_chat):
-            self.answer = self._likeliest_answer()
-
-    @property
-    def unused(self) -> list[str]:
-        return [column.name for column in self._free if "." not in column.name]
-
-    def _take(self, candidates: Iterable[Column]) -> Column | None:
-        if column := next(iter(candidates), None):
-            self._drop([column])
-        return column
-
-    def _drop(self, columns: list[Column]) -> None:
-        """Remove these columns from the unused ones, with their parents and nested fields."""
-        for gone in (f"{column.name}." for column in columns):
-            self._free = [
-                c for c in self._free if not (gone.startswith(f"{c.name}.") or f"{c.name}.".startswith(gone))
-            ]
-
-    def _named(self, names: tuple[str, ...]) -> Column | None:
-        known = [column for column in self._free if column.key in names]
-        known.sort(key=lambda c: ("." in c.name, names.index(c.key)))
-        if known and (text := next((c for c in self._free if c.name == f"{known[0].name}.text"), None)):
-            return self._take([text])  # SQuAD's answers.text
-        return self._take(known)
-
-    def _longest(self) -> Column | None:
-        texts = [
-            c for c in self._free if not isinstance(c.values[0], dict) and not _IDENTIFIER.fullmatch(c.name)
-        ]
-        return self._take(sorted(texts, key=lambda column: -column.length))
-
-    def _context(self) -> list[Column]:
-        """Return other text columns that belong in the prompt. One with few values is a category instead."""
-        if self.input and self.input.is_chat:
-            return []
-        found = [c for c in self._free if c.key in CONTEXT_NAMES and c.all_are(str) and not c.is_labels]
-        found = [column for column in found if "." not in column.name]
-        self._drop(found)
-        return found
-
-    def _likeliest_answer(self) -> Column | None:
-        """Return the likeliest answer column: labels first, and otherwise the last column."""
-        rest = [c for c in self._free[::-1] if "." not in c.name and not _IDENTIFIER.fullmatch(c.name)]
-        return self._take(sorted(rest, key=lambda c: (not c.is_labels, isinstance(c.values[0], bool))))
-
-    def _options(self) -> list[Column]:
-        for column in self._free:
-            if column.key in ("choices", "options", "endings", "candidates") and self._lists_options(column):
-                return [column]
-        marked = {
-            found[1]: c
-            for c in self._free
-            if "." not in c.name and not c.name.isdecimal() and (found := _OPTION.fullmatch(c.key))
-        }
-        marks = "".join(sorted(marked))
-        if len(marks) >= 2 and marks in (
-            "abcdefghij"[: len(marks)],
-            "0123456789"[: len(marks)],
-            "123456789"[: len(marks)],
-        ):
-            rest = [column for column in self._free if column not in marked.values()]
-            return [marked[mark] for mark in marks] if len(rest) >= 2 else []
-        return []
-
-    def _lists_options(self, column: Column) -> bool:
-        try:
-            options_of(self.rows[0], [column.name])
-        except ConfigError:
-            return False
-        return True
-
-
-def _columns(rows: list[Row]) -> list[Column]:
-    """Return the columns of a sample of the rows, and their common nested fields."""
-    step = max(1, len(rows) // SAMPLE_ROWS)
-    sample = [row.values for row in rows[::step]]
-    names = dict.fromkeys(name for values in sample for name in values)
-    shared = Counter(name for values in sample for name in flattened(values) if name not in names)
-    names |= dict.fromkeys(name for name, count in shared.items() if 2 * count > len(sample))
-    columns = (
-        Column(name, [v for row in rows if (v := row.get(name)) is not None]) for name in names if name
-    )
-    return [column for column in columns if column.values]
-
-
-def _names_splits(column: Column) -> bool:
-    return all(text.lower() in SPLIT_NAMES for text in column.counts)
-
-
-def _holds_images(column: Column) -> bool:
-    values = column.values[:SAMPLE_ROWS]
-    cells = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return bool(cells) and all(_is_image(cell, column.key) for cell in cells)
-
-
-def _is_image(cell: Any, key: str) -> bool:
-    if isinstance(cell, dict):
-        cell = cell.get("path")
-    if not isinstance(cell, str):
-        return False
-    is_named = bool(re.search("image|img|photo|picture", key))
-    is_file = _IMAGE.match(cell) and (is_named or " " not in cell)
-    return bool(isinstance(cell, InlineImage) or is_file or (is_named and cell.startswith("http")))
-
 
 HUB_PREFIX = "hf:"
 
@@ -174,6 +42,9 @@ _MOST_VAL, _MOST_TEST = 300, 500
 _LEARNING_CALLS = 1000
 _LONGEST_EXAMPLE = 2000
 _LINE_CHARS = 80
+_MOST_RIVALS = 3
+_READ_BY_NAME = re.compile("tools|functions|system|ktotag")
+_CALLS = "each answer is a tool call: a reply earns credit for the tool and each argument"
 
 Setting = tuple[str, Any, str]
 """A config key, its value, and the reason for it."""
@@ -187,23 +58,47 @@ class DataToSurvey(NamedTuple):
     """A workbook's sheet, or a Hub dataset's subset."""
 
 
-def starter_config(data: DataToSurvey, folder: Path) -> str:
-    """Return the text of a config that will be saved in `folder`."""
+class Starter(NamedTuple):
+    config: str
+    preview: str
+
+
+def starter_for(data: DataToSurvey, folder: Path) -> Starter:
+    """Return the text of a config that will be saved in `folder`, and an account of how it reads the data."""
     origin = list(_origin(*data))
-    survey = Survey(_rows(origin))
-    grading, instructions = _grading(survey)
+    with quietly():
+        rows, odds = _rows(origin)
+    survey = Survey(rows)
+    columns = [*_inputs(survey), *_answers(survey)]
+    grading, instructions, choice = _grading(survey, _checked([*origin, *columns]))
+    settings = list({setting[0]: setting for setting in [*columns, *grading]}.values())
+    config = _checked([*origin, *settings, ("skip_empty", True, "")])
+    maker = TaskMaker(config, config.make_grader({}))
+    try:
+        tasks = maker.tasks()
+    except ConfigError as error:  # the config is still where to fix it
+        tasks, problem = [], f"\n\n  The rows cannot be used yet: {error}"
+    else:
+        problem = ""
+    if skipped := maker.left_out[NO_CELL]:
+        settings += [("skip_empty", True, f"leaves out the {counted(skipped, 'row')} {NO_CELL}")]
+    reading = _reading(survey, config, choice, list(_other_readings(survey, choice, odds, maker, tasks)))
     origin = [
         (key, _relative(value, folder) if key.endswith("path") else value, why) for key, value, why in origin
     ]
-    settings = [*origin, *_inputs(survey), *_answers(survey), *grading]
+    text = _config_text([*origin, *settings], instructions, _learning(survey, tasks))
+    return Starter(text, preview(reading, maker, tasks, instructions) + problem)
+
+
+def _config_text(settings: list[Setting], instructions: str, learning: Iterable[Setting]) -> str:
     lines = ["env_type: dataset", "env_config:", *(f"  {_line(*setting)}" for setting in settings), ""]
     lines += ["# The agent's starting instructions. Say what the task is: a better start learns faster."]
     lines += [*_prompt_lines(instructions), ""]
     lines += ["llm_clients:", f"  task: {{model: {DEFAULT_MODEL}}}  # reads OPENAI_API_KEY"]
-    if ("grader", "judge") in (setting[:2] for setting in grading):
+    if ("grader", "judge") in (setting[:2] for setting in settings):
         lines += [f"  judge: {{model: {MODELS['strong']}}}  # every score is its verdict"]
     lines += [""]
-    lines += [_line(*setting) for setting in _learning(survey)]
+    lines += [_line(*setting) for setting in learning]
     return "\n".join(lines) + "\n"
 
 
@@ -226,42 +121,54 @@ def _origin(source: str, encoding: str | None, part: str | None) -> Iterator[Set
     )
 
 
-def _rows(origin: list[Setting]) -> list[Row]:
-    draft = Draft({key: value for key, value, _ in origin})
+def _checked(settings: list[Setting]) -> DatasetConfig:
+    draft = Draft({key: value for key, value, _ in settings})
     if (config := check(DatasetConfig, draft.data, draft)) is None or draft.problems:
         raise ConfigError(*draft.problems)
-    rows = list(all_rows(config.source([]), config, []))
-    first = rows[0].values
-    known = [
-        cell
-        for cell in first.values()
-        if isinstance(cell, str) and fold_name(cell) in (*INPUT_NAMES, *ANSWER_NAMES)
-    ]
+    return config
+
+
+def _rows(origin: list[Setting]) -> tuple[list[Row], int]:
+    """Return the rows, and the `header_odds` of their first line."""
+    config = _checked(origin)
+
+    def read(columns: list[str]) -> list[Row]:
+        return list(all_rows(config.source(columns), config, columns))
+
+    rows = read([])
+    first, names = rows[0].values, (*INPUT_NAMES, *ANSWER_NAMES)
+    known = [cell for cell in first.values() if isinstance(cell, str) and fold_name(cell) in names]
     if "0" in first and len(known) > 1:  # rows as lists, the first of them a header
-        rows = list(all_rows(config.source(known), config, known))
-    return [row for row in rows if not row.unlabelled] or rows
+        rows = read(known)
+    odds = header_odds(rows) if all(isinstance(cell, str) for cell in first.values()) else 2
+    if odds < 2 and "0" not in (by_position := read(["0"]))[0].values:  # only a table can lack a header
+        odds = 2
+    rows = by_position if odds < 0 else rows
+    return [row for row in rows if not row.unlabelled] or rows, odds
 
 
 def _inputs(survey: Survey) -> Iterator[Setting]:
-    main = survey.input
+    main, order = survey.input, list(survey.rows[0].values)
     texts = [*survey.context, *([main] if main else [])]
     texts.sort(
-        key=lambda column: (
-            list(survey.rows[0].values).index(column.name) if column.name in survey.rows[0].values else 0
+        key=lambda c: (
+            c.key != "system",
+            c.key != "instruction",
+            order.index(c.name) if c.name in order else 0,
         )
     )
-    template = "\n\n".join(f"{column.name}: {{{column.name}}}" for column in texts)
-    fits = columns_in(template) == [c.name for c in texts] and all(
-        row.has(c.name) for c in texts for row in survey.rows
-    )
-    if survey.context and fits:
+    is_alpaca = {column.key for column in texts} <= {"system", "instruction", "input"}
+    template = "\n\n".join(f"{column.name}: " * (not is_alpaca) + f"{{{column.name}}}" for column in texts)
+    if survey.context and columns_in(template) == [column.name for column in texts]:
         yield (
             "input_template",
             template,
             "what the agent is sent: these columns all look like part of the task",
         )
+        if absent := [c.name for c in texts if not all(row.has(c.name) for row in survey.rows)]:
+            yield "defaults", dict.fromkeys(absent, ""), "some rows leave it out"
     elif main:
-        why = "a conversation" if main.is_chat else f"like {_example(main)}"
+        why = "a conversation, without its closing reply" if survey.is_chat else f"like {_example(main)}"
         yield "input_key", main.name, f"what the agent is sent: {why}"
     if survey.images:
         yield "image_key", _one_or_all(survey.images), "sent as images, so the model must have vision"
@@ -272,56 +179,107 @@ def _inputs(survey: Survey) -> Iterator[Setting]:
 
 
 def _answers(survey: Survey) -> Iterator[Setting]:
-    answer, total = survey.answer, len(survey.rows)
-    lacking = total - len(survey.input.values) if survey.input and not survey.images else 0
-    if answer:
-        others = f"; if that is wrong, the others are {', '.join(survey.unused[:8])}" if survey.unused else ""
+    if answer := survey.answer:
         guess = (
             "what a reply should be" if answer.key in ANSWER_NAMES else "a guess at what a reply should be"
         )
-        yield "answer_key", answer.name, f"{guess}: like {_example(answer)}{others}"
-        if absent := total - len(answer.values):
-            if kind := next((kind for kind in (list, dict) if answer.all_are(kind)), None):
-                yield (
-                    "defaults",
-                    {answer.name: kind()},
-                    f"absent in {counted(absent, 'row')}, taken to mean none",
-                )
-            else:
-                lacking = max(lacking, absent)
-    if lacking:
-        yield "skip_empty", True, f"leaves out the {counted(lacking, 'row')} or more with no input or answer"
+        yield "answer_key", answer.name, f"{guess}: like {_example(answer)}"
+        if all(as_number(as_text(value).partition("####")[2]) for value in answer.values):
+            yield "answer_after", "####", "each answer is a worked solution that ends in its number"
+    elif survey.answers == survey.flags != []:
+        yield "answer_key", _one_or_all(survey.answers), "each column is a label, and 1 where it applies"
+        yield "grader", "labels", ""
+    elif survey.answers:
+        yield "answer_key", _one_or_all(survey.answers), "each column is a field of one JSON answer"
 
 
-def _grading(survey: Survey) -> tuple[list[Setting], str]:
-    """Return the grader's settings, and instructions that ask for what it reads."""
-    answer, main = survey.answer, survey.input
-    chats = [parsed(chat) for chat in main.values] if main and main.is_chat else []
-    if answer is None and chats and all(chat[-1].get("role") == "assistant" for chat in chats):
-        answer = Column("answer", [text_of(chat[-1]) for chat in chats])
-    if answer is None:
-        rubric = "The reply is correct, complete and to the point."
-        return [("grader", "judge", "there is no answer column"), ("rubric", rubric, "say what you want")], ""
-
+def _grading(survey: Survey, config: DatasetConfig) -> tuple[list[Setting], str, Choice]:
+    """Return the grader's settings, instructions that ask for what it reads, and the choice of it."""
+    answers, inputs = config.model_copy(update={"val_path": None, "test_path": None}).right_answers(
+        survey.rows
+    )
+    choice = choose_grader(answers, inputs, has_options=bool(survey.options))
     more: list[Setting] = []
-    finals = Column(answer.name, [as_text(value).rpartition("####")[2] for value in answer.values])
-    if answer.all_match("####") and all(as_number(text) is not None for text in finals.counts):
-        answer = finals
-        more += [("answer_after", "####", "each answer is a worked solution that ends in its number")]
-    grader, why, _ = choose_grader(answer, main, has_options=bool(survey.options))
+    if config.grader == "labels":
+        choice = Choice("labels", "a reply earns credit for each label")
+    elif not answers.values and any(config.answer_in(row, config.chat_in(row)).answer for row in survey.rows):
+        choice = Choice("judge", "no answer is known to be right")
+        if all(
+            isinstance(config.answer_in(row, config.chat_in(row)).answer, Calls | None) for row in survey.rows
+        ):
+            return [("grader", "fields", _CALLS)], "", Choice("fields", _CALLS)
+    elif not answers.values:
+        choice = Choice("judge", "there is no answer column")
+        more += [("rubric", "The reply is correct, complete and to the point.", "say what you want")]
+    if survey.answer and (absent := len(survey.rows) - len(survey.answer.values)) and not survey.options:
+        kind = dict if answers.all_are(dict) else list if choice.grader in ("labels", "json") else None
+        if kind:
+            why = f"absent in {counted(absent, 'row')}, taken to mean none"
+            more += [("defaults", config.defaults | {survey.answer.name: kind()}, why)]
     if survey.options:
-        more += _first_index(survey, answer)
-    if grader == "label":
-        more += [("labels", _labels(answer), "a row with any other is refused; system_prompt lists them")]
-    if grader == "label" and answer is survey.answer:
-        more += [("stratify_by", answer.name, "each split gets its share of every label")]
-    return [("grader", grader, why), *more], _instructions(grader, answer)
+        more += _first_index(survey, answers)
+        instructions = _instructions("choice" if choice.grader == "choice" else "options", answers)
+        return [("grader", *choice[:2]), *more], instructions, choice
+    if choice.grader == "labels":
+        answers = Column(answers.name, [label for value in answers.values for label in items_in(value)])
+    if choice.grader in ("label", "labels") and len(labels := _labels(answers)) > 1:
+        more += [("labels", labels, "a row with any other is refused; system_prompt lists them")]
+    if choice.grader == "label" and survey.answer and len(answers.values) == len(survey.answer.values):
+        more += [
+            ("stratify_by", answers.name, "each split gets its share of every label")
+        ] * survey.answer.is_labels
+    return [("grader", *choice[:2]), *more], _instructions(choice.grader, answers), choice
+
+
+def _reading(survey: Survey, config: DatasetConfig, choice: Choice, others: list[str]) -> Reading:
+    sent = [*(config.input_columns if survey.input else ()), *config.options_key, *config.image_key]
+    answer = ", ".join(column.name for column in survey.answers)
+    if not answer:
+        answer = "none" if config.rubric else "each conversation's closing reply"
+    unused = [name for name in survey.unused if not _READ_BY_NAME.fullmatch(fold_name(name))]
+    return Reading(", ".join(sent), answer, f"{choice.grader}: {choice.reason}", unused, others)
+
+
+def _other_readings(
+    survey: Survey, choice: Choice, odds: int, maker: TaskMaker, tasks: list[Task]
+) -> Iterator[str]:
+    if odds < 0:
+        yield "the first line is a header, and not a row: give its names as input_key and answer_key"
+    elif odds < 2:
+        yield "the first line is a row, and not a header: input_key: 0, answer_key: 1"
+    for column in survey.rivals[:_MOST_RIVALS]:
+        yield f"the answer is {column.name}, like {_example(column)}: answer_key: {_yaml(column.name)}"
+    if len(survey.answers) > 1:
+        yield f"only one column is the answer: answer_key: {_yaml(survey.answers[-1].name)}, grader: auto"
+    elif (
+        survey.answer and not survey.options and (fields := [c.name for c in survey.fields if c.length < 60])
+    ):
+        every = list(dict.fromkeys([survey.answer.name, *fields]))
+        if len(every) > 1 + (survey.answer.key in ANSWER_NAMES):
+            yield f"several columns are one JSON answer: answer_key: {_yaml(every)}, with grader: fields"
+    for column in survey.other_inputs[:_MOST_RIVALS] if survey.input and not survey.is_chat else ():
+        template = "\n\n".join(f"{{{name}}}" for name in [column.name, *maker.config.input_columns])
+        yield f"{column.name} is part of the input: input_template: {_yaml(template)}"
+    if maker.config.first_index == 0 and all(task.answer != "A" for task in tasks):
+        yield "the answers count the options from 1, since none is 0: first_index: 1"
+    if choice.other:
+        yield f"grader: {choice.other}"
+    is_rated = any(why not in (NO_CELL, WITHHELD) for why in maker.left_out)
+    if bad := sum(task.answer is None and BAD_ANSWER in task.metadata for task in tasks):
+        yield f"{counted(bad, 'badly rated answer')} will be shown to the judge as bad. {IF_NO_RATING}"
+    elif is_rated:
+        yield f"{IF_RATED}. {IF_NO_RATING}"
 
 
 def _instructions(grader: str, answer: Column) -> str:
     match grader:
         case "choice":
             return "Choose one option. End your reply with `Answer: ` and its letter."
+        case "options":
+            return "Choose every option that is right. End your reply with `Answer: ` and their letters."
+        case "labels":
+            listed = "".join(f"\n- {label}" for label in _labels(answer))
+            return f"Reply with a JSON list of all of these labels that apply, and nothing else:{listed}"
         case "number":
             return "Solve the problem. End your reply with `Answer: ` and the number."
         case "label":
@@ -349,8 +307,9 @@ def _labels(answer: Column) -> list[str]:
 def _first_index(survey: Survey, answer: Column) -> Iterator[Setting]:
     """Yield the `first_index` setting, if the answers fit the options only as numbers."""
     names = [column.name for column in survey.options]
+    cells = [(row, parsed(value)) for row in survey.rows if (value := row.get(answer.name)) is not None]
     pairs = [
-        (options_of(row, names), value) for row in survey.rows if (value := row.get(answer.name)) is not None
+        (options_of(row, names), each) for row, v in cells for each in (v if isinstance(v, list) else [v])
     ]
     for first in (None, 0, 1):
         if all(options.index_of(value, first) is not None for options, value in pairs):
@@ -359,14 +318,14 @@ def _first_index(survey: Survey, answer: Column) -> Iterator[Setting]:
             return
 
 
-def _learning(survey: Survey) -> Iterator[Setting]:
+def _learning(survey: Survey, tasks: list[Task]) -> Iterator[Setting]:
     rows = survey.rows
     own: Counter[str | None] = Counter(row.split for row in rows if row.split in ("val", "test"))
     if survey.split:
         own += Counter(
             "test" if v.lower() == "test" else "val" for v in survey.split.values if v.lower() != "train"
         )
-    free = len(rows) - own.total()
+    free = max(len(tasks or rows) - own.total(), 0)
     sizes, reasons = {}, []
     for split, most in (("val", _MOST_VAL), ("test", _MOST_TEST)):
         if own[split]:
@@ -374,9 +333,15 @@ def _learning(survey: Survey) -> Iterator[Setting]:
         else:
             sizes[split] = most if free > 4 * most else max(1, free // 4)
             reasons.append(f"{split} takes {sizes[split]:,} of {counted(free, 'row')}")
-    note = "; so few rows can show only a large gain" if len(rows) < 200 else ""
+    note = "; so few rows can show only a large gain" if len(tasks or rows) < 200 else ""
     yield "splits", sizes, ", and ".join(reasons) + note
-    if survey.answer and survey.input and not survey.images and survey.input.length < _LONGEST_EXAMPLE:
+    if (
+        survey.answers
+        and survey.input
+        and not survey.is_chat
+        and not survey.images
+        and survey.input.length < _LONGEST_EXAMPLE
+    ):
         why = "each request also gets the 4 train rows most like it; to export a plain prompt, set 0"
         yield "playbook", {"nearest_examples": 4}, why
     calls = _LEARNING_CALLS + 2 * (own["test"] or sizes["test"])
