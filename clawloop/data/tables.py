@@ -39,7 +39,10 @@ def csv_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     head = list(islice(lines, MAX_TITLE_ROWS + 1))
     headers = {delimiter: find_header(_starts(head, delimiter), wanted) for delimiter in _DELIMITERS}
-    delimiter, header = max(headers.items(), key=lambda item: item[1].fit)
+    # Where two delimiters fit alike, as they can with no header, a comma before a space is punctuation.
+    preferred = "\t;|" if all(", " in line for line in head) else "\t"
+    delimiter = max(headers, key=lambda each: (headers[each].fit[:4], each in preferred, headers[each].fit))
+    header = headers[delimiter]
     refuse_twin_columns(header, wanted, f"{path}, line {header.skipped + 1}")
     body: Iterator[str] = chain(head[header.skipped :], lines)
     if delimiter == "\t":

@@ -61,12 +61,14 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
             return Choice("json", "each answer is a list", "labels, if its order is free")
     # Beside single answers, a list names several right ones.
     each = Column(answers.name, [a for v in answers.values for a in (v if isinstance(v, list) else [v])])
-    if all(map(as_number, each.counts)) and not _are_class_numbers(each):
+    # A stray cell like #N/A is then refused by its row, and does not loosen the grading of all the others.
+    strays = sum(count for text, count in each.counts.items() if not as_number(text))
+    if strays <= max(len(each.values) // 50, len(each.values) > 5) and not _are_class_numbers(each):
         if any(map(_CODE.fullmatch, each.counts)) or _CODE_NAME.search(each.key) or _are_versions(each):
             return Choice(
                 "contains", "the answers are codes, whose spelling counts", "number, if they are amounts"
             )
-        return Choice("number", "each answer is a number")
+        return Choice("number", "the answers are numbers", "contains, since some are not" if strays else None)
     if all(isinstance(value, str) for value in answers.values) and _are_sets(answers):
         return Choice("labels", "the answers list labels that recur", "label, if each answer is one label")
     if each.is_labels:

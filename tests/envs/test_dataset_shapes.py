@@ -159,6 +159,7 @@ def test_every_row_is_a_task_whose_answer_is_hidden(shape, name):
     [
         lambda n: [TAGS[n % 2], f"Text {n} of a message"],
         lambda n: [n % 2, f"Text {n} of a message"],
+        lambda n: [TAGS[n % 2], f"Hello, this is text {n}, thanks"],
         lambda n: [n * 7, f"What is {n} times seven?"],
     ],
 )
@@ -183,6 +184,23 @@ def test_bad_answers_are_accounted_for(row):
     assert "env_type: traces" in preview
 
 
+def test_a_broken_chat_is_left_out_and_counted():
+    _, tasks, preview = started(
+        write(
+            lambda n: {
+                "conversations": shared(("human" if n else "who", f"Q{n}"), ("gpt", f"A{n}"))[: 1 + (n != 1)]
+            }
+        )
+    )
+    assert [task.answer for task in tasks] == [f"A{n}" for n in range(2, 12)]
+    assert "12 read: 10 tasks, and 2 left out" in preview
+
+
+def test_a_stray_cell_among_numbers_is_named():
+    name = write(lambda n: {"question": f"Q{n}", "answer": "#N/A" if n == 3 else n})
+    assert "line 4: the answer '#N/A' is not a number" in starter_for(DataToSurvey(name), Path()).preview
+
+
 @pytest.mark.slow
 def test_init_shows_its_reading_and_the_other(cli):  # noqa: F811
     write(
@@ -192,7 +210,7 @@ def test_init_shows_its_reading_and_the_other(cli):  # noqa: F811
     printed = " ".join(cli("init", "dataset", "--from", "rows.csv").out.split())
     assert printed.startswith("Input mail Answer team Grader label: ")
     assert "12 read: 11 tasks, and 1 left out" in printed
-    assert "1 left out with no input or answer, such as" in printed
+    assert "1 left out with no usable input or answer, such as" in printed
     assert 'Or the answer is urgent, like "a": answer_key: urgent' in printed
     assert "- billing - login user: Mail number 1 Its answer, which is not sent: login" in printed
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -15,6 +16,7 @@ from pydantic import (
 )
 
 from clawloop.config.fields import MAY_CHANGE, InputPath, Text
+from clawloop.core.errors import ConfigError
 from clawloop.core.messages import Message
 from clawloop.data.frames import HUB_NAME, Rows, hub_rows
 from clawloop.data.rows import Column, Row, Wanted, as_text, fold_name
@@ -26,6 +28,13 @@ from clawloop.grading.config import Choice, GraderConfig, choose_grader
 TEMPLATE_FIELD = re.compile(r"\{(\{\w[\w .\-/()?#]*\})\}|\{(\w[\w .\-/()?#]*)\}")
 """A field of `input_template`: `{name}` is a column, `{{name}}` a literal, and other braces are text."""
 FLAGS_SET, FLAGS_UNSET = ("1", "1.0", "true", "yes", "x"), ("0", "0.0", "false", "no")
+
+
+class EmptyCell(ConfigError):
+    """A row has no usable input, or no answer. `skip_empty` leaves it out."""
+
+    key = ""
+    """The setting that names the cell's column."""
 
 
 def columns_in(template: str) -> list[str]:
@@ -44,6 +53,16 @@ ColumnName = Annotated[Text, BeforeValidator(_position_as_text, json_schema_inpu
 Columns = Annotated[
     list[ColumnName], BeforeValidator(_as_list, json_schema_input_type=ColumnName | list[ColumnName])
 ]
+
+
+_CALLS = Choice("fields", "each answer is a tool call: a reply earns credit for the tool and each argument")
+
+
+class Surveyed(NamedTuple):
+    answers: Column
+    """The answers that are text or data, and not known to be bad."""
+    choice: Choice
+    has_answers: bool
 
 
 class DatasetConfig(GraderConfig, FileOptions):
@@ -149,7 +168,7 @@ class DatasetConfig(GraderConfig, FileOptions):
             ):
                 return as_messages(turns, row.get("system"))
         except ValueError as error:
-            raise row.error(f"{self.input_key!r} {error}") from None
+            raise EmptyCell(f"{row.where}: {self.input_key!r} {error}") from None
         return None if any(map(row.has, self.answer_columns)) else transcript_in(cell)
 
     def answer_in(self, row: Row, chat: list[Message] | None) -> Rated:
@@ -168,25 +187,31 @@ class DatasetConfig(GraderConfig, FileOptions):
             return Rated(answer, {})
         return rated(answer, row, None if reply is closing is not None else column, reply, self.rating_key)
 
-    def right_answers(self, source: str | Iterable[Row]) -> tuple[Column, Column]:
-        """Return the answers that are text or data and not known to be bad, and the inputs."""
+    def survey(self, source: str | Iterable[Row]) -> Surveyed:
+        """Read the answers and the inputs, to choose a grader by."""
 
-        def answer(row: Row) -> Rated:
-            return self.answer_in(row.with_defaults(self.defaults), self.chat_in(row))
+        def answer(row: Row) -> Rated | None:
+            with suppress(EmptyCell):
+                return self.answer_in(row.with_defaults(self.defaults), self.chat_in(row))
+            return None
 
         def question(row: Row) -> str:
             return "\n".join(as_text(row.get(column)) for column in self.input_columns)
 
-        answers, inputs = surveyed_columns(source, self, self.columns, answer, question)
-        answers = [each for each in answers if each.answer is not None and not isinstance(each.answer, Calls)]
+        found, inputs = surveyed_columns(source, self, self.columns, answer, question)
+        answers = [each for each in found if not isinstance(each.answer, Calls | None)]
         verdicts = bad_ratings(answers, is_named=bool(self.rating_key))
         good = [each.answer for each, bad in zip(answers, verdicts, strict=True) if not bad]
-        return Column(self.answer_columns[0], good), Column(self.input_key, inputs)
+        columns = Column(self.answer_columns[0], good), Column(self.input_key, inputs)
+        if good or all(each.answer is None for each in found):
+            return Surveyed(
+                columns[0], choose_grader(*columns, has_options=bool(self.options_key)), bool(good)
+            )
+        choice = Choice("judge", "no answer is known to be right") if answers else _CALLS
+        return Surveyed(columns[0], choice, has_answers=True)
 
     def choose_grader(self) -> Choice:
-        return choose_grader(
-            *self.right_answers(self.source(self.columns)), has_options=bool(self.options_key)
-        )
+        return self.survey(self.source(self.columns)).choice
 
     def source(self, columns: list[str]) -> str | Iterator[Row]:
         """Return the path of the data, or else the rows themselves."""

@@ -26,13 +26,12 @@ from clawloop.data.rows import (
     parsed,
 )
 from clawloop.data.sources import all_rows, quietly
-from clawloop.envs.dataset.chats import Calls
 from clawloop.envs.dataset.config import DatasetConfig, columns_in
 from clawloop.envs.dataset.options import options_of
 from clawloop.envs.dataset.preview import Reading, preview
 from clawloop.envs.dataset.survey import ANSWER_NAMES, INPUT_NAMES, Survey, header_odds
 from clawloop.envs.dataset.tasks import IF_NO_RATING, IF_RATED, NO_CELL, WITHHELD, TaskMaker
-from clawloop.grading.config import Choice, choose_grader
+from clawloop.grading.config import Choice
 from clawloop.grading.judge import BAD_ANSWER
 from clawloop.grading.numerals import as_number
 
@@ -44,7 +43,6 @@ _LONGEST_EXAMPLE = 2000
 _LINE_CHARS = 80
 _MOST_RIVALS = 3
 _READ_BY_NAME = re.compile("tools|functions|system|ktotag")
-_CALLS = "each answer is a tool call: a reply earns credit for the tool and each argument"
 
 Setting = tuple[str, Any, str]
 """A config key, its value, and the reason for it."""
@@ -195,20 +193,13 @@ def _answers(survey: Survey) -> Iterator[Setting]:
 
 def _grading(survey: Survey, config: DatasetConfig) -> tuple[list[Setting], str, Choice]:
     """Return the grader's settings, instructions that ask for what it reads, and the choice of it."""
-    answers, inputs = config.model_copy(update={"val_path": None, "test_path": None}).right_answers(
+    answers, choice, has_answers = config.model_copy(update={"val_path": None, "test_path": None}).survey(
         survey.rows
     )
-    choice = choose_grader(answers, inputs, has_options=bool(survey.options))
     more: list[Setting] = []
     if config.grader == "labels":
         choice = Choice("labels", "a reply earns credit for each label")
-    elif not answers.values and any(config.answer_in(row, config.chat_in(row)).answer for row in survey.rows):
-        choice = Choice("judge", "no answer is known to be right")
-        if all(
-            isinstance(config.answer_in(row, config.chat_in(row)).answer, Calls | None) for row in survey.rows
-        ):
-            return [("grader", "fields", _CALLS)], "", Choice("fields", _CALLS)
-    elif not answers.values:
+    elif not has_answers:
         choice = Choice("judge", "there is no answer column")
         more += [("rubric", "The reply is correct, complete and to the point.", "say what you want")]
     if survey.answer and (absent := len(survey.rows) - len(survey.answer.values)) and not survey.options:
@@ -228,7 +219,8 @@ def _grading(survey: Survey, config: DatasetConfig) -> tuple[list[Setting], str,
         more += [
             ("stratify_by", answers.name, "each split gets its share of every label")
         ] * survey.answer.is_labels
-    return [("grader", *choice[:2]), *more], _instructions(choice.grader, answers), choice
+    instructions = _instructions(choice.grader, answers) if answers.values else ""
+    return [("grader", *choice[:2]), *more], instructions, choice
 
 
 def _reading(survey: Survey, config: DatasetConfig, choice: Choice, others: list[str]) -> Reading:

@@ -239,15 +239,18 @@ def _is_boolean(column: Column) -> bool:
 
 def _is_chat(column: Column) -> bool:
     """Whether it holds conversations in which the user speaks. A lone reply is an answer."""
-    with suppress(ValueError):
-        turns = turns_in(column.values[0]) or transcript_in(column.values[0])
-        return any(message["role"] == "user" for message in as_messages(turns or []))
+    for cell in column.values[:5]:
+        with suppress(ValueError):
+            if any(
+                each["role"] == "user" for each in as_messages(turns_in(cell) or transcript_in(cell) or [])
+            ):
+                return True
     return False
 
 
 def _ends_in_reply(column: Column) -> bool:
     cells = column.values[:SAMPLE_ROWS]
-    return _is_chat(column) and any(reply_in(transcript_in(cell) or turns_in(cell)) for cell in cells)
+    return _is_chat(column) and any(reply_in(transcript_in(cell) or cell) for cell in cells)
 
 
 def _names_splits(column: Column) -> bool:

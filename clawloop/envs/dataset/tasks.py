@@ -24,7 +24,7 @@ from clawloop.envs.dataset.chats import (
     tools_of,
     transcript_in,
 )
-from clawloop.envs.dataset.config import TEMPLATE_FIELD, DatasetConfig
+from clawloop.envs.dataset.config import TEMPLATE_FIELD, DatasetConfig, EmptyCell
 from clawloop.envs.dataset.options import options_of
 from clawloop.envs.dataset.ratings import Rated, bad_ratings
 from clawloop.grading.answers import NoAnswer
@@ -36,18 +36,11 @@ from clawloop.llm.protocol import Reply
 _IF_MEANT = "if rows may lack it, set env_config.defaults or env_config.skip_empty"
 _OR_TEACHER = ", or add llm_clients.teacher to answer them"
 _RATED = "clawloop.ratings"
-NO_CELL, WITHHELD = "with no input or answer", "whose class is withheld (-1)"
+NO_CELL, WITHHELD = "with no usable input or answer", "whose class is withheld (-1)"
 IF_RATED = "to learn from bad answers too, use grader: judge, or env_type: traces"
 IF_NO_RATING = "If that is no rating, set rating_key: false"
 
 log = logging.getLogger(__name__)
-
-
-class EmptyCell(ConfigError):
-    """A row has no input, or no answer."""
-
-    key = ""
-    """The setting that names the cell's column."""
 
 
 def load_tasks(config: DatasetConfig, grader: Grader, *, has_teacher: bool = False) -> Iterator[Task]:
