@@ -10,6 +10,8 @@ import sys
 import time
 import timeit
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -89,8 +91,9 @@ def long_conversations(turns: int) -> Iterator[dict]:
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
-    """Return the least of three runs."""
-    return min(timeit.repeat(work, gc.enable, time.process_time, repeat=3, number=1))
+    """Return the least of three runs. Uses another process, whose memory no later dry run inherits."""
+    with ProcessPoolExecutor(1) as pool:
+        return min(pool.submit(timeit.repeat, work, gc.enable, time.process_time, 3, 1).result())
 
 
 def parse(log: Path) -> None:
@@ -110,7 +113,7 @@ def report(name: str, records: Iterable[dict]) -> None:
         before = os.times()
         _, memory = timed([*CLAWLOOP, "run", str(config), "--dry-run"])
         whole = sum(os.times()[2:4]) - sum(before[2:4])
-        parsing, reading = cpu_seconds(lambda: parse(log)), cpu_seconds(lambda: read_logs(Logs(log), 2000))
+        parsing, reading = cpu_seconds(partial(parse, log)), cpu_seconds(partial(read_logs, Logs(log), 2000))
         print(
             f"{name}, {log.stat().st_size / 1e6:.0f} MB, in CPU time: parsing {parsing:.2f} s, "
             f"reading {reading:.2f} s ({reading / parsing:.1f} times), "
