@@ -38,11 +38,7 @@ class Header(NamedTuple):
 def csv_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     head = list(islice(lines, MAX_TITLE_ROWS + 1))
-    headers = {delimiter: find_header(_starts(head, delimiter), wanted) for delimiter in _DELIMITERS}
-    # Where two delimiters fit alike, as they can with no header, a comma before a space is punctuation.
-    preferred = "\t;|" if all(", " in line for line in head) else "\t"
-    delimiter = max(headers, key=lambda each: (headers[each].fit[:4], each in preferred, headers[each].fit))
-    header = headers[delimiter]
+    delimiter, header = _find_delimiter(head, wanted)
     refuse_twin_columns(header, wanted, f"{path}, line {header.skipped + 1}")
     body: Iterator[str] = chain(head[header.skipped :], lines)
     if delimiter == "\t":
@@ -62,6 +58,20 @@ def csv_rows(path: Path, lines: Iterator[str], wanted: Wanted) -> Iterator[Row]:
                 f'put "quotes" around text that holds {delimiter!r}'
             )
         yield from table_row(header, cells, where)
+
+
+def _find_delimiter(head: list[str], wanted: Wanted) -> tuple[str, Header]:
+    """Return the delimiter that finds the wanted columns, or else splits every line alike, and its header."""
+    # Where two fit alike, as they can with no header, a comma before a space is punctuation.
+    preferred = "\t;|" if all(", " in line for line in head) else "\t"
+    records = {delimiter: _starts(head, delimiter) for delimiter in _DELIMITERS}
+    headers = {delimiter: find_header(each, wanted) for delimiter, each in records.items()}
+
+    def fit(delimiter: str) -> tuple[Any, ...]:
+        own, widths = headers[delimiter].fit, {len(cells) for cells in records[delimiter] if any(cells)}
+        return own[:1], len(widths) == 1 and widths != {1}, own[:4], delimiter in preferred, own
+
+    return (best := max(_DELIMITERS, key=fit)), headers[best]
 
 
 def _with_quotes_as_text(lines: Iterator[str], width: int) -> Iterator[str]:

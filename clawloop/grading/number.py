@@ -43,6 +43,7 @@ _LIST_ITEM = re.compile(r"(?:[-*•] |\w[.)] )?(-?[\d.,/]+)(?: ?[a-z%]+)?[.,;]?"
 _ASIDE = re.compile(r"(?<=[\w%]) \((?!or\b|[\d., ]+\))[^()]*\)(?=[ a-z]*[.!]?$)", re.IGNORECASE)
 _OPERATOR_BEFORE = re.compile(r"(?:[\w)] ?[+*/<>]|[\d)] ?-|\d x|\d:(?! )|[{^√±≤≥]|\\[a-z]+|sqrt) ?\(?-?$")
 _OPERATOR_AFTER = re.compile(r" ?(?:[-+*/x] ?[\d(]|\^|\*\*|\\[a-z]|[π√²³]|pi\b)|[xyzink]\b|:\d|\?")
+_RESULT_BEFORE = re.compile(r"(?:=|equals|\d makes?) ?$")
 _LISTS = re.compile(
     r"(?: ?[a-z]+)?(?:[,;]| ?[|/]|,? and) ?| | to | \(|.*\b(?:or|answer is)\b.{0,20}", re.IGNORECASE
 )
@@ -138,7 +139,7 @@ def _pick(statement: str, question: str, mark: str | None, is_marked: bool) -> t
     ]
     if not asserted:
         raise NoAnswer("The reply does not end on a worked-out number.")
-    results = [number for number in asserted if before(number).rstrip().endswith(("=", "equals"))]
+    results = [number for number in asserted if _RESULT_BEFORE.search(before(number))]
     if is_marked and asserted[0].start == 0:
         candidates = asserted[:1]
     elif results and not re.search(r"[,;.] | (?:is|are|so|and|or) ", statement[results[-1].end :]):

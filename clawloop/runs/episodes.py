@@ -1,8 +1,10 @@
 """episodes.jsonl: the record of every episode, and the cache that keeps one from being paid for twice."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from clawloop.core.episode import Episode, Usage
+from clawloop.core.task import FULL_REWARD
 from clawloop.runs.images import inline_url, stored_url, with_episode_images
 from clawloop.runs.journal import Journal, read_as, record_at
 from clawloop.runs.result import EpisodeCount
@@ -33,6 +35,7 @@ class EpisodeLog:
         self.usage: dict[str | None, tuple[Usage, int]] = {}
         """Their total usage and number, by policy version; under None, of all the agent's."""
         self._first_reward: float | None = None
+        self._lowest, self._highest = math.inf, -math.inf
         self._journal, self._conditions = journal, conditions
         self._run_dir = journal.path.parent
         self._offsets: dict[int, int] = {}
@@ -50,6 +53,15 @@ class EpisodeLog:
                 del self._offsets[key]
             else:
                 self._add_usage(episode)
+
+    def is_success(self, episode: Episode) -> bool:
+        """Whether an episode has full marks: 1, or on another scale the best of the rewards outside the test.
+
+        On another scale, nothing is known to be a success until two rewards differ.
+        """
+        if self._lowest >= 0 and self._highest <= FULL_REWARD:
+            return episode.is_success
+        return episode.reward is not None and episode.reward >= self._highest > self._lowest
 
     def __contains__(self, key: int) -> bool:
         return key in self._offsets
@@ -80,6 +92,11 @@ class EpisodeLog:
         self._offsets[key] = offset
         self.count.total += 1
         self.count.errors += episode.error is not None
+        if episode.reward is not None and episode.split != "test":
+            self._lowest, self._highest = (
+                min(self._lowest, episode.reward),
+                max(self._highest, episode.reward),
+            )
         if episode.reward is not None and not episode.by_teacher:
             if not self.own_rewards:
                 self._first_reward = episode.reward

@@ -95,6 +95,11 @@ def test_a_tsv_may_start_a_cell_with_a_quotation(tmp_path):
     assert read(tmp_path, "a.tsv", "".join(f"{q}\t{a}\n" for q, a in [COLUMNS, *rows])) == rows
 
 
+def test_a_decimal_comma_in_every_row_is_no_delimiter(tmp_path):
+    (file := tmp_path / "a.csv").write_text("id;score;note;by\na;1,0;;\nb;0,5;Good;\nc;1,0;Fine;Ann\n")
+    assert [row.get("score") for row in read_rows(file)] == ["1,0", "0,5", "1,0"]
+
+
 def test_a_cell_may_be_long(tmp_path):
     assert read(tmp_path, "a.csv", f"question,answer\n{'x' * 200_000},y") == [("x" * 200_000, "y")]
 

@@ -160,6 +160,7 @@ def test_every_row_is_a_task_whose_answer_is_hidden(shape, name):
         lambda n: [TAGS[n % 2], f"Text {n} of a message"],
         lambda n: [n % 2, f"Text {n} of a message"],
         lambda n: [TAGS[n % 2], f"Hello, this is text {n}, thanks"],
+        lambda n: [TAGS[n % 2] if n else "rare", f"This is text {n} of a message"],
         lambda n: [n * 7, f"What is {n} times seven?"],
     ],
 )

@@ -13,6 +13,7 @@ from clawloop.data.values import InlineImage
 from clawloop.envs.dataset.chats import as_messages, reply_in, transcript_in, turns_in
 from clawloop.envs.dataset.config import FLAGS_SET, FLAGS_UNSET
 from clawloop.envs.dataset.options import options_of
+from clawloop.grading.base import fold
 
 INPUT_NAMES = (
     *(
@@ -279,14 +280,14 @@ def header_odds(rows: list[Row]) -> int:
     is_known = any(fold_name(name) in (*INPUT_NAMES, *CONTEXT_NAMES, *ANSWER_NAMES, "id") for name in names)
     odds = 0
     for column in _columns(rows):
-        if column.name in column.counts:
+        if fold(column.name) in map(fold, column.counts):
             odds -= 2
         elif column.all_match(_NUMBER):
             odds += -1 if re.search(_NUMBER, column.name) else 2
         elif len(column.name.split()) > 3 or (
             _IN_TEXT.search(column.name) and any(map(_IN_TEXT.search, column.counts))
         ):
-            odds -= 1
+            odds -= 1 + (len(column.name) > max(20, column.length / 3))
         else:
             odds += column.is_labels or column.length > 4 * len(column.name)
     return max(odds, 0) + 2 if is_known or names == list(map(str, range(len(names)))) else odds
