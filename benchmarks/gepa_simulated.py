@@ -1,8 +1,9 @@
 """clawloop beside GEPA in simulated worlds: the share of the possible gain for a budget, and speed.
 
 pip install gepa==0.1.4
-python -m benchmarks.gepa_simulated score [--seeds 50] [--budgets 100 250] [--sides clawloop] [--more]
+python -m benchmarks.gepa_simulated score [--family overlap] [--seeds 50] [--budgets 100] [--sides clawloop]
 python -m benchmarks.gepa_simulated speed
+python -m benchmarks.gepa_simulated size
 
 Reflections count as calls; test episodes do not. clawloop runs on its defaults. GEPA gets, for each budget,
 the settings that did best over the worlds on other seeds. The reflector only ever adds lines, which clawloop
@@ -14,11 +15,11 @@ import asyncio
 import json
 import multiprocessing
 import os
+import resource
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
-from pathlib import Path
 from statistics import fmean, stdev
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -26,13 +27,12 @@ from typing import NamedTuple
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # there is a process for each core
 
 import clawloop
-from benchmarks.more_worlds import MAIN_WORLDS, MORE_WORLDS
+from benchmarks.more_worlds import FAMILIES, labels
 from benchmarks.worlds import World
-from clawloop.runs.journal import read_records
 from tests.world import scripted
 
 START, TEST_TASKS = "Resolve the case.", 8
-WORLDS = MAIN_WORLDS | MORE_WORLDS
+WORLDS = {name: make for family in FAMILIES.values() for name, make in family.items()}
 NO_GAIN = "nothing helps"
 GEPA_GRID = list(product((3, 6, 12), ("pareto", "current_best"), (10, 20, 60)))
 TUNING_SEEDS = range(900, 906)
@@ -43,8 +43,6 @@ class Score(NamedTuple):
     harmful_lines: int
     lines: int
     calls: int = 0
-    covered: int = 0
-    """Lines whose stated interval holds their true effect."""
 
 
 class Cases:
@@ -53,7 +51,7 @@ class Cases:
 
     async def run_episode(self, task: clawloop.Task, agent: clawloop.Agent) -> clawloop.Outcome:
         reply = await agent.chat([{"role": "user", "content": task.input}])
-        return clawloop.Outcome(self._world.reward(reply.content))
+        return clawloop.Outcome(self._world.reward(reply.content), self._world.feedback(reply.content))
 
 
 def config_for(
@@ -67,10 +65,9 @@ def config_for(
         system_prompt=START,
         llm_clients={role: {"model": role} for role in ("task", "reflector")},
         budget={"max_calls": calls + 2 * n_test + 2},
-        playbook={"max_examples": 0},
         seed=world.seed,
         output_dir=folder,
-        **more,
+        **{"playbook": {"max_examples": 0}} | more,
     )
 
 
@@ -100,17 +97,9 @@ def run_clawloop(name: str, seed: int, calls: int) -> Score:
     with scripted(models_of(world)), TemporaryDirectory() as folder:
         result = clawloop.train(config_for(world, calls, folder), on_event=lambda event: None)
         prompt = clawloop.load(folder).playbook.text
-        edits = [edit for _, edit in read_records(Path(folder, "edits.jsonl"))]
     assert result.status != "failed", result.message
-    covered = sum(
-        edit["evidence"]["low"]
-        <= world.truth(prompt) - world.truth(prompt.replace(edit["text"], ""))
-        <= edit["evidence"]["high"]
-        for edit in edits
-        if edit["verdict"] == "kept"
-    )
     spent = result.usage.calls - TEST_TASKS * (1 + bool(prompt))
-    return score_of(world, prompt)._replace(calls=spent, covered=covered)
+    return score_of(world, prompt)._replace(calls=spent)
 
 
 def run_gepa(name: str, seed: int, budgets: Sequence[int], settings: tuple[int, str, int]) -> list[Score]:
@@ -134,7 +123,11 @@ def run_gepa(name: str, seed: int, budgets: Sequence[int], settings: tuple[int, 
             return EvaluationBatch(replies, [*map(world.reward, replies)], replies)
 
         def make_reflective_dataset(self, candidate, batch, components):
-            return {"prompt": [{"Generated Outputs": reply} for reply in batch.outputs]}
+            return {
+                "prompt": [
+                    {"Generated Outputs": reply, "Feedback": world.feedback(reply)} for reply in batch.outputs
+                ]
+            }
 
     def reflect(request: str) -> str:
         nonlocal spent
@@ -192,21 +185,16 @@ def show(by_world: dict[str, list[Score]]) -> None:
             "of runs change the prompt" if name == NO_GAIN else f"± {stdev(shares) / len(shares) ** 0.5:.2f}"
         )
         spent = fmean(each.calls for each in scores)
-        print(f"  {name:16}{fmean(shares):5.2f} {what}" + f", spending {spent:.0f} calls" * bool(spent))
+        print(f"  {name:22}{fmean(shares):5.2f} {what}" + f", spending {spent:.0f} calls" * bool(spent))
     mean = fmean(each.share for name in by_world if name != NO_GAIN for each in by_world[name])
-    _, harmful, lines, _, covered = map(
-        sum, zip(*(s for scores in by_world.values() for s in scores), strict=True)
-    )
-    intervals = f"; {covered / lines:.0%} of their intervals hold the truth" if covered else ""
-    print(
-        f"  {'mean':16}{mean:6.3f}; {harmful / max(lines, 1):.1%} of {lines} lines do harm{intervals}",
-        flush=True,
-    )
+    _, harmful, lines, _ = map(sum, zip(*(s for scores in by_world.values() for s in scores), strict=True))
+    print(f"  {'mean':22}{mean:6.3f}; {harmful / max(lines, 1):.1%} of {lines} lines do harm", flush=True)
 
 
 def speed(side: str, name: str, seed: int, settings: dict) -> tuple[int, float]:
     """The episodes and the seconds of 2,000 calls at 200 ms each, tests included."""
-    from benchmarks.gepa_side import run_gepa as run_on_our_clients
+    if side == "gepa":
+        from benchmarks.gepa_side import run_gepa as run_on_our_clients
 
     world = WORLDS[name](seed)
     with scripted(models_of(world), delay=0.2), TemporaryDirectory() as folder:
@@ -233,20 +221,40 @@ def show_speed() -> None:
         )
 
 
+def size(count: int, calls: int) -> str:
+    world, playbook = World(labels(count), 0), {"max_examples": 0, "max_tokens": 20 * count}
+    with scripted(models_of(world)), TemporaryDirectory() as folder:
+        started = time.process_time()
+        result = clawloop.train(
+            config_for(world, calls, folder, playbook=playbook), on_event=lambda event: None
+        )
+        seconds, rules = time.process_time() - started, clawloop.load(folder).playbook.text
+    memory, known = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, world.in_force(rules)
+    covered = len({world.notes[name][1] for name in known if world.notes[name][0] == "good"})
+    cost = f"{result.usage.calls} calls, {seconds:.0f} s, {memory:.0f} MB"
+    return f"{cost}; {len(known)} rules, which fix {covered} labels"
+
+
+def show_size() -> None:
+    for count, calls in ((77, 1500), (300, 5000), (300, 10_000)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(f"{count} labels: {pool.submit(size, count, calls).result()}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["score", "speed"])
+    parser.add_argument("job", choices=["score", "speed", "size"])
     parser.add_argument("--sides", nargs="+", default=["clawloop", "gepa"])
     parser.add_argument("--budgets", type=int, nargs="+", default=[100, 250, 500, 1000])
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--more", action="store_true", help="the worlds of more_worlds.py")
+    parser.add_argument("--family", choices=FAMILIES, default="single")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options = parser.parse_args()
     if options.job == "speed":
         show_speed()
+    if options.job == "size":
+        show_size()
     for side in options.sides if options.job == "score" else ():
         seeds = range(options.first_seed, options.first_seed + options.seeds)
-        score(
-            side, list(MORE_WORLDS if options.more else MAIN_WORLDS), seeds, options.budgets, options.workers
-        )
+        score(side, list(FAMILIES[options.family]), seeds, options.budgets, options.workers)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
+from benchmarks.overlap_worlds import MIXED, OVERLAP_SHAPES, STRONG, Overlap, OverlapWorld
 from benchmarks.worlds import DRAG, SHAPES, WORDS, Shape, World, chance
 
 
@@ -101,8 +102,53 @@ TICKETS = Shape(
     400, 40, known=26, floor=0, ceiling=1, noise="repeatable", advice={"good": 1, "useless": 1e-9}
 )
 
+
+class Reworded(OverlapWorld):
+    """The feedback has a sentence for each fault, and sometimes one more, in new words every time."""
+
+    def feedback(self, reply: str) -> str:
+        count = reply.count("missed") + (self.luck.random() < 0.4)
+        return " ".join(
+            " ".join(self.luck.sample(WORDS, self.luck.randint(4, 9))) + "." for _ in range(count)
+        )
+
+
+class Babble(OverlapWorld):
+    """The feedback has nothing to do with the faults."""
+
+    def feedback(self, reply: str) -> str:
+        return "\n".join(" ".join(self.luck.sample(WORDS, 5)) for _ in range(self.luck.randint(1, 5)))
+
+
+class Ordered(World):
+    """Which good rules come first and last decides how much the agent gains from them all."""
+
+    def in_force(self, prompt: str) -> list[str]:
+        return [name for name in dict.fromkeys(re.findall(r"Note (\w{6})\b", prompt)) if name in self.notes]
+
+    def odds(self, notes: list[str], kind: int, case: int = 0) -> tuple[float, bool]:
+        (odds, knows), good = (
+            super().odds(notes, kind, case),
+            [n for n in notes if self.notes[n][0] == "good"],
+        )
+        scale = 0.45 + 0.55 * chance(self.seed, good[0], good[-1]) ** 0.6 if knows and good[1:] else 1
+        return odds * scale, knows
+
+    def junk(self, prompt: str) -> tuple[int, int]:
+        return 0, len(self.in_force(prompt))
+
+
+def labels(count: int) -> Shape:
+    """Return a shape with a rule for each of many labels, and as many useless ones."""
+    advice = {"good": 0.5, "useless": 0.5}
+    return Shape(15 * count, count, floor=0.05, ceiling=0.95, noise="sticky", advice=advice)
+
+
 Maker = Callable[[int], World]
 MAIN_WORLDS: dict[str, Maker] = {name: partial(World, shape) for name, shape in SHAPES.items()}
+OVERLAP_WORLDS: dict[str, Maker] = {
+    name: partial(OverlapWorld, each) for name, each in OVERLAP_SHAPES.items()
+}
 MORE_WORLDS: dict[str, Maker] = {
     "40 labels": partial(World, TICKETS),
     "opaque advice": partial(Opaque, Shape()),
@@ -110,4 +156,35 @@ MORE_WORLDS: dict[str, Maker] = {
     "rules in pairs": partial(Together, Shape(kinds=8, known=2, floor=0.02, ceiling=0.97)),
     "judge's scores": partial(Judged, Shape(ceiling=0.7)),
     "one fault": partial(OneFault, Shape()),
+}
+AWKWARD_WORLDS: dict[str, Maker] = {
+    "reworded feedback": partial(
+        Reworded, Overlap(kinds=7, broad=4, applies=0.6, floor=0.2, ceiling=0.96, advice=MIXED)
+    ),
+    "idle feedback": partial(Babble, Overlap(kinds=7, broad=1, floor=0.15, ceiling=0.95, advice=STRONG)),
+    "four at once, silent": partial(
+        OverlapWorld, Overlap(kinds=4, broad=4, ceiling=0.97, names_checks=False, advice=MIXED)
+    ),
+    "a chain of six": partial(
+        OverlapWorld, Overlap(kinds=6, broad=6, floor=0.02, ceiling=0.98, first_only=True, advice=MIXED)
+    ),
+    "one fault hides all": partial(
+        OverlapWorld,
+        Overlap(
+            kinds=7, broad=1, floor=1e-4, ceiling=0.97, first_only=True, names_checks=False, advice=STRONG
+        ),
+    ),
+    "order matters": partial(Ordered, Shape(kinds=8, floor=0.08, noise="repeatable", advice=TICKETS.advice)),
+    "a weak agent": partial(
+        World, Shape(kinds=8, floor=0.08, ceiling=0.5, noise="repeatable", advice=TICKETS.advice)
+    ),
+    "twenty tasks": partial(
+        OverlapWorld, Overlap(tasks=20, kinds=5, broad=5, applies=0.6, floor=0.3, ceiling=0.95, advice=STRONG)
+    ),
+}
+FAMILIES = {
+    "single": MAIN_WORLDS,
+    "overlap": OVERLAP_WORLDS,
+    "harder": MORE_WORLDS,
+    "awkward": AWKWARD_WORLDS,
 }

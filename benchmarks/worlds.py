@@ -34,7 +34,7 @@ class Shape:
             "greedy": 0.05,
         }
     )
-    """good mends a kind; harmful costs a tenth; narrow mends one case; greedy mends a kind, breaks two."""
+    """good fixes a kind; harmful costs a tenth; narrow fixes one case; greedy fixes a kind, breaks two."""
 
 
 SHAPES = {
@@ -98,7 +98,7 @@ class World:
         return "resolved" if roll < odds else f"{'slipped on' if knows else 'lost in'} case {case}"
 
     def advise(self, report: str, most: int = 6) -> list[str]:
-        """A slip has no cause, so half the time it gets no note, and otherwise none that mends a kind."""
+        """A slip has no cause, so half the time it gets no note, and otherwise none that fixes a kind."""
         shown: dict[int, tuple[str, int]] = {}
         for how, case in sorted(
             re.findall(r"(lost in|slipped on) case (\d+)", report), key=lambda each: each[0]
@@ -128,6 +128,9 @@ class World:
 
     def reward(self, reply: str) -> float:
         return float(reply == "resolved")
+
+    def feedback(self, reply: str) -> str:
+        return ""
 
     def truth(self, prompt: str) -> float:
         """The expected score on new cases."""
