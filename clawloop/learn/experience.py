@@ -81,7 +81,8 @@ class Experience:
     async def successes(self, jobs: Sequence[Job], *, may_ask: bool = True) -> dict[str, Episode]:
         """Run the jobs, and return a success for each task that has one: the agent's, or the expert's."""
         jobs = [job._replace(purpose="demonstration") for job in jobs]
-        own = await self.runner.run(jobs, lambda episode: episode if episode.is_success else None)
+        await self.runner.rewards(jobs)  # all of them first, since the best tells what full marks are
+        own = await self.runner.run(jobs, lambda each: each if self.runner.log.is_success(each) else None)
         failed = [job.task for job, episode in zip(jobs, own, strict=True) if episode is None]
         if may_ask:
             await self.ask_expert(failed)

@@ -99,7 +99,7 @@ class TeacherLearner(AddOn, Expert):
 
     def successes(self, experience: Experience, tasks: Iterable[Task]) -> Iterator[Episode]:
         episodes = (experience.runner.stored(Job(task, self._policy)) for task in tasks)
-        return (episode for episode in episodes if episode and episode.is_success)
+        return (episode for episode in episodes if episode and experience.runner.log.is_success(episode))
 
     async def after_baseline(self, test: HeldOutTest) -> None:
         try:

@@ -35,8 +35,6 @@ def from_answer(task: Task, policy: Policy) -> Demonstration | None:
 
 def from_episode(episode: Episode, policy: Policy) -> Demonstration | None:
     """Return a success as a demonstration: its very tokens if `policy` sampled them, else its messages."""
-    if not episode.is_success:
-        return None
     if episode.turns and episode.policy == policy.version:
         return episode.turns
     return [
@@ -141,7 +139,8 @@ async def _demonstrations(experience: Experience, state: RunState, has_begun: bo
     experience.budget.reserve_for(policy)
     successes = await experience.successes(jobs, may_ask=not has_begun)
     answers = [answer for id, answer in known.items() if answer and id not in successes]
-    episodes = [*filter(None, (from_episode(e, policy) for e in [*successes.values(), *experience.recorded]))]
+    solved = [*successes.values(), *(each for each in experience.recorded if each.is_success)]
+    episodes = [*filter(None, (from_episode(each, policy) for each in solved))]
     labelled = sum(task.is_model_labelled for task in experience.train if known.get(task.id))
     found = [counted(len(answers) - labelled, "known answer")] * (len(answers) > labelled)
     found += [counted(labelled, "model-labelled answer")] * bool(labelled)

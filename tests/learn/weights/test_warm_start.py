@@ -20,7 +20,6 @@ def test_an_episode_teaches_every_reply_if_it_succeeded():
     episode.turns = [Turn([1], [2], [0.0])]
     assert [each.messages for each in from_episode(episode, POLICY)] == [[SYSTEM, *CHAT[:3]], [SYSTEM, *CHAT]]
     assert from_episode(episode.model_copy(update={"policy": POLICY.version}), POLICY) == episode.turns
-    assert from_episode(episode.model_copy(update={"reward": 0.9}), POLICY) is None
 
 
 def test_a_task_teaches_only_its_known_answer():
