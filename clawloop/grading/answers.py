@@ -21,7 +21,7 @@ DENIAL_BEFORE = re.compile(
     re.IGNORECASE,
 )
 DENIAL_AFTER = re.compile(
-    r" ?(?:(?:is|are) (?:wrong|incorrect)|では(?:な|ありません)|じゃな|[이가] 아[니닙]|是错|不对|değil)",
+    r"\)? ?(?:(?:is|are) (?:wrong|incorrect)|では(?:な|ありません)|じゃな|[이가] 아[니닙]|是错|は違|değil)",
     re.IGNORECASE,
 )
 THINKING_TAG = re.compile(r"<(/?)(?:think|thinking|thought|reasoning|scratchpad|analysis)>", re.IGNORECASE)
@@ -67,10 +67,7 @@ class Mention(NamedTuple):
 
 
 def without_thinking(reply: str) -> str:
-    """Return a reply without its thinking blocks.
-
-    A block that is never closed runs to the end, and one that was never opened starts at the top.
-    """
+    """Return a reply without its thinking. An unclosed block runs to the end, and the reverse."""
     reply = reply.rpartition(_FINAL_CHANNEL)[2]
     kept: list[str] = []
     position, is_thinking = 0, False

@@ -57,11 +57,8 @@ class FieldsGrader(Grader):
             for name, value in expected.items()
             if name in given and name not in right
         ]
-        mistakes = {
-            "Wrong": wrong,
-            "Missing": [name for name in expected if name not in given],
-            "Extra": extra,
-        }
+        missing = [name for name in expected if name not in given]
+        mistakes = {"Wrong": wrong, "Missing": missing, "Extra": extra}
         feedback = " ".join(f"{kind}: {_listed(names)}." for kind, names in mistakes.items() if names)
         scores = {name: int(name in right) for name in [*expected, *extra[:MAX_NAMED]]}
         return Outcome(
@@ -191,17 +188,14 @@ class JsonGrader(Grader):
 
 def _whole_value(reply: str) -> list[Any]:
     """Return a list of the one JSON value that is the whole reply, bare or fenced; else an empty list."""
-    try:
-        return [json.loads(re.sub(r"\A```\w*\n|```\Z", "", reply.strip()), strict=False)]
-    except (ValueError, RecursionError):
-        return []
+    value = json_or(re.sub(r"\A```\w*\n|```\Z", "", reply.strip()), ..., strict=False)
+    return [] if value is ... else [value]
 
 
 def _expected_json(answer: Any) -> Any:
-    try:
-        return json.loads(answer, strict=False) if isinstance(answer, str) else answer
-    except (ValueError, RecursionError):
-        raise ValueError(f'the answer {shorten(answer, 60)!r} is not JSON like {{"key": 1}}') from None
+    if (value := json_or(answer, ..., strict=False) if isinstance(answer, str) else answer) is ...:
+        raise ValueError(f'the answer {shorten(answer, 60)!r} is not JSON like {{"key": 1}}')
+    return value
 
 
 def json_difference(value: Any, expected: Any, path: str = "$") -> str | None:

@@ -141,6 +141,8 @@ def _chosen_for(task: Task, reply: str, expected: Collection[str], cut_off: bool
     quoted = [Mention(by_text[name], start, end) for name, start, end in Names(by_text).find(text, cut_off)]
     inside = {position for _, start, end in quoted for position in range(start, end)}
     lettered = [mention for mention in find_letters(text, letters) if mention.start not in inside]
+    ends = {(name, start - gap): end for name, start, end in quoted for gap in (1, 2)}  # "B) Paris" is one
+    lettered = [each._replace(end=ends.get((each.name, each.end), each.end)) for each in lettered]
     return choose(text, lettered or quoted, cut_off)
 
 

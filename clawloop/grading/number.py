@@ -137,6 +137,8 @@ def _pick(statement: str, question: str, mark: str | None, is_marked: bool) -> t
         for number in numbers
         if not (_OPERATOR_BEFORE.search(before(number)) or _OPERATOR_AFTER.match(statement, number.end))
     ]
+    if any(re.match(r"[kKMB]\b| ?bn\b", statement[number.end :]) for number in numbers[-1:]):  # or a unit
+        raise Unclear
     if not asserted:
         raise NoAnswer("The reply does not end on a worked-out number.")
     results = [number for number in asserted if _RESULT_BEFORE.search(before(number))]

@@ -16,11 +16,11 @@ DECIMAL_COMMA = re.compile(
 )
 """A numeral whose shape shows that its decimal mark is a comma."""
 
-_LOCALES = "en de fr es pt it nl pl cs sv tr ru uk el id vi hi ar he ja ko zh zh_Hant"
+_LOCALES = "en de fr es pt it nl pl cs sv da fi hu ro tr ru uk el id vi th hi fa ar he ja ko zh zh_Hant"
 _POINT_WORDS = re.compile(r"(?i:\b(?:the|and|of|to|it|is|are|has|she|he|they|what|how)\b)|[\u2e80-\ud7ff]+")
 _COMMA_WORDS = re.compile(
-    r"(?<!\\)\b(?:(?i:der|die|das|ist|sind|und|antwort|de|el|la|le|les|es|est|son|il|het|een|adalah|cevap)\b"
-    r"|[a-z]*[ß-öø-ɏ]|[Ά-ӿ]{2})"
+    r"(?<!\\)\b(?:(?i:der|die|das|ist|sind|und|er|sie|ergebnis|antwort"
+    r"|de|el|la|le|les|es|est|son|il|het|een|adalah|cevap)\b|[a-z]*[ß-öø-ɏ]|[Ά-ӿ]{2})"
 )
 _MARKUP = [
     (re.compile(pattern), replacement)

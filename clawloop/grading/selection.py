@@ -38,17 +38,18 @@ _JOINED = re.compile(
     rf"(?<=not )◆(?=, ◆)|◆(?:\)? ?(?:[,/|&、] ?|\n{_BULLET}(?=◆[.)]?(?:\n|\Z)))◆)*"
     rf"(?:\)?,? ?\(?{_OR} ?(?:maybe |possibly |an? )?◆)*"
 )
-_IS = r"(?:is|'s|(?:would|will|should|must) be|ist|est|es|é|è)"
+_IS = r"(?:is|'s|(?:would|will|should|must) be)"
 _FILLER = r"(?:\s*\b(?:an?|the|option|choice|clearly|definitely|probably|most|likely|overall|ein|eine)\b)*\s*"
 _NOUN = r"label|choice|option|category|class|classification|intent|verdict|sentiment|rating|queue|topic|issue"
 _MARK = re.compile(
-    rf"(?:(?<![a-z])(?:{ANSWER_WORD}|{_NOUN})(?: ?{_IS} ?:?| ?[:=>|\n是为は은])"
+    rf"(?:(?<![a-z])(?:{ANSWER_WORD}|{_NOUN})(?: ?(?:{_IS}|ist|est?|[éè]) ?:?| ?[:=>|\n是为は은])"
     rf"|boxed|\A\s*\w+(?<!s):){_FILLER}\Z"
 )
 _ASSERTS = re.compile(
     rf"(?:(?:\b|(?=')){_IS}|\b(?:as|about|under|like|say|think|choose|pick|select|go with|so|therefore|thus"
-    rf"|get|meant|leaves|leaving|это)|◆,? (?:but|sondern)|[:=→选]"
-    rf"|(?<!不)是|ではなく|아니라){_FILLER}\Z"
+    r"|get|meant|leaves|leaving)|[:=→]|◆,? ?(?:but|sondern|而?是|это|ではなく|[이가] 아니라)"
+    # In other languages only a whole sentence will do, since `_DOUBT` knows none of their words.
+    rf"|(?:\A|[\n。]|\. )(?:das ist|es|é|c'est|это|选|这(?:[条个篇][^不未非]{{1,3}})?是)){_FILLER}\Z"
 )
 _CLOSES = re.compile(
     rf"\)| ?(?:\Z|[\n.,;:!(<|。、—–]|- |[\U0001f300-\U0001faff]|(?:because|since|as|here|to me|in this"
@@ -61,14 +62,17 @@ _PRAISED = re.compile(
 NEGATION = re.compile(r"n't\b|\b(?:not|never|neither|nor|cannot)\b")
 _DOUBT = re.compile(
     rf"{NEGATION.pattern}|\b(?:no|none|than|instead|unlike|except|anything|if|unless|whether|despite|although"
-    r"|though|while|doubt|wrong|incorrect|unlikely|worst|least|tempt\w+|first|initial\w*|some)\b"
+    r"|though|while|doubt|wrong|incorrect|unlikely|worst|least|tempt\w+|first|initial\w*|some|avoid)\b"
 )
 _RETRACTS = re.compile(r"\b(?:wait\b|scratch that|(?:i was|that's|that is) wrong|none of)")
-_CLAUSE = re.compile(r"[.!?]\s|[\n。,;(—–]| - |\b(?=but\b|so\b|sondern\b)")
+_CLAUSE = re.compile(r"[.!?]\s|[\n。、,;(—–]| - |\b(?=but\b|so\b|sondern\b)")
 _SENTENCE = re.compile(r"[.!?]\s|。|\n(?=.)")
 _LINE_START = re.compile(rf"(?:\A|\n|[.!。] ){_BULLET}(?:option )?\Z")
 _LINE_END = re.compile(r"\)?[ .!。]*(?:\n|\Z)")
-_HEADS = re.compile(r"[).,。]| \(| ?[:—–-] \S+ \S| (?:because|since)\b")
+_HEADS = re.compile(  # a full stop, or an explanation in English
+    r"(?![^\n.]*\b(?:wrong|incorrect)\.?$)(?:\)?[.。]|(?:[),:(]| [(—–-]|(?= because| since))"
+    r"[^\n]*\b(?:the|there|this|an?|it|is|s?he|not|because)\b)"
+)
 
 
 class Rank(IntEnum):
@@ -96,8 +100,8 @@ class Claim(NamedTuple):
 
     @property
     def is_heading(self) -> bool:
-        is_inline = self.after.startswith(") ") and self.before.endswith(" ")
-        return is_inline or bool(_LINE_START.search(self.before) and _HEADS.match(self.after))
+        is_inline = re.match(r"\)\.? ", self.after) and self.before.endswith(" ")
+        return bool(is_inline or (_LINE_START.search(self.before) and re.match(r"[).,。:]| \W", self.after)))
 
     @property
     def is_hedged(self) -> bool:
@@ -150,7 +154,8 @@ def choose(text: str, mentions: Iterable[Mention], cut_off: bool = False) -> fro
 def claims_in(text: str, mentions: Sequence[Mention]) -> tuple[str, list[Claim]]:
     """Return the text with ◆ for each mention, and the claims that they make."""
     gaps = zip([0, *(each.end for each in mentions)], [*(each.start for each in mentions), None], strict=True)
-    masked = "◆".join(re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", text[a:b])).lower() for a, b in gaps)
+    masked = "◆".join(re.sub(r"[^\S\n]+", " ", _MARKUP.sub("", text[a:b])) for a, b in gaps)
+    masked = re.sub(r"◆\)(?= [A-Z\d])", "◆).", masked).lower()  # "B) Paris" is a choice; "B) ist falsch" not
     names = (mention.name for mention in mentions)
     return masked, [
         Claim(
@@ -170,13 +175,14 @@ def _rank(claim: Claim, are_listed: bool) -> Rank:
     is_first, is_last = not re.search(r"[^\W\d]|◆", before), not re.search(r"[\w◆]", after)
     is_last &= not re.fullmatch(r"◆\. ", before)
     stands_alone = _LINE_START.search(before) and _LINE_END.match(after) and (is_first or is_last)
-    if stands_alone or (is_first and claim.is_heading and not are_listed):
+    if stands_alone or (is_first and _HEADS.match(after) and not are_listed):
         return Rank.MARKED
     if _CLOSES.match(after) and _MARK.search(before):
         return Rank.MARKED
     if claim.is_heading and (are_listed or ":\n" in before[-3:]) and not is_last:
         return Rank.NAMED
-    is_whole_clause = (is_first or is_last) and not claim.clause.strip() and not re.match(" ?[:—–-]", after)
+    ends_soon = is_last or (is_first and re.fullmatch(r"[^,、;:()—–-]{0,12}", after))
+    is_whole_clause = ends_soon and not claim.clause.strip()
     if _PRAISED.match(after) or (_CLOSES.match(after) and (_ASSERTS.search(before) or is_whole_clause)):
         return Rank.STATED
     return Rank.NAMED
@@ -189,7 +195,7 @@ def _is_rival(rank: Rank, claim: Claim, top: Rank, chosen: Claim) -> bool:
     is_offered = HEDGE.search(claim.clause) or re.match(
         r"[^\n.,]*\b(?:also|as well|too\.|better)", claim.after
     )
-    ends_sentence = re.match(r"\)?(?:[.!。\n]|\Z)", claim.after)
+    ends_sentence = re.match(r"(?:\)|です|입니다|的)?(?:[.!。\n]|\Z)", claim.after)
     return rank > Rank.DOUBTED and bool(
         top < Rank.MARKED or rank == Rank.STATED or is_offered or ends_sentence
     )

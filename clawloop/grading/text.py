@@ -1,8 +1,8 @@
 """The graders of free text: `contains`, `exact` and `regex`."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -140,17 +140,15 @@ class RegexGrader(Grader):
 
     def score(self, task: Task, reply: str, cut_off: bool) -> Outcome:
         if self.pattern is None:
-            with _time_limit() as limits:
-                right = any(compile_pattern(p).search(reply.strip(), **limits) for p in accepted(task.answer))
+            right = any(_matches(pattern, reply.strip()) for pattern in accepted(task.answer))
             return verdict(right, "The reply does not match the answer's regular expression.")
         answer = _captured(self.pattern, reply, cut_off)
         return verdict(answer in map(fold, accepted(task.answer)), f"{shorten(answer, 60)!r} is wrong.")
 
 
-@contextmanager
-def _time_limit() -> Iterator[dict[str, Any]]:
+def _matches(pattern: str, text: str) -> list[Any]:
     try:
-        yield {"timeout": REGEX_SECONDS, "concurrent": True}
+        return list(compile_pattern(pattern).finditer(text, timeout=REGEX_SECONDS, concurrent=True))
     except TimeoutError:
         raise EpisodeError(f"the regular expression ran for {REGEX_SECONDS:g} s; simplify it") from None
 
@@ -158,13 +156,9 @@ def _time_limit() -> Iterator[dict[str, Any]]:
 def _captured(pattern: str, reply: str, cut_off: bool) -> str:
     # A pattern that names a tag may be meant for the thinking block itself.
     text = reply if THINKING_TAG.search(pattern) else without_thinking(reply)
-    with _time_limit() as limits:
-        found = [
-            Mention(answer, *match.span())
-            for match in compile_pattern(pattern).finditer(text, **limits)
-            if (answer := fold(next(filter(None, match.groups()), match[0])))
-            if not (cut_off and match.end() == len(text))  # it may have been shortened
-        ]
+    # A match at the end of a cut-off reply may have been shortened.
+    whole = [match for match in _matches(pattern, text) if not (cut_off and match.end() == len(text))]
+    found = [Mention(name, *m.span()) for m in whole if (name := fold(next(filter(None, m.groups()), m[0])))]
     return last_offered(text, found, f"The reply must give its answer in the form {pattern}")
 
 

@@ -179,6 +179,7 @@ def test_a_number_is_never_guessed(reply):
         (-5, "答案是-5", 1),
         (3, "3 Millionen", 0),
         (3, "3 million", 0),
+        (3, "3M", None),
         (3_000_000, "3 Millionen", 1),
         (1_500_000, "1,5 млн", 1),
         (500_000, "5 लाख", 1),

@@ -49,7 +49,8 @@ CASES = [
         "B is incorrect.", "The answer is not B.", "Answer: B\nAnswer: C",
         "B is close, but none of the options is right.", "<think>The answer is B", "Answer: Z",
         "A) 1 B) 2 C) 3 D) 4", "I, for one, cannot say.", "So do I.",
-        "A是错误的。", "A ist falsch.", "A: falsch", "B는 틀렸습니다.",
+        "A是错误的。", "A ist falsch.", "A: falsch",
+        "A - this is incorrect.", "(A) ist falsch", "A, 错误", "不选A", "B는 틀렸습니다.",
     ]),
 ]  # fmt: skip
 
