@@ -37,9 +37,7 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
     """Return the grader that takes a right answer in any usual wording."""
     if has_options:
         if any(isinstance(value := parsed(answer), list) and len(value) > 1 for answer in answers.values):
-            return Choice(
-                "labels", "some answers are several options", "choice, if any one of them is enough"
-            )
+            return Choice("labels", "some answers are several options", "choice, if any one will do")
         return Choice("choice", "the answer is one of the options")
     if not answers.values:
         return Choice("contains", "no row has an answer to choose by")
@@ -50,13 +48,9 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
     if answers.all_are(list):
         are_alternatives = answers.name.endswith(".text") or answers.key in ("answers", "aliases")
         if are_alternatives and all(isinstance(value, list) and value for value in answers.values):
-            return Choice(
-                "contains", "each row lists the answers that are accepted", "labels, if all are needed"
-            )
+            return Choice("contains", "each row lists its right answers", "labels, if all are needed")
         if _are_sets(answers):
-            return Choice(
-                "labels", "each answer is a list of labels that recur", "json, if their order counts"
-            )
+            return Choice("labels", "the answers are lists of labels", "json, if their order counts")
         if all(isinstance(value, list) or value.startswith(('["', "[]", "[{")) for value in answers.values):
             return Choice("json", "each answer is a list", "labels, if its order is free")
     # Beside single answers, a list names several right ones.
@@ -65,9 +59,7 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
     strays = sum(count for text, count in each.counts.items() if not as_number(text))
     if strays <= max(len(each.values) // 50, len(each.values) > 5) and not _are_class_numbers(each):
         if any(map(_CODE.fullmatch, each.counts)) or _CODE_NAME.search(each.key) or _are_versions(each):
-            return Choice(
-                "contains", "the answers are codes, whose spelling counts", "number, if they are amounts"
-            )
+            return Choice("contains", "the answers are codes", "number, if 02 is 2 and 3.10 is 3.1")
         return Choice("number", "the answers are numbers", "contains, since some are not" if strays else None)
     if all(isinstance(value, str) for value in answers.values) and _are_sets(answers):
         return Choice("labels", "the answers list labels that recur", "label, if each answer is one label")
@@ -80,10 +72,6 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
 
 def _are_sets(answers: Column) -> bool:
     """Whether the answers are sets of labels that recur, and not single names that have a comma."""
-    if any(
-        isinstance(item, list | dict) for value in answers.values if isinstance(value, list) for item in value
-    ):
-        return False
     sets = list(map(items_in, answers.values))
     items = Column(answers.name, [item for each in sets for item in each])
     if not items.is_labels or any(len(set(each)) < len(each) for each in sets):

@@ -181,7 +181,7 @@ class LabelGrader(Grader):
     def check_answer(self, answer: Any) -> None:
         super().check_answer(answer)
         for label in accepted(answer) if self.labels else ():
-            if names_of(tuple(self.labels)).canonical(label) is None:
+            if label not in self.labels and names_of(tuple(self.labels)).canonical(label) is None:
                 hint = did_you_mean(label, self.labels)
                 raise ValueError(f"the answer {shorten(label, 60)!r} is not in env_config.labels; {hint}")
 

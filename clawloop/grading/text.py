@@ -22,18 +22,26 @@ from clawloop.grading.answers import (
 )
 from clawloop.grading.base import CORRECT, Grader, accepted, fold, verdict, with_metadata
 from clawloop.grading.fields import FieldsGrader
-from clawloop.grading.label import LABELS_KEY, ChoiceGrader, LabelGrader, Names, as_letter, guess_labels
+from clawloop.grading.label import (
+    LABELS_KEY,
+    ChoiceGrader,
+    LabelGrader,
+    Names,
+    as_letter,
+    guess_labels,
+    names_of,
+)
 from clawloop.grading.metrics import PASSES_WITH
 from clawloop.grading.number import NumberGrader, final_number
 from clawloop.grading.numerals import as_number, decimal_mark, find_numbers, strip_markup
-from clawloop.grading.selection import NEGATION, claims_in, normalised
+from clawloop.grading.selection import NEGATION, claims_in, normalised, readable
 
 _OPPOSITES = [("yes", "no"), ("true", "false")]
 _QUANTITY = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)")  # 02100 and 3.10 are text
 
 
 class ContainsGrader(Grader):
-    """A grader that looks for the answer in the reply. Given known labels, the reply must choose it."""
+    """A grader that looks for the answer in the reply. If it names other labels too, it must choose."""
 
     def prepare(self, tasks: list[Task]) -> list[Task]:
         return with_metadata(tasks, LABELS_KEY, guess_labels(tasks))
@@ -46,11 +54,16 @@ class ContainsGrader(Grader):
             right = _mentions_number(reply, answers, cut_off)
         elif all(map(as_letter, [*answers, *labels])):
             return ChoiceGrader().score(task, reply, cut_off)
-        elif labels:
+        elif opposites or _names_another(reply, answers, labels):
             return replace(LabelGrader(labels).score(task, reply, cut_off), metrics={})
         else:
             right = fold(reply) in map(fold, answers) or _mentions(reply, answers)
         return verdict(right, "The reply does not give the answer.")
+
+
+def _names_another(reply: str, answers: Sequence[str], labels: Sequence[str]) -> bool:
+    names = names_of(tuple(labels))
+    return bool({each.name for each in names.find(readable(reply))} - set(map(names.canonical, answers)))
 
 
 def _mentions(reply: str, answers: Sequence[str]) -> bool:

@@ -157,10 +157,11 @@ def test_wording_that_no_form_covers_is_ungraded_and_earns_nothing(grade, labels
         assert outcome.metrics["ungraded"] in outcome.feedback
 
 
-def test_contains_reads_a_reply_in_the_same_way(grade):
-    for labels, chosen, replies in CASES[:5]:
-        rewards = {grade("contains", chosen or "billing", reply, known=labels).reward for reply in replies}
-        assert rewards == {float(bool(chosen))}
+def test_contains_needs_a_choice_only_where_other_labels_are_named(grade):
+    for labels, chosen, replies in CASES[:4]:
+        assert {grade("contains", chosen, reply, known=labels).reward for reply in replies} == {1}
+    replies = ["Our billing team has it.", "Our billing and shipping teams have it.", "Not billing."]
+    assert [grade("contains", "billing", reply, known=DESK).reward for reply in replies] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
