@@ -97,11 +97,9 @@ class Agent:
             self.tools = [*(tool for tool in self.tools or () if name_of(tool) not in names), *request.tools]
         try:
             with self.spent.open():
-                reply = await self._client.send(
-                    with_policy(
-                        request, self.policy, self._run_dir, self._task_id, self.client_config.extra_body
-                    )
-                )
+                extra_body = self.client_config.extra_body
+                sent = with_policy(request, self.policy, self._run_dir, self._task_id, extra_body)
+                reply = as_read(await self._client.send(sent), sent, self.policy)
         finally:
             self._record(history)
         self.messages.append(dict(reply.message))
@@ -152,8 +150,12 @@ def with_policy(
 
     `extra_body` is the client's, and may hold a response schema.
     """
-    fields = {**request.options, "extra_body": extra_body}
-    sent = policy.apply_request(fields | {"messages": request.messages, "tools": request.tools}, task_id)
+    fields = request.options | {
+        "extra_body": extra_body,
+        "messages": request.messages,
+        "tools": request.tools,
+    }
+    sent = policy.apply_request(fields, task_id)
     examples = turns_of(policy.playbook.examples, schema_of(fields))
     return replace(
         request,
@@ -161,7 +163,16 @@ def with_policy(
         tools=sent["tools"],
         adapter=run_dir / policy.weights if policy.weights else None,
         shared=len(leading_system(sent["messages"])) + len(examples),
+        hold=policy.hold_for(fields, task_id),
     )
+
+
+def as_read(reply: Reply, request: Request, policy: Policy) -> Reply:
+    """Return the reply as its caller expects it, without the JSON that a held answer came in."""
+    if not request.hold or (text := policy.read_reply(reply.content)) == reply.content:
+        return reply
+    message, original = (each | {"content": text} for each in (reply.message, reply.original))
+    return replace(reply, content=text, message=message, original=original, native=None)
 
 
 def _count_replies(messages: list[Message]) -> int:

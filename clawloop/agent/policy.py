@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Playbook
 from clawloop.agent.rewriting import rewrite, rewrite_message, rewrite_tools, watch_prompt, watch_tools
@@ -32,6 +33,8 @@ class Policy:
     """Whether the teacher's model answers in place of the task's."""
     router: Router | None = None
     """The router that gives some conversations to the teacher."""
+    form: AnswerForm | None = None
+    """The form that replies are held to."""
     settings: Mapping[AgentRole, Json] = field(default_factory=dict, compare=False)
     """The request fields that each model was measured with. They come from the run's config."""
 
@@ -44,7 +47,9 @@ class Policy:
         nearest = [self.nearest.version] if self.nearest else []
         teacher = ["teacher"] if self.by_teacher else []
         router = [self.router.version] if self.router else []
-        return digest(self.system_prompt, self.playbook_version, self.weights, *nearest, *teacher, *router)
+        form = [self.form.version] if self.form else []
+        parts = [*nearest, *teacher, *router, *form]
+        return digest(self.system_prompt, self.playbook_version, self.weights, *parts)
 
     @property
     def role(self) -> AgentRole:
@@ -100,6 +105,7 @@ class Policy:
         """Return a chat completions request with the learned messages and tools, and the router's model.
 
         A request for the teacher has the teacher's settings in place of the task's.
+        If replies are held to a form, it has the field for that; pass the reply's text to `read_reply`.
         """
         messages = request["messages"]
         if self.router:
@@ -108,7 +114,26 @@ class Policy:
                 request = kept | self.settings.get("teacher", {})
             return routed.apply_request(request, task_id) | {"model": self.model_for(messages)}
         tools = {"tools": self.apply_tools(request["tools"])} if request.get("tools") else {}
-        return {**request, "messages": self.apply(messages, task_id, schema_of(request)), **tools}
+        hold = self.hold_for(request, task_id)
+        if hold and self.form and self.form.is_bare:  # OpenAI's SDK has no such parameter
+            hold = {"extra_body": {**(request.get("extra_body") or {}), **hold}}
+        return {**request, "messages": self.apply(messages, task_id, schema_of(request)), **tools, **hold}
+
+    def hold_for(self, request: Mapping[str, Any], task_id: str | None = None) -> Json:
+        """Return the body fields that hold a request's reply to the learned form, if there are any."""
+        form = self.route(request["messages"]).form
+        if not (form and form.applies_to(request)):
+            return {}
+        return form.fields(self.answers_shown(request["messages"], task_id) if form.is_short_list else ())
+
+    def answers_shown(self, messages: Sequence[Message], task_id: str | None = None) -> list[str]:
+        """Return the answers of the nearest examples that a conversation is shown."""
+        shown = self.nearest.choose(before_thinking(messages), task_id) if self.nearest else []
+        return [text_of(example.messages[-1]) for example in shown]
+
+    def read_reply(self, text: str) -> str:
+        """Return the text of a reply to `apply_request` as it was graded: a held label, for one, is bare."""
+        return self.form.read(text) if self.form else text
 
     def apply_tools(self, tools: Sequence[Tool]) -> list[Tool]:
         """Return the tools with their edited descriptions."""

@@ -76,16 +76,20 @@ def _fitted_answer(text: str, schema: Json) -> str | None:
     text = fenced[1].strip() if (fenced := _FENCE.fullmatch(text)) else text
     parsed = json_or(text, _NO_JSON)
     try:
-        if parsed is not _NO_JSON and _fits(parsed, schema, schema):
+        if parsed is not _NO_JSON and fits(parsed, schema):
             return text
         values = [] if isinstance(parsed, (dict, list)) else [text]  # JSON of another shape is no string
         values += [] if parsed is _NO_JSON else [parsed]
         if len(names := schema.get("properties") or ()) == 1:
             values = [dict.fromkeys(names, value) for value in values]
-        fitting = (value for value in values if _fits(value, schema, schema))
+        fitting = (value for value in values if fits(value, schema))
         return next((json.dumps(value, ensure_ascii=False) for value in fitting), None)
     except (LookupError, TypeError, AttributeError, RecursionError, re.error):
         return None  # the server will say what is wrong with the schema
+
+
+def fits(value: Any, schema: Json) -> bool:
+    return _fits(value, schema, schema)
 
 
 def _fits(value: Any, schema: Any, root: Json) -> bool:

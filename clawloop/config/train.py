@@ -102,6 +102,8 @@ class PlaybookConfig(Section):
     """Worked examples from train tasks. 0 keeps your rows out of the prompt, as unset does for logs."""
     nearest_examples: NonNegativeInt = 0
     """Show each request this many train tasks that are most like it, with their answers. Try 4."""
+    hold_answers: bool = True
+    """Whether replies may be held to a dataset's labels or JSON schema, where that scores more on val."""
     rewrite: bool = True
     """Whether edits may replace passages of your own prompts and tool descriptions."""
     protect: list[Text] = Field(default_factory=list)

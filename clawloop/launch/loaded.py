@@ -155,6 +155,8 @@ def _overridden(policy: Policy, stored: TrainConfig, config: TrainConfig) -> Pol
         policy = replace(policy, system_prompt=config.system_prompt)
     if policy.nearest and (k := config.playbook.nearest_examples) != stored.playbook.nearest_examples:
         policy = replace(policy, nearest=replace(policy.nearest, k=k) if k else None)
+    if stored.playbook.hold_answers and not config.playbook.hold_answers:
+        policy = replace(policy, form=None)
     return policy.student if stored.routing and not config.routing else policy
 
 

@@ -32,7 +32,7 @@ from clawloop.llm.protocol import (
     RequestAdapted,
     TransientError,
 )
-from clawloop.llm.quirks import TUNING_FIELDS, Quirks, end_at_stop
+from clawloop.llm.quirks import HOLD_FIELDS, TUNING_FIELDS, Quirks, end_at_stop
 from clawloop.llm.refusals import Refusal
 from clawloop.wire.completions import fault_in, field_of, finish_of
 from clawloop.wire.registry import UPSTREAM_FORMATS
@@ -79,7 +79,7 @@ class ApiBackend(Backend):
             body["tools"] = request.tools
         overruled = LENGTH_OPTIONS if self._config.max_tokens else ()
         options = {key: value for key, value in request.options.items() if key not in overruled}
-        asked = self._capped(options | body | self._extra_body, request.cap)
+        asked = self._capped(options | request.hold | body | self._extra_body, request.cap)
         required, quirks = self._required(request), self._quirks[model]
         chat = quirks.adapt(asked, required)
         native = request.native if request.native and request.native.api in self._config.protocols else None
@@ -210,7 +210,8 @@ class ApiBackend(Backend):
 def _tunings(chat: Json) -> dict[str, str]:
     """Return a key for the value of each tuning field. What a model takes may depend on its effort."""
     model = f"{chat['model']} {chat.get('reasoning_effort')}"
-    return {name: f"{model} {name} {chat[name]}" for name in TUNING_FIELDS if name in chat}
+    held = {name: f"{model} {name}" for name in HOLD_FIELDS if name in chat}  # a short list always differs
+    return held | {name: f"{model} {name} {chat[name]}" for name in TUNING_FIELDS if name in chat}
 
 
 def _openai_headers() -> dict[str, str]:

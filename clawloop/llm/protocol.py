@@ -51,6 +51,8 @@ class Request:
     """Another model on the client's server. A local model answers all the same."""
     cap: int | None = None
     """A limit on the reply that the client sets, in place of any other."""
+    hold: dict[str, Any] = field(default_factory=dict)
+    """The fields that hold the reply to a learned form. They are left out for a server that refuses them."""
 
     @property
     def max_tokens(self) -> int | None:

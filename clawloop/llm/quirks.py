@@ -58,6 +58,9 @@ TUNING_FIELDS = (
     *("reasoning_effort", "verbosity", "parallel_tool_calls"),
 )
 """The fields that only some models take. A request means the same without them."""
+HOLD_FIELDS = ("response_format", "structured_outputs")
+"""The fields of `Request.hold`. A caller's own are required, and so always stay."""
+_NO_HOLD = r"response.?format|schema|structured.?output|output_config|text\.format|grammar|guided"
 _WANTS_REASONING = r"reasoning_content.{0,60}(must be passed back|is missing)|missing .?reasoning_content"
 _REFUSES = (
     r"(unsupported|not support|not allowed|not permitted|deprecated|unrecognized|unknown|only|\"param\")"
@@ -87,6 +90,7 @@ QUIRKS = (
     ),
     Quirk("top_p", "top_p.{0,20}cannot both", warning="refuses top_p beside temperature, so it is left out"),
     STOP,
+    *(Quirk(field, _NO_HOLD, warning=f"refuses {field}, so its replies are free") for field in HOLD_FIELDS),
     Quirk(
         "tools",
         _NO_EFFORT_WITH_TOOLS,

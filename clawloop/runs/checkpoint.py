@@ -12,12 +12,17 @@ from clawloop.runs.result import EditCount, Stored
 
 M = TypeVar("M", bound=BaseModel)
 
+EDITION = 1
+"""From 1 on, a run tries holding its replies to a form, and splits its gain by source."""
+
 
 class Checkpoint(Stored):
     policy: StoredPolicy = Field(default_factory=Policy)
     """The policy that learning goes on from."""
     start: StoredPolicy = Field(default_factory=Policy)
     """The baseline: the config's agent, or the whole agent of `playbook.start_from`."""
+    edition: int = 0
+    """`EDITION` when the run began. A resumed run takes on no work that came with a later one."""
     steps: int = 0
     """Learner steps finished. An iteration is one step by each learner of the mode."""
     edits: EditCount = Field(default_factory=EditCount)

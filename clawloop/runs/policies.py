@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 
+from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.playbook import Playbook
 from clawloop.agent.policy import Policy
@@ -27,6 +28,7 @@ class PolicyRecord(Stored):
     weights: str | None = None
     nearest_file: str | None = None
     router_file: str | None = None
+    form: AnswerForm | None = Field(default=None, exclude_if=lambda form: form is None)
 
 
 def part_file(part: NearestExamples | Router) -> str:
@@ -47,6 +49,7 @@ class PolicyStore:
             weights=policy.weights,
             nearest_file=policy.nearest and self._put(policy.nearest),
             router_file=policy.router and self._put(policy.router),
+            form=policy.form,
         )
 
     def get(self, record: PolicyRecord) -> Policy:
@@ -57,6 +60,7 @@ class PolicyStore:
             record.weights,
             self._get(record.nearest_file, NearestExamples),
             router=self._get(record.router_file, Router),
+            form=record.form,
         )
 
     def _put(self, part: NearestExamples | Router) -> str:

@@ -24,7 +24,7 @@ from clawloop.core.files import (
 from clawloop.core.imports import module_folders
 from clawloop.core.task import Outcome, Task
 from clawloop.runs import layout as names
-from clawloop.runs.checkpoint import Checkpoint
+from clawloop.runs.checkpoint import EDITION, Checkpoint
 from clawloop.runs.directory import Manifest, RunDir
 from clawloop.runs.episodes import EpisodeLog
 from clawloop.runs.images import with_images_stored, with_input_images
@@ -106,7 +106,7 @@ class RunWriter(RunDir):
         self.policies = PolicyStore(self.path, config.system_prompt)
         checkpoint = self.checkpoint()
         if not (checkpoint.steps or self.is_under_way or self.has_versions):
-            checkpoint.start = self.inherit(start)
+            checkpoint.start, checkpoint.edition = self.inherit(start), EDITION
             checkpoint.policy = replace(first or start.student, weights=checkpoint.start.weights)
         self.rewind(checkpoint)
         write_atomically(self.path / names.CONFIG, [to_yaml(config).encode()])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from clawloop.agent.agent import with_policy
+from clawloop.agent.agent import as_read, with_policy
 from clawloop.agent.policy import Policy
 from clawloop.config.llm import Role
 from clawloop.core.errors import ClawloopError
@@ -21,7 +21,7 @@ from clawloop.serve.directory import ServeDirectory
 from clawloop.serve.metrics import ServerMetrics
 from clawloop.serve.recording import Recorder, Recording
 from clawloop.serve.schedule import Activity
-from clawloop.serve.upstream import Upstream
+from clawloop.serve.upstream import Hold, Upstream
 from clawloop.traces.turns import LiveTurn
 from clawloop.wire.format import ApiError, Histories
 
@@ -102,17 +102,20 @@ class LiveChat:
             with self.metrics.request(str(exchange.format.api), recording.turn):
                 request = self._applied(policy, body := exchange.body)
                 if upstream := self._upstreams.get(client.role):
-                    return await upstream.answer(exchange, body_of(request, body), recording)
-                return await exchange.answer(lambda: self._complete_here(client, request, body, recording))
+                    hold = Hold(request.hold, policy.read_reply)
+                    return await upstream.answer(exchange, body_of(request, body), recording, hold)
+                return await exchange.answer(
+                    lambda: self._complete_here(client, request, body, recording, policy)
+                )
         except ApiError as error:
             error.headers = [*error.headers, *exchange.headers]
             raise
 
     async def _complete_here(
-        self, client: LLMClient, request: Request, body: Json, recording: Recording
+        self, client: LLMClient, request: Request, body: Json, recording: Recording, policy: Policy
     ) -> Json:
         try:
-            reply = await client.backend.complete(request)
+            reply = as_read(await client.backend.complete(request), request, policy)
         except ClawloopError as error:
             recording.fail(str(error))
             raise as_api_error(error) from None

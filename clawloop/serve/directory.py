@@ -59,6 +59,7 @@ class StartMemory(BaseModel):
     """
     nearest: str | None = None
     router: str | None = None
+    form: str | None = None
 
 
 def adopt_start(state: RunState, config: LiveConfig, *, is_first: bool) -> bool:
@@ -79,9 +80,10 @@ def adopt_start(state: RunState, config: LiveConfig, *, is_first: bool) -> bool:
         weights=(start.weights or "").removeprefix(LIVE_ADAPTERS),
         nearest=start.nearest.version if start.nearest else None,
         router=start.router.version if start.router else None,
+        form=start.form.version if start.form else None,
     )
     is_new = is_first or start.playbook != state.checkpoint.start.playbook
-    is_new |= (before.nearest, before.router) != (now.nearest, now.router)
+    is_new |= (before.nearest, before.router, before.form) != (now.nearest, now.router, now.form)
     is_new |= before.weights not in (None, now.weights)
     is_new |= not config.system_prompt and before.system_prompt not in (None, now.system_prompt)
     if not is_new:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -12,7 +14,7 @@ from clawloop.core.errors import EpisodeError
 from clawloop.core.messages import Json
 from clawloop.llm.connection import CONNECTION_ERRORS, Connection, no_completion
 from clawloop.llm.protocol import ContextTooLong
-from clawloop.llm.quirks import Quirks, end_at_stop
+from clawloop.llm.quirks import HOLD_FIELDS, Quirks, end_at_stop
 from clawloop.llm.refusals import Refusal
 from clawloop.proxy.chat import ChatExchange, as_api_error
 from clawloop.proxy.forwarding import passed_on, relay_post, upstream_failure, upstream_refusal
@@ -132,22 +134,37 @@ class Relay:
         return self._events_for(chunk, None)
 
 
+class Hold(NamedTuple):
+    """The fields that hold a reply to the agent's form, if any, and the function that reads such a reply."""
+
+    fields: Json
+    read: Callable[[str], str]
+
+    def unwrap(self, completion: Json) -> None:
+        for message in (choice["message"] for choice in completion["choices"]):
+            if isinstance(held := message.get("content"), str) and (text := self.read(held)) != held:
+                message["content"] = text
+                completion.pop(NATIVE, None)
+
+
 class Upstream:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._quirks: dict[str, Quirks] = {}
         """The known quirks by model, since one gateway may serve several."""
 
-    async def answer(self, exchange: ChatExchange, body: Json, recording: Recording) -> web.StreamResponse:
+    async def answer(
+        self, exchange: ChatExchange, body: Json, recording: Recording, hold: Hold
+    ) -> web.StreamResponse:
         """Forward a request and send its answer to the client.
 
-        `body` is the exchange's own, with the policy applied.
+        `body` is the exchange's own, with the policy applied. A held reply is read whole before it is sent.
         """
         request = exchange.request
         try:
-            response, applies_stop = await self._post(exchange, body)
+            response, applies_stop = await self._post(exchange, body, hold.fields)
             async with response:
-                is_whole = response.content_type in ("application/json", "text/html")
+                is_whole = hold.fields or response.content_type in ("application/json", "text/html")
                 if response.status == 200 and body.get("stream") and not (is_whole or applies_stop):
                     return await self._relay(response, exchange, recording)
                 data = await response.read()
@@ -165,29 +182,36 @@ class Upstream:
         completion = self._completion_in(data, exchange.format, recording)
         if applies_stop:
             end_at_stop(completion, body["stop"])
+        if hold.fields:
+            hold.unwrap(completion)
         return await exchange.send(await recording.complete(completion), headers)
 
-    async def _post(self, exchange: ChatExchange, body: Json) -> tuple[aiohttp.ClientResponse, bool]:
+    async def _post(
+        self, exchange: ChatExchange, body: Json, hold: Json
+    ) -> tuple[aiohttp.ClientResponse, bool]:
         """Send a request upstream. Return the response, and whether it is left to us to apply `stop`.
 
         A request that is refused because of a known quirk is adapted and sent again. A client that has
         chosen both the model and its API keeps all its fields, and sees the refusal.
         """
-        full: Json = {"model": self.connection.config.model} | body
+        full: Json = {"model": self.connection.config.model} | body | hold
         format, path = exchange.format, UPSTREAM_FORMATS[exchange.format.target].path
         if not format.is_native:
             full["messages"] = for_translation(body["messages"], format.target)
         if not format.passes_through:
             options = full.pop("stream_options", None) or {}
             full |= {"stream_options": options | {"include_usage": True}} if body.get("stream") else {}
-        required = body if format.is_native and self.connection.role == "task" else ()
+        keeps_all = format.is_native and self.connection.role == "task"
+        required = {name for name in body if keeps_all or name in HOLD_FIELDS} - hold.keys()
         model = str(full["model"])
         quirks = before = self._quirks.get(model) or Quirks.of(format.target)
         while True:
             chat = {} if format.passes_through else quirks.adapt(full, required)
             if applies_stop := bool(chat and full.get("stop") and "stop" not in chat):
-                chat = {name: value for name, value in chat.items() if not name.startswith("stream")}
-            sent = quirks.without_stale(_translated(chat, format) if chat else format.native_request(full))
+                chat = _unstreamed(chat)
+            held = quirks.adapt(hold)
+            sent = _translated(chat, format) if chat else _with(format.native_request(full), held, format)
+            sent = quirks.without_stale(_unstreamed(sent) if hold else sent)
             response = await relay_post(self.connection, path, encode(sent), exchange.request)
             if response.status == 200:
                 if quirks is not before:
@@ -195,7 +219,7 @@ class Upstream:
                     self._quirks[model] = quirks
                 return response, applies_stop
             refusal = Refusal(response.status, await response.read())
-            if not (learned := quirks.after(refusal, chat, sent, required)):
+            if not (learned := quirks.after(refusal, chat or held, sent, required)):
                 return response, applies_stop
             quirks = learned
 
@@ -243,6 +267,19 @@ class Upstream:
                 return completion
         problem = no_completion(self.connection.name, self.connection.role, self.connection.without_key(data))
         raise ApiError(status, "upstream_error", problem)
+
+
+def _unstreamed(request: Json) -> Json:
+    return {name: value for name, value in request.items() if not name.startswith("stream")}
+
+
+def _with(native: Json, fields: Json, format: WireFormat) -> Json:
+    """Return a client's own request with these chat fields, translated, beside what it has in their place."""
+    if not fields:
+        return native
+    bare = {"model": "", "messages": [{"role": "user", "content": "Hi"}]}
+    before, after = _translated(bare, format), _translated(bare | fields, format)
+    return native | {name: (native.get(name) or {}) | after[name] for name in after.keys() - before.keys()}
 
 
 def _translated(chat: Json, format: WireFormat) -> Json:

@@ -1,7 +1,6 @@
 """The backend of `provider: local`."""
 
 import json
-import logging
 import zlib
 from collections.abc import Sequence
 
@@ -12,12 +11,10 @@ from clawloop.core.events import Listener, Notice
 from clawloop.llm.ledger import GROWTH
 from clawloop.llm.local.chat import PromptSettings
 from clawloop.llm.local.engine import InferenceEngine, Sampling
-from clawloop.llm.local.request import with_options_in_words
+from clawloop.llm.local.request import with_format
 from clawloop.llm.local.training.trainer import LoraTrainer
 from clawloop.llm.protocol import Backend, Reply, Request
 from clawloop.llm.sizing import LONGEST_REPLY
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_TEMPERATURE = 1.0
 FIRST_MAX_TOKENS = 512
@@ -44,7 +41,6 @@ class LocalBackend(Backend):
             ),
         )
         self._model, self._own_limit = config.model, config.max_tokens
-        self._unenforced: set[str] = set()
         image_settings = config.extra_body.get(IMAGE_SETTINGS)
         spec = ModelSpec(config.model, config.device, config.dtype, json.dumps(image_settings or {}))
         engines = [other.engine for other in others if isinstance(other, LocalBackend)]
@@ -61,14 +57,11 @@ class LocalBackend(Backend):
                 if not isinstance(asked, int | float) or not 0 <= asked <= 2:
                     raise EpisodeError("temperature must be a number from 0 to 2")
                 temperature = asked
-        request, asked_for = with_options_in_words(request)
-        for option in set(asked_for) - self._unenforced:
-            logger.warning("A local model is asked in words to follow %s, and may not", option)
-        self._unenforced.update(asked_for)
+        request, grammar = with_format(request)
         most = request.cap or limit or LONGEST_REPLY
         length = most if limit else min(most, FIRST_MAX_TOKENS)
         while True:
-            sampling = self.sampling._replace(temperature=temperature, max_tokens=length)
+            sampling = self.sampling._replace(temperature=temperature, max_tokens=length, grammar=grammar)
             reply = await self.engine.generate(request, sampling)
             is_cut = reply.finish_reason == "length" and reply.output_tokens == length
             if not is_cut or length == most or _is_looping(reply):

@@ -176,13 +176,17 @@ class ChatFormat:
         prompt = self._tokenize(asked, urls)
         return Turn(prompt.ids, reply, [], prompt.images)
 
-    def decode(self, turn: Turn, tools: list[Tool] | None, stop_texts: Sequence[str] = ()) -> Reply:
+    def decode(
+        self, turn: Turn, tools: list[Tool] | None, stop_texts: Sequence[str] = (), *, is_held: bool = False
+    ) -> Reply:
         stopped = turn.sampled_ids[-1] in self.stop_ids
         text = self.spell(turn.sampled_ids[:-1] if stopped else turn.sampled_ids)
         if found := [text.index(stop) for stop in stop_texts if stop in text]:
             text, stopped = text[: min(found)], True
-        prompt_end = self._tokenizer.decode([n for n in turn.prompt_ids[-_PROMPT_END_TOKENS:] if n >= 0])
-        reasoning, content, calls = read_reply(text, prompt_end, tools, cut_off=not stopped)
+        reasoning, content, calls = read_reply(
+            text, self._end_of(turn.prompt_ids), tools, cut_off=not stopped
+        )
+        content = content.lstrip() if is_held else content  # a grammar lets a first token have its space
         for marker in self._markers:
             content = content.replace(marker, "")
         message: Message = {"content": content} | ({"reasoning_content": reasoning} if reasoning else {})
@@ -190,6 +194,16 @@ class ChatFormat:
             message["tool_calls"] = tool_calls.with_ids(calls, len(turn.prompt_ids))
         finish_reason = "stop" if stopped else "length"
         return Reply.from_message(message, finish_reason, len(turn.prompt_ids), len(turn.sampled_ids), turn)
+
+    def thinks_until(self, prompt_ids: list[int]) -> str:
+        """Return the text that ends the reasoning which a prompt has opened, or "" if it has opened none."""
+        if (end := self._end_of(prompt_ids)).endswith(_OPENS_CHANNELS):
+            return "<|channel|>final<|message|>"
+        opened = end.rstrip().removesuffix("thought")
+        return next((close for start, close in THINKING_MARKS.items() if opened.endswith(start)), "")
+
+    def _end_of(self, prompt_ids: list[int]) -> str:
+        return str(self._tokenizer.decode([n for n in prompt_ids[-_PROMPT_END_TOKENS:] if n >= 0]))
 
     def spell(self, ids: list[int]) -> str:
         """Return sampled tokens as text, with only those special tokens that its markup needs."""
@@ -284,6 +298,9 @@ _THINKING_TAGS = {
     "<|channel>thought": "<think>",
     "<channel|>": "</think>",
 }
+THINKING_MARKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>": "<channel|>"}
+"""The token that opens each kind of reasoning, and the one that closes it."""
+_OPENS_CHANNELS = "<|start|>assistant"
 _THINKING_TAG = re.compile("|".join(map(re.escape, _THINKING_TAGS)))
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
 
@@ -306,7 +323,7 @@ def read_reply(text: str, prompt_end: str, tools: list[Tool] | None, *, cut_off:
 
     `prompt_end` shows whether the template has already opened the reasoning.
     """
-    if prompt_end.endswith("<|start|>assistant"):
+    if prompt_end.endswith(_OPENS_CHANNELS):
         return _read_channels(text, has_tools=bool(tools), cut_off=cut_off)
     opened = _with_think_tags(prompt_end).rstrip().endswith("<think>")
     reasoning, answer = split_thinking("<think>" * opened + _with_think_tags(text))

@@ -12,7 +12,7 @@ from clawloop.config.llm import ModelSpec
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ClawloopError, RunFailed, RunStopped, describe
 from clawloop.llm.local.chat import PromptSettings
-from clawloop.llm.local.request import BatchRow, settle, stop_texts
+from clawloop.llm.local.request import BatchRow, Grammar, settle, stop_texts
 from clawloop.llm.local.torchrun import has_joined
 from clawloop.llm.protocol import Reply, Request
 
@@ -37,6 +37,7 @@ class Sampling(NamedTuple):
     temperature: float
     max_tokens: int
     prompt: PromptSettings
+    grammar: Grammar | None = None
 
 
 class InferenceEngine:
@@ -53,7 +54,7 @@ class InferenceEngine:
 
     async def generate(self, request: Request, sampling: Sampling) -> Reply:
         row = BatchRow(sampling.temperature, sampling.max_tokens, request.adapter, request.seed)
-        row.stop_texts = stop_texts(request)
+        row.stop_texts, row.grammar = stop_texts(request), sampling.grammar
 
         def start(model: "LocalModel") -> "LocalModel":
             ids, row.images = model.chat.encode(request.messages, request.tools, sampling.prompt)
@@ -65,7 +66,7 @@ class InferenceEngine:
             turn = await self._wait(row.future)
         finally:
             row.future.cancel()
-        return model.chat.decode(turn, request.tools, row.stop_texts)
+        return model.chat.decode(turn, request.tools, row.stop_texts, is_held=bool(row.grammar))
 
     async def run(self, job: Callable[["LocalModel"], T]) -> T:
         """Call `job` on the model's thread."""

@@ -32,6 +32,7 @@ from clawloop.core.messages import one_line
 from clawloop.llm.local.attention import needs_eager_attention
 from clawloop.llm.local.chat import ChatFormat
 from clawloop.llm.local.decoder import Decoder, why_not_covered
+from clawloop.llm.local.guide import Guides
 from clawloop.llm.local.lora import Lora
 from clawloop.llm.local.request import BatchRow
 from clawloop.llm.local.sampler import FastSampler, PlainSampler
@@ -154,6 +155,7 @@ class LocalModel:
         if self.vision:  # as an input, it would stand for an image that is not there
             stops.append(self.vision.token_id)
         self.chat = ChatFormat(tokenizer, frozenset(stop for stop in stops if stop is not None), self.vision)
+        self.guides = Guides(tokenizer, self.chat)
         self.decoder: Decoder | None = None
         self.own_sampler: FastSampler | PlainSampler
         if obstacle := why_not_covered(network.config):
@@ -191,6 +193,7 @@ class LocalModel:
             )
         row.ids, row.stop_ids, row.spell = prompt, self.chat.stop_ids, self.chat.spell
         row.max_tokens = min(row.max_tokens, self.context - len(prompt))
+        self.guides.attach(row)
         self.sampler.add(row)
 
     def read_adapter(self, folder: Path) -> Lora:

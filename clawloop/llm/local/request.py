@@ -7,15 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from clawloop.core.episode import Turn
 from clawloop.core.errors import EpisodeError
+from clawloop.core.messages import Json, storable
 from clawloop.llm.local.tool_calls import function_of
 from clawloop.llm.protocol import Request
 
 if TYPE_CHECKING:
     from numpy.random import Generator
+    from numpy.typing import NDArray
 
 T = TypeVar("T")
 
@@ -33,29 +35,69 @@ def stop_texts(request: Request) -> tuple[str, ...]:
     return tuple(filter(None, texts))
 
 
-def with_options_in_words(request: Request) -> tuple[Request, list[str]]:
-    """Return the request with its format options asked for in the prompt, and those options' names.
+class Grammar(NamedTuple):
+    lark: str
+    """The replies that are allowed, in llguidance's dialect of Lark."""
+    has_calls: bool
 
-    Sampling itself is never constrained.
+
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+"""JSON is written on one line, since a small model can fill its whole reply with free whitespace."""
+
+
+def with_format(request: Request) -> tuple[Request, Grammar | None]:
+    """Return the request as its prompt shows it, and the grammar that holds its reply.
+
+    A caller's `tool_choice` and `response_format` are also asked for in words, since a model that is forced
+    into a schema that it has not seen fills it badly.
     """
-    tools, asks = request.tools, {}
-    match request.options.get("tool_choice"):
+    tools, asks, answers = request.tools, [], []
+    options = request.options | request.hold
+    match options.get("tool_choice"):
         case "none":
             tools = None
         case "required" if tools:
-            asks["tool_choice"] = "Reply with a tool call."
+            asks.append("Reply with a tool call.")
         case {"function": {"name": str(name)}}:
             if not (tools := [tool for tool in tools or () if function_of(tool).get("name") == name]):
                 raise EpisodeError(f"tool_choice names {name!r}, which is not among the tools")
-            asks["tool_choice"] = f"Reply with a call of the tool {name}."
-    match request.options.get("response_format"):
-        case {"json_schema": {"schema": schema}}:
-            shown = json.dumps(schema, ensure_ascii=False)
-            asks["response_format"] = f"Reply with only JSON that fits this schema: {shown}"
-        case {"type": "json_object" | "json_schema"}:
-            asks["response_format"] = "Reply with only a JSON object."
-    added = [{"role": "user", "content": "\n".join(asks.values())}] if asks else []
-    return replace(request, messages=[*request.messages, *added], tools=tools), list(asks)
+            asks.append(f"Reply with a call of the tool {name}.")
+    must_call = bool(asks)
+    match {} if must_call else options:
+        case {"structured_outputs": {"choice": [_, *_] as choices}}:
+            answers = [_literal(str(choice)) for choice in choices]
+        case {"structured_outputs": {"json": dict(schema)}}:
+            answers = [_json(schema)]
+        case {"response_format": {"json_schema": {"schema": dict(schema)}}}:
+            asks.append(
+                f"Reply with only JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
+            )
+            answers = [_json(schema)]
+        case {"response_format": {"type": "json_object" | "json_schema"}}:
+            asks.append("Reply with only a JSON object.")
+            answers = [_json({"type": "object"})]
+    added = [{"role": "user", "content": "\n".join(asks)}] if asks else []
+    request = replace(request, messages=[*request.messages, *added], tools=tools)
+    if not (answers or must_call):
+        return request, None
+    replies = " | ".join([*answers, *(_call(function_of(tool)) for tool in tools or ())])
+    return request, Grammar(f"start: /[ \\n]{{1,2}}/? ({replies})", bool(tools))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(storable(text), ensure_ascii=False)
+
+
+def _json(schema: Json) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
+def _call(function: Json) -> str:
+    """Return the rule for a call of one tool, as the JSON that `tool_calls.parse` reads from any model."""
+    name, schema = json.dumps(function.get("name"), ensure_ascii=False), function.get("parameters")
+    arguments = _json({"type": "object"} | (schema if isinstance(schema, dict) else {}))
+    opening = f'{{"name": {name}, "arguments": '
+    return f"{_literal(opening)} {arguments} {_literal('}')}"
 
 
 def settle(future: Future[T], result: T | BaseException) -> None:
@@ -65,6 +107,12 @@ def settle(future: Future[T], result: T | BaseException) -> None:
             future.set_exception(result)
         else:
             future.set_result(result)
+
+
+class TokenFilter(Protocol):
+    def forbidden(self, size: int) -> "NDArray[Any]": ...
+
+    def advance(self, token: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -80,6 +128,9 @@ class BatchRow:
     stop_texts: tuple[str, ...] = ()
     spell: Callable[[list[int]], str] = str
     """Decodes tokens, to look for the stop texts."""
+    grammar: Grammar | None = None
+    guide: TokenFilter | None = None
+    """Enforces the grammar, in the process that samples the row."""
     logprobs: list[float] = field(default_factory=list)
     future: Future[Turn] = field(default_factory=Future)
 
@@ -103,6 +154,8 @@ class BatchRow:
     def append(self, token: int, logprob: float) -> None:
         self.ids.append(token)
         self.logprobs.append(logprob)
+        if self.guide:
+            self.guide.advance(token)
         sampled = len(self.logprobs)
         if (
             token in self.stop_ids

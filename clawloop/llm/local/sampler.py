@@ -47,12 +47,19 @@ def draw(logits_NV: Tensor, rows: Sequence[BatchRow], places: list[int]) -> list
     Uses the Gumbel-max trick with the row's own noise, so that rounding, or a small change of policy,
     seldom changes the token. A block is drawn first and then a token in it, which takes far
     fewer random numbers. There is no top-k or top-p, so the trainer can reproduce the distribution.
-    A greedy row records log-probabilities at temperature 1.
+    A greedy row records log-probabilities at temperature 1. A row with a grammar records the model's own,
+    as the trainer computes them.
     """
     logits_BV, device = logits_NV[places], logits_NV.device
     settings = [(row.temperature or 1.0, row.temperature == 0) for row in rows]
     temperature_B1, greedy_B1 = torch.tensor(settings, device=device).split(1, dim=1)
-    probs_BV = (logits_BV / temperature_B1).softmax(-1)
+    own_BV = probs_BV = (logits_BV / temperature_B1).softmax(-1)
+    if guides := {n: row.guide for n, row in enumerate(rows) if row.guide}:
+        forbidden_BV = np.zeros(logits_BV.shape, bool)
+        for n, guide in guides.items():
+            forbidden_BV[n] = guide.forbidden(logits_BV.shape[1])
+        logits_BV = logits_BV.masked_fill(torch.from_numpy(forbidden_BV).to(device), -math.inf)
+        probs_BV = (logits_BV / temperature_B1).softmax(-1)
     if spare := -probs_BV.shape[1] % BLOCK:
         probs_BV = pad(probs_BV, (0, spare))
     blocks_BKT = probs_BV.unflatten(1, (-1, BLOCK))
@@ -64,7 +71,9 @@ def draw(logits_NV: Tensor, rows: Sequence[BatchRow], places: list[int]) -> list
     if any(row.temperature == 0 for row in rows):
         token_B1 = torch.where(greedy_B1.bool(), logits_BV.argmax(-1, keepdim=True), token_B1)
     tokens: list[int] = token_B1.flatten().tolist()
-    logprobs = probs_BV.gather(1, token_B1).clamp(min=1e-30).log().flatten().tolist()
+    logprobs = (
+        own_BV.gather(1, token_B1.clamp(max=own_BV.shape[1] - 1)).clamp(min=1e-30).log().flatten().tolist()
+    )
     for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
         if math.isfinite(logprob):
             row.append(token, logprob)

@@ -99,7 +99,7 @@ def _result_or_error(work: Callable[[], R]) -> R | ClawloopError:
 REMEMBERED_PROMPTS = 1024
 TOLERATED_LEAD = 8
 """How many more rows than the idlest one a process may take, to reuse its cached prefixes."""
-_NOT_SENT = ("future", "spell")
+_NOT_SENT = ("future", "spell", "guide")
 
 
 class ShardUpdate(NamedTuple):
@@ -111,7 +111,7 @@ class Shard:
     """One process's rows, by number."""
 
     def __init__(self, model: Any) -> None:
-        self._sampler, self._spell = model.own_sampler, model.chat.spell
+        self._sampler, self._spell, self._guides = model.own_sampler, model.chat.spell, model.guides
         self._rows: dict[int, BatchRow] = {}
 
     def step(self, changes: ShardUpdate) -> dict[int, Turn | BaseException]:
@@ -119,6 +119,7 @@ class Shard:
             self._rows.pop(number).future.cancel()
         for number, fields in changes.new.items():
             self._rows[number] = row = BatchRow(**fields, spell=self._spell)
+            self._guides.attach(row)
             self._sampler.add(row)
         self._sampler.step()
         ended = {

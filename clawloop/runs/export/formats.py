@@ -79,6 +79,7 @@ def left_out(policy: Policy, form: Format) -> list[str]:
         ("weights", policy.weights, _WITH_WEIGHTS),
         ("router", router and router.uses_teacher, _WITH_CODE),
         ("nearest examples", policy.nearest, _WITH_CODE),
+        ("hold on its replies", policy.form, _WITH_CODE),
         ("edits to your own prompts and tools", in_requests, ("diff", *_WITH_CODE)),
         ("examples as chat turns", playbook.examples, ("messages", *_WITH_CODE)),
     ]
@@ -104,6 +105,8 @@ def refuse_partial(policy: Policy, form: Format, run_dir: Path) -> None:
     remedy = f"use `{export_command(policy, run_dir)}`"
     if form in ("prompt", "skill", "diff") and parts[0].startswith(("nearest", "examples")):
         remedy += ", or learn plain text with playbook.max_examples=0 playbook.nearest_examples=0"
+    if policy.form:
+        remedy += "; with playbook.hold_answers=false, a run leaves its replies free"
     raise ConfigError(f"{problem}; {remedy}")
 
 

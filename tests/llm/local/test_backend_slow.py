@@ -172,7 +172,7 @@ def test_a_stop_text_ends_the_sampling_and_is_left_out(model):
     assert "stop must be" in str(bad)
 
 
-def test_options_that_cannot_be_enforced_are_asked_for_with_one_warning(tmp_path, caplog):
+def test_a_callers_format_is_also_asked_for_in_words(tmp_path):
     as_json = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"required": ["why"]}}}}
     options = [as_json, as_json, {"tool_choice": "none"}, {"tool_choice": {"function": {"name": "look"}}}]
     replies = ask(
@@ -182,7 +182,6 @@ def test_options_that_cannot_be_enforced_are_asked_for_with_one_warning(tmp_path
     assert '{"required": ["why"]}' in schema
     assert "Looks." not in none
     assert "a call of the tool look" in named
-    assert (caplog.text.count("response_format"), caplog.text.count("tool_choice")) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 """A learned agent. It needs only the standard library, and Python 3.10 or later.
 
-    from this_package import SETTINGS, apply_request
+    from this_package import SETTINGS, apply_request, read_reply
 
-    client.chat.completions.create(**apply_request({**SETTINGS, "messages": messages}))
+    reply = client.chat.completions.create(**apply_request({**SETTINGS, "messages": messages}))
+    answer = read_reply(reply.choices[0].message.content)
 
 `SETTINGS` has the model and the sampling settings that the agent was measured with.
 """
@@ -11,12 +12,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Place, Playbook, Replacement, Rule
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer
 
-__all__ = ["SETTINGS", "apply", "apply_request", "apply_tools", "model_for", "policy"]
+__all__ = ["SETTINGS", "apply", "apply_request", "apply_tools", "model_for", "policy", "read_reply"]
 
 
 def _playbook(data: dict[str, Any]) -> Playbook:
@@ -38,10 +40,11 @@ def _policy(data: dict[str, Any]) -> Policy:
             "scorer": Scorer(**router["scorer"]),
         }
         data["router"] = Router(**router | parts)
+    data["form"] = data["form"] and AnswerForm(**data["form"])
     return Policy(**data)
 
 
 policy = _policy(json.loads(Path(__file__).with_name("agent.json").read_bytes()))
 SETTINGS: dict[str, Any] = policy.settings.get("task", {})
-apply, apply_request = policy.apply, policy.apply_request
+apply, apply_request, read_reply = policy.apply, policy.apply_request, policy.read_reply
 apply_tools, model_for = policy.apply_tools, policy.model_for
