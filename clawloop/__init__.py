@@ -5,6 +5,7 @@ from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
 from clawloop.core import events
 from clawloop.core.task import Outcome, Task
+from clawloop.envs.function.config import LLM
 from clawloop.envs.protocol import Needs
 from clawloop.envs.registry import ENV_BUILDERS, register_env
 from clawloop.launch.compare import compare
@@ -13,12 +14,13 @@ from clawloop.launch.validation import load_config, validate_config
 from clawloop.measure.comparison import Comparison
 from clawloop.runs.directory import load
 from clawloop.runs.result import Evaluation, Result
-from clawloop.train import atrain, train
+from clawloop.train import atrain, check, optimize, train
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ENV_BUILDERS",
+    "LLM",
     "Agent",
     "Comparison",
     "Evaluation",
@@ -29,11 +31,13 @@ __all__ = [
     "Task",
     "TrainConfig",
     "atrain",
+    "check",
     "compare",
     "evaluate",
     "events",
     "load",
     "load_config",
+    "optimize",
     "register_env",
     "train",
     "validate_config",

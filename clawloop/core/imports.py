@@ -65,7 +65,7 @@ def loaded_function(value: object) -> object:
     return found if callable(found) else None
 
 
-def import_function(reference: str) -> Callable[..., Any]:
+def import_function(reference: str, key: str = "env_config.grader") -> Callable[..., Any]:
     if isinstance(reference, FunctionReference):
         return reference.function
     module, _, name = reference.partition(":")
@@ -77,8 +77,8 @@ def import_function(reference: str) -> Callable[..., Any]:
         if module in (_NO_MODULE, "__main__"):
             raise ConfigError(
                 f"{reference!r} was defined in a notebook or script, and a run stores no code. From Python, "
-                "pass the function again: in the config, or as the override {'env_config.grader': function}. "
-                "Or put it in a module, and add env_config.grader=module:function"
+                f"pass the function again: in the config, or as the override {{'{key}': function}}. "
+                f"Or put it in a module, and add {key}=module:function"
             ) from None
         raise ConfigError(
             f"cannot load {reference!r} ({describe(error)}); write module:function, with the module "

@@ -160,6 +160,11 @@ class Rows:
             )
         return _rows_in(self._source, _WHERE, wanted)
 
+    def records(self) -> list[Mapping[Any, Any]]:
+        """Return the rows of a list or a pandas DataFrame with their cells as given. Empty for any other."""
+        source = _records_of(self._source) if hasattr(type(self._source), "itertuples") else self._source
+        return [row for row in source if isinstance(row, Mapping)] if isinstance(source, list | tuple) else []
+
     @cached_property
     def _label(self) -> str:
         if self.is_label_only:

@@ -21,6 +21,7 @@ BUILT_IN = (
     "command",
     "dataset",
     "entropic",
+    "function",
     "math",
     "openclaw",
     "openenv",

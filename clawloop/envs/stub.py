@@ -6,6 +6,7 @@ from clawloop.agent.agent import Agent
 from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import gather
 from clawloop.core.task import Outcome, Split, Task
+from clawloop.data.rows import as_text
 from clawloop.envs.protocol import Built
 from clawloop.llm.factory import Clients
 from clawloop.llm.mock import TAUGHT_REPLY
@@ -15,7 +16,7 @@ HELD_OUT_TASKS = 8
 
 class _StubAdapter:
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
-        reply = await agent.chat([{"role": "user", "content": task.input}])
+        reply = await agent.chat([{"role": "user", "content": as_text(task.input)}])
         return Outcome(float(reply.content == TAUGHT_REPLY), "This is stub feedback.")
 
     async def run_batch(self, tasks: Sequence[Task], agents: Sequence[Agent]) -> list[Outcome]:

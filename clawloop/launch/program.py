@@ -1,6 +1,6 @@
 """Telling whether the user's own code has changed since a directory's episodes were run.
 
-That code is the program of `command`, an environment or a grader, with the files that it imports or names.
+That code is a program, a metric, an environment or a grader, with the files that it imports or names.
 A file other than code that changes while episodes run is the program's output, and no part of it.
 """
 
@@ -12,7 +12,9 @@ import os
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import CodeType
 
 from pydantic import Field
 
@@ -24,6 +26,7 @@ from clawloop.core.files import write_atomically
 from clawloop.core.imports import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, is_users, loaded_function
 from clawloop.envs.command.config import CommandConfig, ProgramConfig
 from clawloop.envs.dataset.config import DatasetConfig
+from clawloop.envs.function.config import FunctionConfig
 from clawloop.launch.validation import Setup
 from clawloop.runs.evaluation import is_evaluation
 from clawloop.runs.layout import PROGRAM, TASKS, is_run
@@ -41,7 +44,7 @@ class ProgramFiles(Stored):
     outputs: list[str] = Field(default_factory=list)
     """Files that the program writes. One that was there before it ran keeps the hash that it had then."""
     variables: dict[str, str] = Field(default_factory=dict)
-    """The checksum of each variable of `pass_env` that is no secret."""
+    """The checksum of each variable of `pass_env` that is no secret, or of each function given."""
 
 
 class Program:
@@ -140,6 +143,8 @@ async def watching_program(
 
 
 def _entry_files(setup: Setup) -> Iterator[Path]:
+    if isinstance(setup.env_config, FunctionConfig):
+        setup.env_config.functions()  # imports their modules
     if isinstance(settings := setup.env_config, CommandConfig):
         yield from settings.entry_files()
     for function in [setup.builder, *map(loaded_function, (setup.config.env_config or {}).values())]:
@@ -149,11 +154,53 @@ def _entry_files(setup: Setup) -> Iterator[Path]:
 
 
 def _variables(setup: Setup) -> dict[str, str]:
+    if isinstance(settings := setup.env_config, FunctionConfig):
+        functions = {"env_config.program": settings.program, "env_config.metric": settings.metric}
+        return {key: digest([*_in_memory(loaded_function(each), set())]) for key, each in functions.items()}
     names = setup.env_config.pass_env if isinstance(setup.env_config, ProgramConfig) else []
     values = {name: os.environ.get(name, "") for name in names}
     return {
         f"${name}": checksum_of(value) for name, value in values.items() if not secrets_among({name: value})
     }
+
+
+def _in_memory(value: object, seen: set[int]) -> Iterator[object]:
+    """Yield what no file's hash covers of a function: its code in a notebook or script, and its prompts.
+
+    Text counts if it is prose, since a key, an id or a counter may differ with no effect on a reward.
+    """
+    if isinstance(value, str):
+        yield from [value] if len(value.split(maxsplit=2)) > 2 else []
+    elif id(value) not in seen:
+        seen.add(id(value))
+        parts: list[object] = []
+        if isinstance(value, partial):
+            parts = [value.func, *value.args, *value.keywords.values()]
+        elif inspect.ismethod(value):
+            parts = [value.__func__, value.__self__]
+        elif inspect.isfunction(value) and is_users(Path(value.__code__.co_filename)):
+            codes = [*_code_in(value.__code__)]
+            if value.__module__ == "__main__":
+                yield [(c.co_code, c.co_names, [*filter(_is_literal, c.co_consts)]) for c in codes]
+            parts = [value.__globals__.get(name) for code in codes for name in code.co_names]
+            parts += value.__defaults__ or ()
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):  # it is not set yet
+                    parts.append(cell.cell_contents)
+        elif not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value)):
+            parts = [each for each in getattr(value, "__dict__", {}).values() if isinstance(each, str)]
+        for part in parts:
+            yield from _in_memory(part, seen)
+
+
+def _code_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from _code_in(constant)
+
+
+def _is_literal(constant: object) -> bool:
+    return isinstance(constant, str | int | float | tuple)
 
 
 def _is_config(file: Path) -> bool:

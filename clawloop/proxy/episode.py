@@ -1,26 +1,65 @@
 """An `Agent` behind its own HTTP endpoint, for a program that runs one episode."""
 
 import asyncio
+import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from clawloop.agent.agent import Agent, with_policy
 from clawloop.core.errors import ClawloopError, RunStopped
 from clawloop.core.messages import Json, json_or
-from clawloop.llm.connection import Connection
+from clawloop.llm.connection import Connection, find_key
 from clawloop.llm.protocol import LENGTH_OPTIONS, TRANSLATED, NativeRequest, TransientError
 from clawloop.llm.sizing import tokens_at_most
 from clawloop.proxy.chat import ChatExchange, as_api_error, body_of, completion_of, model_routes, request_of
-from clawloop.proxy.server import listening
+from clawloop.proxy.server import Handler, listening
 from clawloop.wire.format import ApiError, Histories, options_of
+from clawloop.wire.messages.format import Messages
 from clawloop.wire.roles import without_developer_role
 
+T = TypeVar("T")
+
 MODEL = "policy"
+TIMED_OUT = re.compile(r"time[d_ -]*out", re.IGNORECASE)
+"""How a program says that it gave up waiting."""
 _FEATURE_HEADERS = ("anthropic-beta", "openai-beta")
 _FROM_CONTAINERS = ("host.docker.internal", "host.containers.internal")
+
+
+class ModelClock:
+    """A clock for the time that a program waits for its model. Calls that overlap count once."""
+
+    def __init__(self) -> None:
+        self._waiting, self._since, self._seconds, self._was_abandoned = 0, 0.0, 0.0, False
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds + (time.monotonic() - self._since if self._waiting else 0)
+
+    @property
+    def has_unanswered_call(self) -> bool:
+        return self._was_abandoned or bool(self._waiting)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._count(+1)
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._was_abandoned = True
+            raise
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        self._seconds, self._since = self.seconds, time.monotonic()
+        self._waiting += change
 
 
 class Endpoint:
@@ -31,7 +70,7 @@ class Endpoint:
     def __init__(self, agent: Agent, max_calls: int, connection: Connection | None) -> None:
         self.connection = connection
         self.key = f"sk-clawloop-{secrets.token_hex(16)}"
-        self.calls = 0
+        self.calls, self.clock = 0, ModelClock()
         self.last_answer = ""
         self.ignores_limits = False
         """Whether to ignore the program's limit on a reply's length, because clawloop had to give it one."""
@@ -39,6 +78,21 @@ class Endpoint:
         """A future that ends the program: set to the model's failure, or to None when out of calls."""
         self._agent = agent
         self._max_calls = max_calls
+
+    async def until_halt(self, program: Coroutine[Any, Any, T]) -> T | None:
+        """Run a program and return its result, or None if it ran out of calls. Raises the model's failure."""
+        running = asyncio.create_task(program)
+        try:
+            either: list[asyncio.Future[Any]] = [running, self.halt]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+        if self.halt.done():
+            if failure := self.halt.result():
+                raise failure
+            return None
+        return running.result()
 
     async def chat(self, exchange: ChatExchange) -> web.StreamResponse:
         return await exchange.answer(lambda: self._complete(exchange))
@@ -87,9 +141,10 @@ class Endpoint:
             k: v for k, v in options_of(body).items() if not (self.ignores_limits and k in LENGTH_OPTIONS)
         }
         try:
-            reply = await self._agent.chat(
-                messages, body.get("tools"), options=options, model=model, native=native
-            )
+            with self.clock.waiting():
+                reply = await self._agent.chat(
+                    messages, body.get("tools"), options=options, model=model, native=native
+                )
         except ClawloopError as error:
             # The program may correct a refused request. Other errors have had their retries.
             if isinstance(error, RunStopped | TransientError):
@@ -103,6 +158,17 @@ class Endpoint:
             self.halt.set_result(reason)
 
 
+def connection_for(agent: Agent) -> Connection | None:
+    """Return a connection to the server of the agent's model, or None if it has none."""
+    if (config := agent.client_config).provider == "local" or config.dry_run_role:
+        return None
+    return Connection(config, find_key(agent.role, config), agent.role)
+
+
+async def _without_prefix(handler: Handler, request: web.Request) -> web.StreamResponse:
+    return await handler(request.clone(rel_url=request.path_qs.removeprefix("/v1")))
+
+
 @asynccontextmanager
 async def open_endpoint(
     agent: Agent, max_calls: int, connection: Connection | None = None
@@ -113,6 +179,12 @@ async def open_endpoint(
     """
     endpoint = Endpoint(agent, max_calls, connection)
     routes = model_routes(endpoint, MODEL, [endpoint.key], Histories(), endpoint.embed)
+    # Anthropic's SDKs add a /v1 of their own, and `endpoint.url` is for every SDK.
+    routes += [
+        route._replace(path=f"/v1{route.path}", handler=partial(_without_prefix, route.handler))
+        for route in routes
+        if route.format is Messages
+    ]
     try:
         async with listening(routes, allowed_hosts=_FROM_CONTAINERS) as port:
             endpoint.url = f"http://127.0.0.1:{port}/v1"

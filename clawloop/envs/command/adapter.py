@@ -1,12 +1,8 @@
 """One episode of an outside program: a workspace, an address for the model, and the checks."""
 
-import asyncio
 import os
 import re
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from typing import Any, ParamSpec, TypeVar
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import in_thread
@@ -17,13 +13,9 @@ from clawloop.core.task import Outcome, Task
 from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
 from clawloop.envs.command.tasks import as_graded
 from clawloop.envs.command.workspace import Bubblewrap, Workspace, open_workspace
-from clawloop.llm.connection import Connection
 from clawloop.llm.factory import Clients
-from clawloop.proxy.episode import MODEL, Endpoint, open_endpoint
+from clawloop.proxy.episode import MODEL, TIMED_OUT, Endpoint, ModelClock, connection_for, open_endpoint
 from clawloop.traces.redaction import redact, secrets_among
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _CANNOT_START = (126, 127)
 _NOT_INSTALLED = re.compile(
@@ -31,39 +23,6 @@ _NOT_INSTALLED = re.compile(
     r"|Cannot find (module|package) |No module named ",
     re.MULTILINE,
 )
-_TIMED_OUT = re.compile(r"time[d_ -]*out", re.IGNORECASE)
-
-
-class ModelClock:
-    """A clock for the time that a program waits for its model. Calls that overlap count once."""
-
-    def __init__(self) -> None:
-        self._waiting, self._since, self._seconds, self._was_abandoned = 0, 0.0, 0.0, False
-
-    @property
-    def seconds(self) -> float:
-        return self._seconds + (time.monotonic() - self._since if self._waiting else 0)
-
-    @property
-    def has_unanswered_call(self) -> bool:
-        return self._was_abandoned or bool(self._waiting)
-
-    def timing(self, call: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
-        async def timed(*args: P.args, **kwargs: P.kwargs) -> T:
-            self._count(+1)
-            try:
-                return await call(*args, **kwargs)
-            except asyncio.CancelledError:
-                self._was_abandoned = True
-                raise
-            finally:
-                self._count(-1)
-
-        return timed
-
-    def _count(self, change: int) -> None:
-        self._seconds, self._since = self.seconds, time.monotonic()
-        self._waiting += change
 
 
 def could_not_start(finished: Finished) -> bool:
@@ -75,7 +34,7 @@ def was_kept_waiting(finished: Finished, clock: ModelClock, limit: float) -> boo
     """Whether the model's slowness ended a program: by our time limit, or by its own on one call."""
     if finished.returncode is None:
         return clock.seconds > limit / 2
-    return clock.has_unanswered_call and bool(_TIMED_OUT.search(finished.stderr + finished.stdout))
+    return clock.has_unanswered_call and bool(TIMED_OUT.search(finished.stderr + finished.stdout))
 
 
 _OUTPUT_CHARS = 1_000
@@ -88,14 +47,6 @@ def find_program(name: str, key: str) -> str:
             f"env_config.{key}: {name} is not a program that can be run; check its path and mode"
         )
     return path
-
-
-def _connection_for(agent: Agent) -> Connection | None:
-    if (config := agent.client_config).provider == "local" or config.dry_run_role:
-        return None
-    from clawloop.llm.connection import find_key
-
-    return Connection(config, find_key(agent.role, config), agent.role)
 
 
 class ProgramAdapter(ABC):
@@ -124,15 +75,15 @@ class ProgramAdapter(ABC):
         return messages
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
-        clock = ModelClock()
-        agent.chat = clock.timing(agent.chat)  # type: ignore[method-assign, assignment]
         async with open_workspace(self._config, self._bubblewrap) as workspace:
             await in_thread(workspace.add, task.input["files"])
             try:
-                async with open_endpoint(agent, self._config.max_calls, _connection_for(agent)) as endpoint:
-                    finished = await self._run_until_halt(task.input["instruction"], workspace, endpoint)
+                async with open_endpoint(agent, self._config.max_calls, connection_for(agent)) as endpoint:
+                    finished = await endpoint.until_halt(
+                        self.run(task.input["instruction"], workspace, endpoint)
+                    )
                     if finished and finished.returncode != 0:
-                        return self._own_failure(finished, endpoint, clock)
+                        return self._own_failure(finished, endpoint)
             finally:
                 agent.messages = redact(self.transcript(agent.messages), self._secrets)
                 agent.earlier_prompts = redact(self.transcript(agent.earlier_prompts), self._secrets)
@@ -155,32 +106,12 @@ class ProgramAdapter(ABC):
         metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
         return Outcome(reward, feedback, metrics)
 
-    async def _run_until_halt(
-        self, instruction: str, workspace: Workspace, endpoint: Endpoint
-    ) -> Finished | None:
-        """Run the program and return how it ended, or None if it ran out of calls.
-
-        It is graded either way.
-        """
-        running = asyncio.create_task(self.run(instruction, workspace, endpoint))
-        try:
-            either: list[asyncio.Future[Any]] = [running, endpoint.halt]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            running.cancel()
-            await asyncio.wait([running])
-        if endpoint.halt.done():
-            if failure := endpoint.halt.result():
-                raise failure
-            return None
-        return running.result()
-
-    def _own_failure(self, finished: Finished, endpoint: Endpoint, clock: ModelClock) -> Outcome:
+    def _own_failure(self, finished: Finished, endpoint: Endpoint) -> Outcome:
         """Score a crash or a time-out as 0. Raises if the program could not start, or waited for its model.
 
         If its last model call failed, the engine makes the episode an error.
         """
-        limit = self._config.timeout
+        clock, limit = endpoint.clock, self._config.timeout
         if finished.returncode is None:
             what, remedy = f"ran for {limit:g} s", "; raise env_config.timeout"
         else:

@@ -1,0 +1,27 @@
+"""The `function` environment: a Python function in this process is the agent. `optimize` runs it."""
+
+from clawloop.config.train import TrainConfig
+from clawloop.envs.function.config import FunctionConfig
+from clawloop.envs.function.rows import load_tasks
+from clawloop.envs.protocol import Built, Needs
+from clawloop.envs.registry import register_env
+from clawloop.envs.stub import _StubAdapter
+from clawloop.llm.factory import Clients
+
+TYPICAL_CALLS = 2
+
+
+def _needs(settings: FunctionConfig) -> Needs:
+    return Needs(calls_per_episode=min(settings.max_calls, TYPICAL_CALLS))
+
+
+@register_env("function", config_model=FunctionConfig, dry_run_safe=True, requires_config=True, needs=_needs)
+def build(config: TrainConfig, llm_clients: Clients) -> Built:
+    """Your own agent as a Python function, with any SDK, and a metric of yours."""
+    settings = FunctionConfig.model_validate(config.env_config or {})
+    program, metric = settings.functions()
+    if llm_clients["task"].config.dry_run_role is not None:  # the program's tools may act on the world
+        return _StubAdapter(), load_tasks(settings)
+    from clawloop.envs.function.adapter import FunctionAdapter
+
+    return FunctionAdapter(program, metric, settings), load_tasks(settings)
