@@ -9,11 +9,10 @@ import typer
 
 from clawloop.cli.arguments import AsJson, Overrides
 from clawloop.cli.output import format_cost, format_gain, reporting, title_of
-from clawloop.cli.results import COMPARISON
 from clawloop.core.concurrency import run_blocking
 from clawloop.core.files import expand_home
 from clawloop.core.messages import counted, one_line
-from clawloop.launch.compare import compare_into, load_side
+from clawloop.launch.compare import compare_into, load_sides
 from clawloop.measure.comparison import Comparison, Flip, Side
 from clawloop.report.pair import HEADLINES, describe_check
 
@@ -37,18 +36,15 @@ def compare(
     max_drop: Annotated[
         float | None, typer.Option(help="Exit 1 if B is worse than A by more than this.")
     ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = COMPARISON,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("comparison.html"),
     as_json: AsJson = False,
 ) -> None:
-    """Measure the difference between two agents, task by task.
+    """Measure the difference between two agents, task by task. Two finished runs cost nothing.
 
     Example: clawloop compare old.yaml new.yaml --max-drop 0.05
     """
     with redirect_stdout(sys.stderr):  # loading imports the user's modules
-        sides = (
-            load_side("A", a, set_a or [], overrides or []),
-            load_side("B", b, set_b or [], overrides or []),
-        )
+        sides = load_sides(a, b, set_a or [], set_b or [], split, overrides or [])
     comparison, page = Comparison(), expand_home(output)
     with reporting(comparison, summarise_comparison, as_json) as emit:
         run_blocking(compare_into(comparison, sides, split, emit, max_drop=max_drop, page=page))

@@ -106,28 +106,26 @@ def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> It
         yield f"the weights were measured with {MESSAGES_FILE} ahead of each conversation; send it too."
 
 
-COMPARISON = Path("comparison.html")
-
-
-@commands.command()
+@commands.command(context_settings={"allow_extra_args": True})
 def report(
-    run_dirs: Annotated[
-        list[Path],
-        typer.Argument(metavar="RUN_DIR", help="One run, or several to compare with the first."),
-    ],
+    context: typer.Context,
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run, or a served directory.")],
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help=f"The page. Unset, RUN_DIR/{REPORT}, or {COMPARISON}."),
+        Path | None, typer.Option("--output", "-o", help=f"The page. Unset, RUN_DIR/{REPORT}.")
     ] = None,
 ) -> None:
-    """Write an HTML report on a run, or compare runs. A run may still be going.
+    """Write an HTML report on a run, which may still be going.
 
     Example: clawloop report runs/tickets -o tickets.html
     """
     from clawloop.report.page import write_report
 
-    file = expand_home(output or (run_dirs[0] / REPORT if len(run_dirs) == 1 else COMPARISON))
+    if others := context.args:
+        raise ConfigError(
+            f"RUN_DIR: a report is on one run; for two, use clawloop compare {run_dir} {others[0]}"
+        )
+    file = expand_home(output or run_dir / REPORT)
     if output or file.exists():
         check_page_path(file)
-    write_report(run_dirs, file)
+    write_report(run_dir, file)
     print(file)

@@ -29,6 +29,7 @@ from clawloop.llm.ledger import Ledger
 from clawloop.measure.comparison import Comparison, check_drop, error_note, flips, side_of, verdict_on
 from clawloop.report import check_page_path
 from clawloop.report.pair import SideData, grading_notes, write_pair
+from clawloop.report.stored_test import StoredTest, has_stored_test
 from clawloop.runs.evaluation import SavedEvaluation, is_evaluation
 from clawloop.runs.result import Agreement, Evaluation
 
@@ -61,6 +62,8 @@ class LoadedSide:
         tasks = list(self.tasks.values())
         if isinstance(self.agent, LoadedAgent):
             tasks = self.agent.select(tasks, split or "test")
+        elif isinstance(self.agent, StoredTest):
+            tasks = self.agent.scored
         elif split not in (None, "all", self.agent.result.split):
             tasks = [task for task in tasks if task.split == split]
         return set(map(task_key, tasks))
@@ -86,20 +89,42 @@ def compare(
 ) -> Comparison:
     """Run two agents on the same tasks. `gain` is B less A. Works inside a running event loop too.
 
-    Each is a config, a run directory, or the `output` of `evaluate`, which is not run again. Bad config
-    or input raises a `ValueError`. A failure, or a drop of more than `max_drop`, has the status `failed`.
+    Each is a config, a run directory, or the `output` of `evaluate`, which is not run again. Nor are
+    two finished runs. Bad config or input raises a `ValueError`. A failure, or a drop of more than
+    `max_drop`, has the status `failed`.
     """
-    comparison, sides = Comparison(), (load_side("A", a, overrides_a), load_side("B", b, overrides_b))
+    comparison, sides = Comparison(), load_sides(a, b, overrides_a, overrides_b, split)
     file = None if page is None else expand_home(page)
     run_blocking(compare_into(comparison, sides, split, on_event, max_drop=max_drop, page=file))
     return comparison
 
 
-def load_side(letter: str, source: Source, overrides: Overrides, shared: Sequence[str] = ()) -> LoadedSide:
-    """Load one side.
+def load_sides(
+    a: Source,
+    b: Source,
+    overrides_a: Overrides,
+    overrides_b: Overrides,
+    split: Selection | None,
+    shared: Sequence[str] = (),
+) -> tuple[LoadedSide, LoadedSide]:
+    """Load both sides. `shared` overrides are for every side that is run, so a saved evaluation ignores them.
 
-    `shared` overrides are for every side that is run, so a saved evaluation ignores them.
+    Only beside another run does a run stand for its stored test. Beside anything else it is run again, so
+    that a check sees today's code.
     """
+    paths = [each for each in (a, b) if isinstance(each, str | PathLike)]
+    stored = [path for path in paths if has_stored_test(expand_home(path), split or "test")]
+    if len(stored) == 2 and not (overrides_a or overrides_b or shared):
+        first, second = (StoredTest(expand_home(path)) for path in stored)
+        return _saved_side("A", stored[0], first), _saved_side("B", stored[1], second)
+    return _load_side("A", a, overrides_a, shared), _load_side("B", b, overrides_b, shared)
+
+
+def _saved_side(letter: str, source: str | PathLike[str], saved: SavedEvaluation) -> LoadedSide:
+    return LoadedSide(letter, fspath(source), saved, {task_key(task): task for task in saved.tasks})
+
+
+def _load_side(letter: str, source: Source, overrides: Overrides, shared: Sequence[str]) -> LoadedSide:
     try:
         if not isinstance(source, str | PathLike):
             agent = LoadedAgent.load(source, overrides)
@@ -108,8 +133,7 @@ def load_side(letter: str, source: Source, overrides: Overrides, shared: Sequenc
             return LoadedSide(letter, fspath(source), LoadedAgent.load(source, [*shared, *listed(overrides)]))
         if overrides:
             raise ConfigError(f"{path} is a saved evaluation, which no override can change; name a config")
-        saved = SavedEvaluation(path)
-        return LoadedSide(letter, fspath(source), saved, {task_key(task): task for task in saved.tasks})
+        return _saved_side(letter, source, SavedEvaluation(path))
     except ConfigError as error:
         raise ConfigError(*(f"{letter}: {problem}" for problem in error.problems)) from None
 
@@ -269,7 +293,7 @@ def _conclude(
     comparison.notes += filter(
         None, [error_note("A", a, b), error_note("B", b, a), *grading_notes(*sides_data)]
     )
-    comparison.notes += filter(None, [*map(_judge_note, sides), _nearest_note(sides)])
+    comparison.notes += filter(None, [*map(_judge_note, sides), _nearest_note(sides), _stored_note(sides)])
     if any(agreement and agreement.warning for agreement in map(_agreement, sides)):
         comparison.verdict = "unclear"
         if max_drop is not None:
@@ -289,7 +313,8 @@ def _conclude(
 
 def _agreement(side: LoadedSide) -> Agreement | None:
     """Return how well the side's judge agreed with users in its run, unless an override names another."""
-    agent = side.agent
+    if isinstance(agent := side.agent, StoredTest):
+        return agent.run_result.judge_agreement
     if not (isinstance(agent, LoadedAgent) and agent.run and (result := agent.run.result())):
         return None
     judges = [each.clients().get("judge") for each in (agent.setup, stored_setup(agent.run.path))]
@@ -310,6 +335,15 @@ def _nearest_note(sides: Sequence[LoadedSide]) -> str | None:
     return (
         "Neither side was shown nearest examples, since only a run has them. To measure them, run the config "
         "with n_iterations=0, and compare with that run."
+    )
+
+
+def _stored_note(sides: Sequence[LoadedSide]) -> str | None:
+    if not all(isinstance(side.agent, StoredTest) for side in sides):
+        return None
+    return (
+        "These are the runs' own stored scores, and the interval does not cover the luck of training. "
+        "To run the agents again, compare their `clawloop eval RUN_DIR --output FOLDER`."
     )
 
 

@@ -39,6 +39,7 @@ from clawloop.rollout.engine import Engine
 from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import refuse_if_served
 from clawloop.runs.layout import RESULT
+from clawloop.runs.lineage import line_to
 from clawloop.runs.result import Result
 from clawloop.runs.starting import earlier_tasks, starting_policy
 from clawloop.runs.tracking import tracking
@@ -192,6 +193,7 @@ def _begin(
     checkpoint = run.begin(config, chain(*splits.values()), start, first)
     if not resumed:
         run.remember_earlier(earlier_tasks(source, offered))
+        run.update_manifest(earlier_runs=line_to(source))
         is_relied_on = scored_on == "val" or any(learner.needs_unseen_val for learner in learners_of(config))
         checkpoint.val_is_readable = not (is_relied_on or any(task.split == "val" for task in offered))
         run.save(checkpoint)

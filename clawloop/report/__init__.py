@@ -1,4 +1,4 @@
-"""report.html: one page, with no script and no request, on one run or on several."""
+"""report.html: one page, with no script and no request, on a run or a comparison."""
 
 import logging
 from pathlib import Path
@@ -27,6 +27,6 @@ def try_to_report(run_dir: Path) -> None:
     try:
         from clawloop.report.page import write_report
 
-        write_report([run_dir], run_dir / REPORT)
+        write_report(run_dir, run_dir / REPORT)
     except Exception as error:
         log.warning("No report was written (%s); `clawloop report %s` tries again.", describe(error), run_dir)

@@ -1,10 +1,8 @@
-"""From run directories to one HTML file. The templates escape everything that they are given."""
+"""From a run or a comparison to one HTML file. The templates escape everything that they are given."""
 
 import base64
 import hashlib
 import json
-import os
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from markupsafe import Markup
 
 from clawloop.core.files import write_atomically
 from clawloop.core.messages import counted, shorten
-from clawloop.report import comparison, single, transcripts
+from clawloop.report import single, transcripts
 from clawloop.report.charts import Chart, Series
 from clawloop.report.run_data import RunData
 from clawloop.report.single import live_context
@@ -23,27 +21,13 @@ from clawloop.runs.export.diff import as_diff
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def write_report(run_dirs: Sequence[Path], file: Path) -> None:
-    """Write the report on one run, or the comparison of several with the first."""
-    runs = [RunData(path, name) for path, name in zip(run_dirs, _names(run_dirs), strict=True)]
-    if len(runs) == 1:
-        write_page("single.html", single.page_context(runs[0]) | live_context(runs[0].path), file)
-    else:
-        write_page("comparison.html", comparison.page_context(runs), file)
+def write_report(run_dir: Path, file: Path) -> None:
+    write_page("single.html", single.page_context(RunData(run_dir)) | live_context(run_dir), file)
 
 
 def write_page(template: str, context: dict[str, Any], file: Path) -> None:
     page = _templates().get_template(template).render(context)
     write_atomically(file, [page.encode(errors="backslashreplace")])
-
-
-def _names(run_dirs: Sequence[Path]) -> list[str]:
-    """Return as much of each path as tells the runs apart."""
-    paths = [path.resolve() for path in run_dirs]
-    if len({path.name for path in paths}) == len(paths):
-        return [path.name for path in paths]
-    shared = os.path.commonpath([path.parent for path in paths])
-    return [path.relative_to(shared).as_posix() for path in paths]
 
 
 def _figure(value: float | None, form: str) -> str:

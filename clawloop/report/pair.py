@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from clawloop.config.stored import flattened
 from clawloop.core.task import Task
 from clawloop.measure.comparison import Comparison, DropCheck
 from clawloop.measure.scores import EpisodeSummary, Measurement
-from clawloop.report.comparison import affecting_rewards, differing_settings
 from clawloop.report.run_data import Trials
 from clawloop.report.single import Headline, gain_axis
 from clawloop.report.transcripts import AgentEpisodes, changes_between
@@ -17,6 +18,8 @@ HEADLINES = {
     "worse": Headline("bad", "B is worse than A"),
     "unclear": Headline("unsure", "No clear difference between A and B"),
 }
+_AFFECTS_REWARDS = ("env_", "llm_clients.judge.model", "llm_clients.user.model")
+_NOT_GRADING = ("path", ".rows", ".program")
 
 
 class SideData:
@@ -34,8 +37,15 @@ class SideData:
         self.measurement = Measurement(tasks, list(episodes.values()))
 
 
+def differing_settings(*stored: dict[str, Any]) -> dict[str, list[object]]:
+    configs = [dict(flattened(config)) for config in stored]
+    rows = {key: [config.get(key) for config in configs] for config in configs for key in config}
+    return {key: row for key, row in rows.items() if key != "output_dir" and row.count(row[0]) < len(row)}
+
+
 def grading_notes(a: SideData, b: SideData) -> Iterator[str]:
-    causes = affecting_rewards(differing_settings(a.saved.config, b.saved.config))
+    keys = differing_settings(a.saved.config, b.saved.config)
+    causes = [key for key in keys if key.startswith(_AFFECTS_REWARDS) and not key.endswith(_NOT_GRADING)]
     if a.saved.manifest.graders_version != b.saved.manifest.graders_version:
         causes.append("the version of clawloop's graders")
     if causes:

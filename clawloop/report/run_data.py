@@ -21,6 +21,7 @@ from clawloop.runs import layout as names
 from clawloop.runs import migrations
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import read_as
+from clawloop.runs.lineage import line_before, summary_of
 from clawloop.runs.result import EpisodeCount, Result, Score, Stored
 
 MAX_REJECTED = 100
@@ -83,12 +84,13 @@ class ErrorCause:
 class RunData:
     """Everything that a report shows of one run."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, path: Path) -> None:
         run = RunDir(path)
-        self.path, self.name, self.settings = path, name, run.settings()
+        self.path, self.name, self.settings = path, path.resolve().name, run.settings()
         # The result is read first: a run that ends meanwhile shows as unfinished, not inconsistent.
         self.result: Result | None = run.result()
         self.policy: Policy = run.policy()
+        self.line = [*line_before(run), summary_of(run)]
         self.regraded_after_step = run.manifest.regraded_after_step
         self.inherited = (start := run.checkpoint().start).playbook.entries
         self.config: dict[str, Any] = read_document(path / names.CONFIG, [])

@@ -25,12 +25,23 @@ from clawloop.runs.images import with_images_inline, with_input_images
 from clawloop.runs.journal import Record, read_as
 from clawloop.runs.layout import AGENT, CALLS, CONFIG, MANIFEST, PLAYBOOK, RESULT, STATE, TASKS, VERSIONS
 from clawloop.runs.policies import PolicyRecord, PolicyStore
-from clawloop.runs.result import FORMAT, Result, Stored
+from clawloop.runs.result import FORMAT, Gain, Result, Stored
 from clawloop.runs.stored import checked, read_json, read_model
 
 M = TypeVar("M")
 
 _REQUEST_KEYS = ("model", "temperature", "max_tokens", "extra_body")
+
+
+class RunSummary(Stored):
+    """One run in a line of runs."""
+
+    name: str
+    tasks: int
+    tested: int | None = None
+    baseline: float | None = None
+    final: float | None = None
+    gain: Gain | None = None
 
 
 class Manifest(Stored):
@@ -45,6 +56,8 @@ class Manifest(Stored):
     """The logs of the steps up to this one hold rewards that have since changed."""
     refused_fields: dict[str, list[str]] = Field(default_factory=dict)
     """The request fields that each role's server refused, so that the run went on without them."""
+    earlier_runs: list[RunSummary] = Field(default_factory=list)
+    """The runs that it started from, oldest first. They may since have been moved or deleted."""
 
 
 class Settings(Stored):

@@ -8,7 +8,7 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
-from clawloop import Needs, Outcome, Task, register_env
+from clawloop import Needs, Outcome, Task, compare, register_env
 from clawloop.report.page import write_report
 from tests.world import train_in
 
@@ -87,8 +87,13 @@ class Page(HTMLParser):
         return " ".join(" ".join(self._texts[section]).split())
 
 
-def page_on(*folders):
-    write_report(list(map(Path, folders)), Path("page.html"))
+def page_on(folder):
+    write_report(Path(folder), Path("page.html"))
+    return Page("page.html")
+
+
+def page_on_pair(a, b):
+    compare(a, b, page="page.html")
     return Page("page.html")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from tests.envs.remote.harness import require
-from tests.report.runs import PIXEL, page_on, small_run
+from tests.report.runs import PIXEL, page_on_pair, small_run
 from tests.report.test_report import MARKUP
 
 # Each text's colour, and the colour behind it.
@@ -28,7 +28,7 @@ def test_the_pages_are_inert_legible_and_fit_the_screen():
     require(program := shutil.which("chromium"), "chromium on PATH")
     small_run("a", noise=MARKUP + "w" * 300, images=[PIXEL])
     small_run("b", noise=MARKUP + "w" * 300, images=["http://127.0.0.1:9/screen.png"], rules=[])
-    page_on("a", "b")
+    page_on_pair("a", "b")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program, timeout=120_000).new_page(offline=True)
         requests, complaints = [], []

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from clawloop import TrainConfig, events, train
+from clawloop import TrainConfig, compare, events, train
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError
 from clawloop.launch.training import train_into
@@ -21,7 +21,7 @@ from clawloop.runs.journal import read_records
 from clawloop.runs.result import Result
 from tests.commands import read_lines
 from tests.learn.weights import test_learner as weights
-from tests.report.runs import PIXEL, RULE, USELESS, Page, page_on, rewrite, small_run
+from tests.report.runs import PIXEL, RULE, USELESS, Page, page_on, page_on_pair, rewrite, small_run
 from tests.world import World, scripted, world_config
 
 MARKUP = """<script>document.title=1</script><img src=x onerror="document.title=1">'"></style>{{ 7*7 }}&lt;"""
@@ -217,10 +217,10 @@ def test_a_dry_run_writes_none():
 def test_text_stays_text():
     small_run("a", noise=MARKUP + "\ud83d", system_prompt=MARKUP)
     small_run("b<i>", noise=MARKUP + "\ud83d", rules=[])
-    single, pair = Page("a/report.html"), page_on("a", "b<i>")
+    single, pair = Page("a/report.html"), page_on_pair("a", "b<i>")
     for section in ("verdict", "learned", "rejected", "tasks", "breakdown", "errors"):
         assert MARKUP in single[section]
-    for section in ("settings", "playbooks", "tasks"):
+    for section in ("settings", "tasks"):
         assert MARKUP in pair[section]
     assert not {"script", "img", "i"} & {tag for tag, _ in single.tags + pair.tags}
 
@@ -253,46 +253,42 @@ def test_a_long_transcript_keeps_its_ends_and_its_tool_calls():
 
 
 @pytest.mark.slow
-def test_runs_on_the_same_tasks_are_compared_in_pairs():
+def test_two_runs_are_compared_by_their_stored_tests_with_no_model():
     small_run("one/run", rules=[], seed=3)
     gain = small_run("two/run").gain
-    assert command("one/run", "two/run") == "comparison.html"
+    result = compare("one/run", "two/run", page="comparison.html")
+    assert (result.verdict, result.gain, result.usage.calls, result.b.errors) == ("better", gain, 0, 1)
+    assert "stored scores" in result.notes[-1]
     page = Page("comparison.html")
-    assert page["verdict"].startswith("two/run is better than one/run")
-    assert f"11 test tasks +0.636 95% interval {gain.low:+.3f} to {gain.high:+.3f}" in page["verdict"]
-    assert page["settings"].endswith("Key one/run two/run seed 3 0")
-    assert "Worse in two/run 1 task Ask t0." in page["tasks"]
-    assert page_on("two/run", "one/run")["verdict"].startswith("one/run is worse than two/run")
-    assert "is not distinguishable" in page_on("one/run", "one/run")["verdict"]
+    assert page["settings"].endswith("Key A B seed 3 0")
+    assert "Worse in B 1 task Ask t0." in page["tasks"]
+    assert compare("two/run", "one/run", max_drop=0.1).status == "failed"
+    assert compare("one/run", "one/run").verdict == "unclear"
+    small_run("fewer", tests=10, env_config={"grader": "kind"})
+    assert compare("one/run", "fewer").notes[:2] == [
+        "Left out 2 tasks that only one side has.",
+        "A and B differ in env_config.grader, so the same reply may earn different rewards.",
+    ]
 
 
 @pytest.mark.slow
-def test_runs_that_cannot_be_paired_say_why():
-    small_run("first", rules=[])
-    small_run("fewer", tests=10)
-    small_run("better", env_config={"grader": "kind"})
-    for copy in ("going", "reworded"):
-        shutil.copytree("better", copy)
-    Path("going/result.json").unlink()
-    rewrite("reworded/tasks.jsonl", lambda tasks: [task | {"input": "other"} for task in tasks])
-    page = page_on("first", "fewer")
-    assert page["verdict"].startswith("These runs cannot be compared")
-    assert "Their test tasks differ: it has 10, first has 12, and they share 10" in page["verdict"]
-    assert "95% interval" not in page["verdict"]
-    text = page_on("first", "better", "going", "reworded")["verdict"]
-    for part in (
-        "1 better",
-        "2 not comparable",
-        "no final score for going",
-        "they share 0",
-        "env_config.grader, so",
-    ):
-        assert part in text
+def test_the_line_of_runs_is_shown_even_when_the_earlier_ones_are_gone():
+    small_run("may", rules=[])
+    small_run("june", playbook={"start_from": "may", "max_examples": 0})
+    shutil.rmtree("may")
+    small_run("july", tests=14, n_iterations=0, playbook={"start_from": "june"})
+    rows = "may 24 11 0.273 0.273 .* june 24 11 0.273 0.909 [+]0.636 .* july 26 13 0.923 0.923"
+    assert re.search(rows, Page("july/report.html")["line"])
+    Path("july/run.json").write_text("{}")  # as the first releases stored it
+    assert re.search(rows, page_on("july")["line"])
+    shutil.rmtree("june")
+    assert "line" not in page_on("july")
 
 
 def test_bad_input_is_named():
     small_run()
     for args, problem in [
+        (["run", "run"], "use clawloop compare run run"),
         (["."], "not a run directory"),
         (["run", "-o", "run/episodes.jsonl"], "no HTML file"),
         (["run", "-o", "missing/page.html"], "no folder missing"),

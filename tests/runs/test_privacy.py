@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import clawloop
-from clawloop.cli.results import report
+from tests.report.test_report import command as report
 from clawloop.core.errors import ConfigError
 from clawloop.launch.presets import SCHEMA_FILE, write_starter
 from clawloop.runs.export.formats import export_text
@@ -53,8 +53,8 @@ def test_an_output_replaces_only_what_clawloop_wrote():
     train_in(World().respond, **SMALL)
     run, notes = Path("run"), "<title>Notes on · clawloop</title>"
     for name, write in {
-        "notes.html": lambda: report([run], Path("notes.html")),
-        "comparison.html": lambda: report([run, run]),
+        "notes.html": lambda: report("run", "-o", "notes.html"),
+        "run/report.html": lambda: report("run"),
         "pair.html": lambda: clawloop.compare(run, run, page="pair.html"),
         SCHEMA_FILE: lambda: (
             Path("math.yaml").unlink(missing_ok=True),

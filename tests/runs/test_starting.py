@@ -161,3 +161,19 @@ def test_a_prompt_from_the_environment_is_not_stored_and_must_be_the_measured_on
     monkeypatch.setenv("PROMPT", "Another.")
     with pytest.raises(ValueError, match=r"system_prompt: .* has another value"):
         clawloop.load("run")
+
+
+@pytest.mark.slow
+def test_next_months_rows_move_no_old_row_even_if_it_was_relabelled():
+    def splits_of(name, numbers, answer, **playbook):
+        rows = [{"question": f"Ticket {n}", "answer": answer if n % 7 == 0 else "yes"} for n in numbers]
+        settings = {"env_type": "dataset", "env_config": {"rows": rows, "grader": "exact"}}
+        train_in(lambda body: "yes", output_dir=name, n_iterations=0, playbook=playbook, **settings)
+        return {task.input: task.split for task in RunDir(Path(name)).tasks()}
+
+    old, new = (
+        splits_of("may", range(200), "yes"),
+        splits_of("june", range(259, -1, -1), "no", start_from="may"),
+    )
+    assert old.items() < new.items()
+    assert Counter(new.values()) == {"train": 130, "val": 65, "test": 65}

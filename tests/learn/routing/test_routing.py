@@ -95,7 +95,7 @@ def test_the_router_sends_on_what_the_playbook_left_unmended():
     assert RULE not in sent["big"]
     assert models.calls["big"] == 2 * len(tasks)
 
-    page, data = Path("run/report.html").read_text(), RunData(Path("run"), "run")
+    page, data = Path("run/report.html").read_text(), RunData(Path("run"))
     assert "random split" in page and "has no episodes in it" not in page  # noqa: PT018
     assert data.measurement(data.after).score.reward == 1
 
