@@ -15,11 +15,12 @@ from clawloop.config.train import AgentConfig, TrainConfig
 from clawloop.core.episode import Episode
 from clawloop.core.task import Split, Task
 from clawloop.data.splits import Splits
+from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.envs.protocol import Needs
 from clawloop.learn.experience import Experience
 from clawloop.learn.state import RunState
 from clawloop.llm.factory import Clients
-from clawloop.measure.held_out import TestParticipant
+from clawloop.measure.held_out import HeldOutTest, TestParticipant
 from clawloop.rollout.engine import Job
 from clawloop.rollout.runner import Runner
 from clawloop.runs.directory import RunDir
@@ -69,6 +70,8 @@ class Extras(NamedTuple):
     least_calls: int = 0
     fixed_calls: int = 0
     """The part of `calls` that is made whatever is learned, like those that label rows."""
+    close_calls: int = 0
+    """Further calls that it may make, for the top of the plan's range."""
     prompt_tokens: int = 0
     """The tokens that it adds to each call after the baseline's."""
     lines: Sequence[str] = ()
@@ -117,6 +120,14 @@ class Workload:
 
     def calls(self, episodes: float) -> int:
         return math.ceil(episodes * self.needs.calls_per_episode)
+
+
+class Tested(NamedTuple):
+    """An agent that was tested: the run's, or one fold's."""
+
+    experience: Experience
+    policy: Policy
+    tasks: Sequence[Task]
 
 
 class Summary(NamedTuple):
@@ -285,6 +296,9 @@ class Learner(TestParticipant):
 
     # Reporting
 
+    async def explain(self, test: HeldOutTest, parts: Sequence[Tested]) -> None:
+        """Add to `test.result` what explains the gain, which is known by now. Decides nothing."""
+
     @staticmethod
     def describe(policy: Policy, result: Result) -> None:
         """Record in `result` its part of the policy."""
@@ -313,6 +327,11 @@ class AddOn(Learner):
     @staticmethod
     def is_on(config: TrainConfig) -> bool:
         return True
+
+
+def dataset_settings(config: TrainConfig) -> DatasetConfig | None:
+    """Return the settings of a run on rows, whose episodes are each one reply and its grade."""
+    return DatasetConfig.model_validate(config.env_config or {}) if config.env_type == "dataset" else None
 
 
 def train_metrics(episodes: Sequence[Episode]) -> Metrics:

@@ -107,6 +107,7 @@ class Plan:
         elif learning.calls_per_step and any(cap for _, cap in config.budget):
             further += config.n_iterations * LARGEST_STEP
         most = SLACK * (self._uncapped_calls + self.workload.calls(self.rounds * further))
+        most += sum(each.close_calls for each in self.extras)
         most *= LONG_EPISODE_SLACK if needs.calls_per_episode > 1 + len(needs.roles) else 1
         return fewest, min(math.ceil(most), config.budget.max_calls or math.ceil(most))
 

@@ -10,9 +10,11 @@ from clawloop.core.task import Task
 from clawloop.envs.protocol import Needs
 from clawloop.learn.examples.learner import ExamplesLearner
 from clawloop.learn.experience import Expert
+from clawloop.learn.form.learner import FormLearner
 from clawloop.learn.learner import AddOn, Learner
 from clawloop.learn.routing.learner import InheritedRouter, RouterLearner
 from clawloop.learn.rules.learner import PlaybookLearner
+from clawloop.learn.sources.learner import SourcesLearner
 from clawloop.learn.teacher.learner import TeacherLearner
 from clawloop.learn.weights.learner import WeightsLearner
 
@@ -22,7 +24,14 @@ LEARNERS: dict[str, list[type[Learner]]] = {
     "full": [PlaybookLearner, WeightsLearner],
 }
 """The learners of each mode, in the order in which they take turns."""
-ADD_ONS: list[type[AddOn]] = [TeacherLearner, ExamplesLearner, InheritedRouter, RouterLearner]
+ADD_ONS: list[type[AddOn]] = [
+    TeacherLearner,
+    ExamplesLearner,
+    FormLearner,
+    InheritedRouter,
+    RouterLearner,
+    SourcesLearner,
+]
 """These prepare before the mode's learners and finish after them, in reverse order."""
 
 

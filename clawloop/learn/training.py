@@ -17,7 +17,7 @@ from clawloop.core.task import Task
 from clawloop.data.splits import Splits
 from clawloop.learn.budget import Budget
 from clawloop.learn.experience import Experience
-from clawloop.learn.learner import Learner, Metrics
+from clawloop.learn.learner import Learner, Metrics, Tested
 from clawloop.learn.loop import learn
 from clawloop.learn.plan import Plan
 from clawloop.learn.registry import first_policy
@@ -49,7 +49,7 @@ async def learn_and_test(
     experience.budget.baseline = test.baseline
     policy = await _improve(plan, learners, experience, state, result)
     await _score_final(test, experience.budget, policy, tasks)
-    test.record()
+    await _record(test, learners, [Tested(experience, policy, tasks)])
 
 
 async def cross_validate(
@@ -69,6 +69,7 @@ async def cross_validate(
     test = await _begin_test(plan, learners, experience, state, tasks, result)
     baseline, share = test.baseline, _share_of_learning(budget, test, state.policy, len(folds) + 1)
 
+    parts = []
     for number, fold in enumerate(folds, 1):
         later = baseline.on([task for each in folds[number:] for task in each["test"]])
         amounts = zip(share, budget.cost_of_test(later, state.policy, margin=False), strict=True)
@@ -80,7 +81,8 @@ async def cross_validate(
         with claim(path, resume=True) as run:
             policy = await _learn_fold(plan, make_learners, own, state, run, fold, name)
         test.announce_fold(name, await _score_final(test, budget, policy, fold["test"]))
-    test.record()
+        parts.append(Tested(own, policy, fold["test"]))
+    await _record(test, learners, parts)
 
     state.emit(Notice(f"Learning on all {len(tasks):,} tasks."))
     await _improve(plan, learners, experience, state, result)
@@ -203,6 +205,12 @@ async def _score_final(
             f"{stop} before the end of the final test, which has run {len(done):,} of {len(test.tasks):,} "
             f"tasks; to finish it, resume with {remedy}"
         ) from None
+
+
+async def _record(test: HeldOutTest, learners: Sequence[Learner], parts: Sequence[Tested]) -> None:
+    test.record()
+    for learner in learners:
+        await learner.explain(test, parts)
 
 
 def _share_of_learning(budget: Budget, test: HeldOutTest, policy: Policy, parts: int) -> Cost:

@@ -115,6 +115,26 @@ class Gain(Stored):
     high: float
 
 
+class NoModel(Stored):
+    """What copying the answer of the nearest train row scores, on the tasks that the gain is measured on."""
+
+    reward: float
+    n: int
+    lead: Gain
+    """Final minus this."""
+    commonest: float
+    """What always giving the commonest train answer scores."""
+
+
+class FormGain(Stored):
+    """The part of the gain that comes from giving an answer at all."""
+
+    gain: float
+    baseline_unanswered: float
+    """The share of the baseline's replies in which the grader found no answer."""
+    final_unanswered: float
+
+
 class EpisodeCost(Stored):
     """The mean of an agent's own calls in a scored episode, with all that its policy adds to them."""
 
@@ -219,6 +239,13 @@ class Result(Stored):
     final: Score | None = None
     gain: Gain | None = None
     """The gain. It is None also if `judge_agreement` has a warning: the judge may not beat chance."""
+    sources: dict[str, float] | None = None
+    """The gain from each of examples, held_answers, edits, rules and weights, added in that order."""
+    sources_val_tasks: int = 0
+    """The val tasks that `sources` was measured on. 0 if only one part changed, which has the whole gain."""
+    no_model: NoModel | None = None
+    form: FormGain | None = None
+    """The part of the gain that is only form. None if every reply of the baseline gave an answer."""
     teacher: TeacherScore | None = None
     judge_agreement: Agreement | None = None
     """The judge's agreement with the users, where it stands in for those whose ratings were logged."""
@@ -230,6 +257,8 @@ class Result(Stored):
     """The budget ended during a test. `final` and `gain`, if any, cover only the tasks run so far."""
     nearest_examples: int = 0
     """How many train examples the agent is shown with each request."""
+    held_to: str | None = None
+    """What the agent's replies are held to, in words."""
     weights: str | None = None
     """The PEFT folder that is returned, relative to the run directory."""
     edits: EditCount = Field(default_factory=EditCount)

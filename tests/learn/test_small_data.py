@@ -21,7 +21,7 @@ from tests.serve.live import LiveServer, config_for, user
 from tests.world import World, scripted, train_in
 
 TOPICS = ["refund", "parcel", "password", "warranty"]
-NEAREST = {"playbook": {"nearest_examples": 2}, "n_iterations": 0}
+NEAREST = {"playbook": {"nearest_examples": 2, "hold_answers": False}, "n_iterations": 0}
 
 
 def tickets(sent=None, **settings):

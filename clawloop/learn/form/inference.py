@@ -1,0 +1,97 @@
+"""The JSON schema that a dataset's answers fit, worked out from its train rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from string import ascii_uppercase
+from typing import Any
+
+from clawloop.core.messages import Json, json_or
+from clawloop.core.stats import grouped
+from clawloop.core.task import Task
+from clawloop.envs.dataset.chats import EXPECTS_CALL, TOOLS_KEY
+from clawloop.grading.config import GraderConfig
+from clawloop.grading.label import LABELS_KEY
+
+GRADERS = ("label", "choice", "labels", "fields", "json")
+"""The graders whose answers have a form."""
+MAX_KEYS, MAX_DEPTH = 100, 5
+"""The limits of OpenAI's first strict mode, which other servers copied."""
+MAX_VALUES, FEWEST_USES = 20, 5
+"""A text field is closed if it has at most so many values, each seen at least so often."""
+_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
+
+
+class _Formless(Exception):
+    """The answers have no schema that would also fit the rows that were not seen."""
+
+
+def right_reply(task: Task) -> str:
+    reply = task.answer if task.reply is None else task.reply
+    return reply.strip() if isinstance(reply, str) else ""
+
+
+def answer_schema(settings: GraderConfig, train: Sequence[Task]) -> Json | None:
+    """Return the schema of the tasks' right replies, or None if they have none."""
+    replies = list(filter(None, map(right_reply, train)))
+    if not replies or any(task.metadata.keys() & {TOOLS_KEY, EXPECTS_CALL} for task in train):
+        return None
+    labels = _one_of(settings.labels or train[0].metadata.get(LABELS_KEY) or sorted(set(replies)))
+    match settings.grader:
+        case "label":
+            return labels
+        case "labels":
+            return {"type": "array", "items": labels}
+        case "choice" if set(replies) <= set(ascii_uppercase):
+            return _one_of(ascii_uppercase[: ascii_uppercase.index(max(replies)) + 1])
+    values = [json_or(reply, None) for reply in replies]
+    try:
+        return _schema_of(values) if {*map(type, values)} in ({dict}, {list}) else None
+    except _Formless:
+        return None
+
+
+def _one_of(texts: Sequence[str]) -> Json:
+    return {"type": "string", "enum": list(dict.fromkeys(texts))}
+
+
+def _schema_of(values: Sequence[Any], depth: int = 0) -> Json:
+    if depth > MAX_DEPTH:
+        raise _Formless
+    by_type = grouped((_TYPES.get(type(value), "null"), value) for value in values)
+    if by_type.keys() <= {"null"}:  # nothing shows what else it could be
+        by_type["string"] = []
+    options = [_typed(kind, own, depth) for kind, own in sorted(by_type.items())]
+    return options[0] if len(options) == 1 else {"anyOf": options}
+
+
+def _typed(kind: str, values: Sequence[Any], depth: int) -> Json:
+    if kind == "object":
+        return _object(values, depth)
+    if kind == "array":
+        return {"type": kind, "items": _schema_of([item for each in values for item in each], depth + 1)}
+    if (
+        kind == "string"
+        and 1 < len(uses := Counter(values)) <= MAX_VALUES
+        and min(uses.values()) >= FEWEST_USES
+    ):
+        return _one_of(sorted(uses))
+    return {"type": kind}
+
+
+def _object(objects: Sequence[Json], depth: int) -> Json:
+    """Return a closed object. Its keys are in the order in which they are mostly written."""
+    values = grouped(entry for each in objects for entry in each.items())
+    seen_once = sum(len(own) == 1 for own in values.values())
+    if not 0 < len(values) <= MAX_KEYS or seen_once > max(1, len(objects) / 20):  # its keys are data
+        raise _Formless
+    places = grouped(
+        (key, (n + 0.5) / len(each)) for each in objects if len(each) > 1 for n, key in enumerate(each)
+    )
+    keys = sorted(values, key=lambda key: fmean(places.get(key, [0.5])))
+    return {
+        "type": "object",
+        "properties": {key: _schema_of(values[key], depth + 1) for key in keys},
+        "required": [key for key in keys if len(values[key]) == len(objects)],
+        "additionalProperties": False,
+    }

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clawloop import Task
+from clawloop.agent.form import AnswerForm
+from clawloop.agent.policy import Policy
+from clawloop.agent.schemas import fits, schema_of
+from clawloop.grading.config import GraderConfig
+from clawloop.learn.form.inference import answer_schema
+
+LABELS = AnswerForm(schema={"type": "string", "enum": ["card", "cash", "loan"]})
+ASKED = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
+def inferred(answers, grader="fields", **options):
+    replies = [answer if isinstance(answer, str) else json.dumps(answer) for answer in answers]
+    tasks = [Task(str(n), "q", reply) for n, reply in enumerate(replies)]
+    return answer_schema(GraderConfig(grader=grader, **options), tasks)
+
+
+def test_a_hold_adds_one_field_and_a_label_is_read_back_bare():
+    policy = Policy(form=LABELS)
+    sent = policy.apply_request(ASKED)
+    assert sent.keys() == {"messages", "response_format"}
+    assert sent["messages"] == ASKED["messages"]
+    assert [fits({"answer": label}, schema_of(sent)) for label in ("card", "cards")] == [True, False]
+    replies = ['{"answer": "cash"}', "cash", '{"answer": "ca', '{"other": 1}']
+    assert list(map(policy.read_reply, replies)) == ["cash", *replies[1:]]
+    assert policy.version != Policy().version
+
+
+def test_a_bare_hold_joins_the_callers_extra_body():
+    policy = Policy(form=AnswerForm(schema=LABELS.schema, is_bare=True))
+    sent = policy.apply_request(ASKED | {"extra_body": {"top_k": 1}})
+    assert sent["extra_body"] == {"top_k": 1, "structured_outputs": {"choice": ["card", "cash", "loan"]}}
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"tools": [{"type": "function", "function": {"name": "look"}}]},
+        {"response_format": {"type": "json_object"}},
+        {"extra_body": {"guided_choice": ["yes"]}},
+    ],
+)
+def test_a_request_with_its_own_form_is_left_alone(own):
+    assert Policy(form=LABELS).apply_request(ASKED | own) == ASKED | own
+
+
+def test_a_short_list_is_the_labels_shown_or_else_all():
+    form = AnswerForm(schema=LABELS.schema, is_bare=True, is_short_list=True)
+    choices = (
+        form.fields(shown)["structured_outputs"]["choice"] for shown in (["loan", "card", "loan"], ["x"])
+    )
+    assert list(choices) == [["card", "loan"], ["card", "cash", "loan"]]
+
+
+def test_optional_fields_are_null_on_an_api_and_absent_in_the_answer():
+    rows = [{"day": f"{n} May", "size": "large"} for n in range(5)] + [{"size": "small"}, {}] * 5
+    form = AnswerForm(schema=inferred(rows))
+    strict = schema_of(form.fields())
+    assert strict["required"] == ["day", "size"]
+    assert [fits({"day": None, "size": size}, strict) for size in ("small", "huge")] == [True, False]
+    assert form.read('{"day": "9 June", "size": null}') == '{"day": "9 June"}'
+
+
+@pytest.mark.parametrize(
+    ("answers", "grader", "options", "schema"),
+    [
+        (["b", "a"], "label", {"labels": ["a", "b", "c"]}, {"type": "string", "enum": ["a", "b", "c"]}),
+        (["C", "A"], "choice", {}, {"type": "string", "enum": ["A", "B", "C"]}),
+        ([[1], []], "json", {}, {"type": "array", "items": {"type": "number"}}),
+        ([{f"name {n}": n} for n in range(9)], "fields", {}, None),
+        ([{"a": 1}, [1]], "json", {}, None),
+        ([{}, {}], "fields", {}, None),
+    ],
+)
+def test_the_schema_of_answers(answers, grader, options, schema):
+    assert inferred(answers, grader, **options) == schema
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(0, 3) | st.sampled_from(["x", "y"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=4,
+)
+
+
+@given(st.lists(st.fixed_dictionaries({"a": VALUES}, optional={"b": VALUES}), min_size=1, max_size=4))
+def test_every_train_answer_fits_its_schema(answers):
+    schema = inferred(answers * 2)
+    assert schema is None or all(AnswerForm(schema=schema).allows(json.dumps(each)) for each in answers)
