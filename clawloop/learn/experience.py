@@ -5,6 +5,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from clawloop.agent.playbook import Entry
 from clawloop.agent.policy import Policy
@@ -67,6 +68,11 @@ class Experience:
     def readable(self) -> Sequence[Task]:
         """The tasks that a reflector may be shown."""
         return [*self.train, *self.val] if self.val_is_readable else self.train
+
+    @cached_property
+    def shuffled_val(self) -> Sequence[Task]:
+        """Val in one random order. Any first part is a fair sample, and learners share its episodes."""
+        return random.Random(0).sample(self.val, len(self.val))
 
     async def ask_expert(self, tasks: Iterable[Task]) -> None:
         """Have the expert, if there is one, attempt these tasks."""

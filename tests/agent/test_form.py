@@ -67,6 +67,12 @@ def test_optional_fields_are_null_on_an_api_and_absent_in_the_answer():
     assert form.read('{"day": "9 June", "size": null}') == '{"day": "9 June"}'
 
 
+def test_keys_are_in_the_order_in_which_they_are_written():
+    rows = [{"first": 1, "last": 1}] * 9 + [{"first": 1, "last": 1, "day": 1}, {"day": 1, "time": 1}] * 2
+    order = list(inferred(rows)["properties"])
+    assert order.index("first") < order.index("last") < order.index("day") < order.index("time")
+
+
 @pytest.mark.parametrize(
     ("answers", "grader", "options", "schema"),
     [

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from itertools import combinations
 from string import ascii_uppercase
 from typing import Any
 
@@ -80,18 +80,25 @@ def _typed(kind: str, values: Sequence[Any], depth: int) -> Json:
 
 
 def _object(objects: Sequence[Json], depth: int) -> Json:
-    """Return a closed object. Its keys are in the order in which they are mostly written."""
+    """Return a closed object. A hold fixes the order of its keys, so they are as they are mostly written."""
     values = grouped(entry for each in objects for entry in each.items())
     seen_once = sum(len(own) == 1 for own in values.values())
     if not 0 < len(values) <= MAX_KEYS or seen_once > max(1, len(objects) / 20):  # its keys are data
         raise _Formless
-    places = grouped(
-        (key, (n + 0.5) / len(each)) for each in objects if len(each) > 1 for n, key in enumerate(each)
-    )
-    keys = sorted(values, key=lambda key: fmean(places.get(key, [0.5])))
+    keys = _usual_order(objects)
     return {
         "type": "object",
         "properties": {key: _schema_of(values[key], depth + 1) for key in keys},
         "required": [key for key in keys if len(values[key]) == len(objects)],
         "additionalProperties": False,
     }
+
+
+def _usual_order(objects: Sequence[Json]) -> list[str]:
+    """Return the keys, each next one being that which least often follows any of the rest."""
+    before = Counter(pair for each in objects for pair in combinations(each, 2))
+    left, order = list(dict.fromkeys(key for each in objects for key in each)), []
+    while left:
+        order.append(min(left, key=lambda key: sum(before[other, key] for other in left)))
+        left.remove(order[-1])
+    return order

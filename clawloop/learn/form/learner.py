@@ -86,7 +86,7 @@ class FormLearner(AddOn):
         budget.reserve_for(policy)
         trial, tasks = (
             Trial(experience.runner, replace(policy, form=None), forms),
-            experience.val[:MOST_TASKS],
+            experience.shuffled_val[:MOST_TASKS],
         )
         room = (budget.episodes_left(policy) - spared) / (len(forms) + 2)
         tasks = tasks[: int(min(len(tasks), max(room, trial.paid_for(tasks))))]  # a resumed run has less room

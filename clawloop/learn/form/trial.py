@@ -65,7 +65,8 @@ class Trial:
         if not (helpful := await self._helpful(free)):
             return Choice()
         form, held = helpful[-1]
-        if not form.is_bare:  # an API also shows the schema to the model, which may change any reply
+        # An API shows the schema to the model, and JSON gets a fixed order, so any reply may change.
+        if not (form.is_bare and form.labels):
             held = await self._held_replies(form, [each.task for each in free])
         leads = _leads(held, free)
         return (

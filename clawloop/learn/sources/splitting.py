@@ -72,7 +72,7 @@ def _affordable(experience: Experience, agents: Sequence[Policy], allowance: flo
         stored = (experience.runner.stored(Job(task, agent)) for agent in agents)
         return sum(episode is None or episode.purpose == PURPOSE for episode in stored)
 
-    tasks = experience.val[:MOST_TASKS]
+    tasks = experience.shuffled_val[:MOST_TASKS]
     allowed = [
         task for task, total in zip(tasks, accumulate(map(cost, tasks)), strict=True) if total <= allowance
     ]
