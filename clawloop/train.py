@@ -1,33 +1,15 @@
-"""The public ways to train: from a config, or from a function, which can also be checked."""
+"""The public way to train."""
 
-from os import PathLike
-from typing import Any
-
-from clawloop.config.check import as_data
-from clawloop.config.draft import Draft
-from clawloop.config.llm import DEFAULT_MODEL, LLMClientConfig
+from clawloop.config.llm import LLMClientConfig
 from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import run_blocking
-from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, print_event
-from clawloop.envs.function.config import Function
 from clawloop.envs.registry import ENV_BUILDERS
-from clawloop.launch.evaluate import evaluate
-from clawloop.launch.loaded import Selection
 from clawloop.launch.training import train_into
-from clawloop.launch.validation import check_draft, validate_config
-from clawloop.runs.result import Evaluation, Result
+from clawloop.launch.validation import validate_config
+from clawloop.runs.result import Result
 
-__all__ = [
-    "ENV_BUILDERS",
-    "LLMClientConfig",
-    "TrainConfig",
-    "atrain",
-    "check",
-    "optimize",
-    "train",
-    "validate_config",
-]
+__all__ = ["ENV_BUILDERS", "LLMClientConfig", "TrainConfig", "atrain", "train", "validate_config"]
 
 
 def train(
@@ -48,54 +30,3 @@ async def atrain(
     result = Result()
     await train_into(result, config, dry_run=dry_run, resume=resume, emit=on_event)
     return result
-
-
-def optimize(
-    program: Function,
-    rows: Any,
-    metric: Function,
-    *,
-    dry_run: bool = False,
-    resume: bool = False,
-    on_event: Listener = print_event,
-    **config: Any,
-) -> Result:
-    """Improve an agent on some rows, and measure its gain on others. Works in a notebook too.
-
-    `program(row, llm)` runs the agent with a client made from `llm.base_url`, `llm.api_key` and `llm.model`.
-    `metric(row, output)` returns a number or an `Outcome`. Either may be async. `rows` are dicts, a
-    DataFrame, a Dataset or a file's path. Other keywords are `TrainConfig`'s, and the rest is as in `train`.
-    """
-    return train(_config(program, rows, metric, config), dry_run=dry_run, resume=resume, on_event=on_event)
-
-
-def check(
-    program: Function,
-    rows: Any,
-    metric: Function,
-    *,
-    min_reward: float,
-    split: Selection = "test",
-    on_event: Listener = print_event,
-    **config: Any,
-) -> Evaluation:
-    """Score an agent as it is, and raise `AssertionError` unless it reaches `min_reward`. For tests and CI.
-
-    The arguments are those of `optimize`. With the same rows and seed, so are the test rows.
-    """
-    agent = _config(program, rows, metric, config)
-    evaluation = evaluate(agent, split=split, min_reward=min_reward, on_event=on_event)
-    if evaluation.status != "completed":
-        raise AssertionError(evaluation.message)
-    return evaluation
-
-
-def _config(program: Function, rows: Any, metric: Function, config: dict[str, Any]) -> TrainConfig:
-    if "env_type" in config:
-        raise ConfigError("env_type: the program is the environment here; remove it, or call train")
-    if not isinstance(settings := config.get("env_config") or {}, dict):
-        raise ConfigError("env_config: must be a dict, like {'timeout': 60}")
-    source = "path" if isinstance(rows, str | PathLike) else "rows"
-    data = {"env_type": "function", "llm_clients": {"task": {"model": DEFAULT_MODEL}}, **as_data(config)}
-    data["env_config"] = settings | {"program": program, "metric": metric, source: rows}
-    return check_draft(Draft(data)).config

@@ -7,12 +7,13 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, field_validator, model_validator
 
-from clawloop.config.fields import Section, Text, TextOrFunction
+from clawloop.config.fields import Text, TextOrFunction
 from clawloop.config.llm import Role
 from clawloop.core.errors import ConfigError, did_you_mean
 from clawloop.core.imports import import_function
 from clawloop.data.rows import Column, as_text, items_in, parsed
 from clawloop.grading.base import CustomGrader, Grader, judge_parameter
+from clawloop.grading.criteria import CriteriaConfig
 from clawloop.grading.numerals import as_number
 from clawloop.llm.factory import Clients
 
@@ -33,6 +34,9 @@ class Choice(NamedTuple):
     """Another grader that is plausible, and when it is the right one."""
 
 
+_NO_ANSWERS = Choice("contains", "no row has an answer to choose by")
+
+
 def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool = False) -> Choice:
     """Return the grader that takes a right answer in any usual wording."""
     if has_options:
@@ -40,7 +44,7 @@ def choose_grader(answers: Column, inputs: Column | None, *, has_options: bool =
             return Choice("labels", "some answers are several options", "choice, if any one will do")
         return Choice("choice", "the answer is one of the options")
     if not answers.values:
-        return Choice("contains", "no row has an answer to choose by")
+        return _NO_ANSWERS
     if answers.all_match(r"^\(?[A-J]\)?$") and inputs and inputs.all_match(_LETTERED):
         return Choice("choice", "each answer is the letter of an option in its input")
     if answers.all_are(dict):
@@ -113,7 +117,7 @@ Label = Annotated[
 """A label as text, since YAML reads some as numbers or booleans."""
 
 
-class GraderConfig(Section):
+class GraderConfig(CriteriaConfig):
     grader: TextOrFunction = Field(
         default=AUTO,
         description=f"auto, which chooses from the answers; {', '.join(GRADERS)}; "
@@ -161,7 +165,16 @@ class GraderConfig(Section):
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        """The clients that the grader is known to call."""
+        """The clients that the grader and the criteria are known to call."""
+        return ("judge",) if self.judge_calls else ()
+
+    @property
+    def judge_calls(self) -> int:
+        """The most calls to the judge that a clear reply takes."""
+        return len(self._grader_roles) + bool(self.criteria)
+
+    @property
+    def _grader_roles(self) -> tuple[Role, ...]:
         if self.is_custom:
             with suppress(ConfigError):  # it is reported when the grader is made
                 return ("judge",) if judge_parameter(import_function(self.grader)) else ()
@@ -177,17 +190,22 @@ class GraderConfig(Section):
 
     @property
     def needs_answer(self) -> bool:
-        return not self.is_custom and self.rubric is None
+        has_own_standard = self.rubric is not None or (self.grader == "judge" and bool(self.criteria))
+        return not (self.is_custom or has_own_standard)
 
     def choose_grader(self) -> Choice:
-        """Read the answers, and return the grader that `auto` stands for."""
+        """Read the answers, and return the grader that fits them."""
         raise NotImplementedError
+
+    def auto_choice(self) -> Choice:
+        """Return the grader that `auto` stands for."""
+        if (choice := self.choose_grader()) == _NO_ANSWERS and self.criteria:
+            return Choice("judge", "no row has an answer, so the criteria alone count")
+        return choice
 
     def settled(self) -> Self:
         """Return these settings with `auto` replaced by its choice."""
-        return (
-            self.model_copy(update={"grader": self.choose_grader().grader}) if self.grader == AUTO else self
-        )
+        return self.model_copy(update={"grader": self.auto_choice().grader}) if self.grader == AUTO else self
 
     def make_grader(self, clients: Clients) -> Grader:
         if self.is_custom:
@@ -195,7 +213,9 @@ class GraderConfig(Section):
         return _grader_class(self.grader)(clients=clients, **self._options())
 
     def _options(self) -> dict[str, Any]:
-        return self.model_dump(include=set(GraderConfig.model_fields) - {"grader"}, exclude_none=True)
+        return self.model_dump(
+            include=set(GraderConfig.model_fields) - {"grader", "criteria"}, exclude_none=True
+        )
 
 
 def _grader_class(name: str) -> type[Grader]:

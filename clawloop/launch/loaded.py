@@ -70,7 +70,10 @@ class LoadedAgent:
     def _changed_keys(self) -> set[str]:
         """The overridden keys that make or split a run's tasks."""
         changed = changed_keys(stored_setup(self.run.path), self.setup, everything=True) if self.run else []
-        return {key for key in changed if key.startswith(("env_", "splits"))}
+        keep_tasks = ("env_config.program", "env_config.metric", "env_config.criteria")
+        return {
+            key for key in changed if key.startswith(("env_", "splits")) and not key.startswith(keep_tasks)
+        }
 
     @property
     def has_stored_tasks(self) -> bool:

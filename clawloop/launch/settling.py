@@ -70,7 +70,7 @@ def settle_grader(setup: Setup, run_dir: Path | None = None) -> Setup:
     if not (isinstance(settings, GraderConfig) and settings.grader == AUTO and setup.config.env_config):
         return setup
     try:
-        choice = (run_dir and _stored_choice(run_dir)) or settings.choose_grader()
+        choice = (run_dir and _stored_choice(run_dir)) or settings.auto_choice()
     except ConfigError:
         if setup.builder is build_stub:  # a dry run that needs no tasks
             return setup

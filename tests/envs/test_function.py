@@ -7,6 +7,7 @@ import threading
 import time
 from itertools import count
 from pathlib import Path
+from unittest import mock
 from urllib.request import Request, urlopen
 
 import pytest
@@ -14,6 +15,8 @@ import pytest
 import clawloop
 from clawloop import Outcome
 from clawloop.core.errors import EpisodeError
+from clawloop.llm import factory
+from clawloop.llm.protocol import Reply
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export.diff import as_diff
 from tests.commands import read_lines
@@ -220,9 +223,10 @@ def test_a_time_out_scores_0_unless_the_model_was_slow():
     ],
 )
 def test_a_mistake_in_the_setup_is_an_error_and_no_reward(program, metric, problem):
-    result = optimize(program, ROWS[:4], metric)
+    result = optimize(program, ROWS[:4], metric, on_event=(events := []).append)
     assert (result.status, result.baseline) == ("failed", None)
     assert problem in result.message
+    assert result.message in str(events[-1])
 
 
 def test_a_program_may_answer_some_rows_itself():
@@ -307,3 +311,27 @@ def test_a_notebooks_run_resumes_unless_its_code_or_prompt_has_changed(sent):
     with pytest.raises(ValueError, match=r"env_config\.program=module:function"):
         clawloop.evaluate("run")
     assert clawloop.evaluate("run", {"env_config.program": helpdesk}).n == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["replacements", "examples"])
+def test_tool_descriptions_and_examples_are_learned(kind):
+    def program(row, llm):
+        tools = [{"type": "function", "function": {"name": "route", "description": WRONG}}]
+        reply = post(
+            llm, "/chat/completions", messages=[{"role": "user", "content": row["ticket"]}], tools=tools
+        )
+        return reply["choices"][0]["message"]["content"]
+
+    async def complete(request):
+        if "editing its playbook" in request.messages[0]["content"]:
+            edits = [{"op": "replace", "old": WRONG, "new": RIGHT}] * (kind == "replacements")
+            return Reply.from_message({"content": json.dumps({"edits": edits})}, finish_reason="stop")
+        is_taught = len(request.messages) > 1 if kind == "examples" else RIGHT in json.dumps(request.tools)
+        is_refund = is_taught and "refund" in request.messages[-1]["content"]
+        return Reply.from_message({"content": "returns" if is_refund else "billing"}, finish_reason="stop")
+
+    with mock.patch.object(factory.make_backend, "complete", staticmethod(complete)):
+        result = optimize(program, n_iterations=3, gate={"max_episodes": 16})
+    assert result.baseline.reward < result.final.reward == 1
+    assert getattr(clawloop.load("run").playbook, kind)

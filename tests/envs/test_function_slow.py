@@ -1,4 +1,4 @@
-"""`optimize` with real SDKs in a venv of their own, and with the local model that it trains."""
+"""`optimize` with real SDKs in a venv of their own."""
 
 import os
 import shutil
@@ -36,6 +36,7 @@ def test_an_example_of_ten_lines_has_its_wrong_line_fixed(model_server, example)
     done = subprocess.run([python, shutil.copy(example, ".")], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
+    assert "To use it: clawloop export runs/" in done.stderr
     (folder,) = Path("runs").iterdir()
     result = RunDir(folder).result()
     assert (result.status, result.episodes.errors) == ("completed", 0), done.stderr

@@ -19,7 +19,8 @@ COLOURS = """() => [...document.querySelectorAll('h1, h2, h3, p, b, a, td, th, d
 
 
 def luminance(colour):
-    channels = [int(value) / 255 for value in re.fullmatch(r"rgb\((\d+), (\d+), (\d+)\)", colour).groups()]
+    scale = 1 if colour.startswith("color(srgb") else 255  # as a note's mixed background is given
+    channels = [float(value) / scale for value in re.findall(r"[\d.]+", colour)]
     linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
     return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import clawloop
-from tests.report.test_report import command as report
 from clawloop.core.errors import ConfigError
 from clawloop.launch.presets import SCHEMA_FILE, write_starter
 from clawloop.runs.export.formats import export_text
+from tests.report.test_report import command as report
 from tests.world import World, scripted, train_in
 
 SMALL = {"env_config": {"tasks": 12}, "n_iterations": 0}

@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import in_thread
@@ -10,9 +11,13 @@ from clawloop.core.errors import ConfigError, EpisodeError
 from clawloop.core.messages import Message, shorten
 from clawloop.core.processes import Finished, unproxied, which
 from clawloop.core.task import Outcome, Task
+from clawloop.data.rows import as_text
 from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
 from clawloop.envs.command.tasks import as_graded
 from clawloop.envs.command.workspace import Bubblewrap, Workspace, open_workspace
+from clawloop.grading.base import messages_of
+from clawloop.grading.criteria import with_output
+from clawloop.grading.judge import can_grade
 from clawloop.llm.factory import Clients
 from clawloop.proxy.episode import MODEL, TIMED_OUT, Endpoint, ModelClock, connection_for, open_endpoint
 from clawloop.traces.redaction import redact, secrets_among
@@ -63,7 +68,7 @@ class ProgramAdapter(ABC):
         self.max_concurrency = config.max_concurrency
         self._config, self._bubblewrap = config, bubblewrap
         self._has_called_model = False
-        self._grader = config.make_grader(clients)
+        self._grader, self._criteria = config.make_grader(clients), config.make_criteria(clients)
         self._secrets = secrets_among({name: os.environ[name] for name in config.pass_env})
 
     @abstractmethod
@@ -90,7 +95,7 @@ class ProgramAdapter(ABC):
                 self._has_called_model |= bool(agent.messages)
             answer = finished.stdout.strip() if finished else ""
             outcomes = await self._check(task, workspace, answer, agent.finish_reason == "length")
-        first, *checks = outcomes  # only the first can be a grader's, on a scale of its own
+        first, *checks = outcomes or [Outcome(1)]  # only a grader, the first, has a scale of its own
         reward = first.reward if all(check.reward for check in checks) else min(0, first.reward)
         notes = [outcome.feedback for outcome in outcomes]
         if not agent.messages:
@@ -102,9 +107,13 @@ class ProgramAdapter(ABC):
             notes.insert(0, f"The program {_NO_CALL}.")
         if finished is None:
             notes.insert(0, f"The agent was stopped after {endpoint.calls} model calls.")
-        feedback = redact(" ".join(filter(None, notes)), self._secrets)
         metrics = {name: value for outcome in outcomes for name, value in outcome.metrics.items()}
-        return Outcome(reward, feedback, metrics)
+        outcome = Outcome(reward, " ".join(filter(None, notes)), metrics)
+        if self._criteria:
+            graded = as_graded(task)
+            shown = with_output(agent.messages or messages_of(graded), redact(answer, self._secrets))
+            outcome = await self._criteria.grade(outcome if outcomes else None, shown, as_text(graded.answer))
+        return replace(outcome, feedback=redact(outcome.feedback, self._secrets))
 
     def _own_failure(self, finished: Finished, endpoint: Endpoint) -> Outcome:
         """Score a crash or a time-out as 0. Raises if the program could not start, or waited for its model.
@@ -126,7 +135,7 @@ class ProgramAdapter(ABC):
 
     async def _check(self, task: Task, workspace: Workspace, answer: str, cut_off: bool) -> list[Outcome]:
         checks, outcomes = task.answer, []
-        if checks["grades_reply"]:
+        if checks["grades_reply"] and can_grade(self._grader, as_graded(task)):
             outcomes.append(await self._grader.grade(as_graded(task), answer, cut_off))
         for name, expected in checks["files"].items():
             mismatch = await in_thread(workspace.check_file, name, expected)

@@ -79,7 +79,7 @@ class ProgramConfig(GraderConfig, FileOptions):
     """The sandbox: bubblewrap, none, or a command that wraps the program. auto confines only openclaw."""
 
     def needs(self) -> Needs:
-        calls = min(self.max_calls, TYPICAL_CALLS) + len(self.roles)
+        calls = min(self.max_calls, TYPICAL_CALLS) + self.judge_calls
         return Needs(self.roles, calls_per_episode=calls, optional_roles=self.optional_roles)
 
     @property

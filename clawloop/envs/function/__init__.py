@@ -1,5 +1,6 @@
 """The `function` environment: a Python function in this process is the agent. `optimize` runs it."""
 
+from clawloop.config.llm import Role
 from clawloop.config.train import TrainConfig
 from clawloop.envs.function.config import FunctionConfig
 from clawloop.envs.function.rows import load_tasks
@@ -12,7 +13,8 @@ TYPICAL_CALLS = 2
 
 
 def _needs(settings: FunctionConfig) -> Needs:
-    return Needs(calls_per_episode=min(settings.max_calls, TYPICAL_CALLS))
+    roles: list[Role] = ["judge"] if settings.criteria else []
+    return Needs(roles, calls_per_episode=min(settings.max_calls, TYPICAL_CALLS) + len(roles))
 
 
 @register_env("function", config_model=FunctionConfig, dry_run_safe=True, requires_config=True, needs=_needs)
@@ -24,4 +26,4 @@ def build(config: TrainConfig, llm_clients: Clients) -> Built:
         return _StubAdapter(), load_tasks(settings)
     from clawloop.envs.function.adapter import FunctionAdapter
 
-    return FunctionAdapter(program, metric, settings), load_tasks(settings)
+    return FunctionAdapter(program, metric, settings, llm_clients), load_tasks(settings)

@@ -17,6 +17,8 @@ from clawloop.core.messages import shorten
 from clawloop.core.task import Outcome, Task
 from clawloop.envs.function.config import LLM, Function, FunctionConfig
 from clawloop.envs.function.rows import GivenRows
+from clawloop.grading.criteria import with_output
+from clawloop.llm.factory import Clients
 from clawloop.proxy.episode import TIMED_OUT, Endpoint, connection_for, open_endpoint
 from clawloop.traces.redaction import redactor, secrets_among
 
@@ -70,19 +72,25 @@ class _WatchedRow(dict[str, Any]):
 
 
 class FunctionAdapter:
-    def __init__(self, program: Function, metric: Function, config: FunctionConfig) -> None:
+    def __init__(self, program: Function, metric: Function, config: FunctionConfig, clients: Clients) -> None:
         self._program, self._metric, self._config = program, metric, config
         self._rows, self._secrets = GivenRows(config), secrets_among(os.environ)
+        self._criteria = config.make_criteria(clients)
         self._running, self._has_called_model = 0, False
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
         redact = redactor(self._secrets)
         try:
-            outcome = await self._score(task, await self._output(task, agent))
+            outcome = await self._score(task, output := await self._output(task, agent))
+            if self._criteria:
+                outcome = await self._criteria.grade(
+                    outcome, redact(with_output(agent.messages, str(output)))
+                )
         except _Failure as failure:
             outcome = failure.outcome
         except EpisodeError as error:
-            raise EpisodeError(redact(str(error))) from None
+            error.args = (redact(str(error)),)
+            raise
         finally:
             agent.messages, agent.earlier_prompts = redact([agent.messages, agent.earlier_prompts])
         return Outcome(outcome.reward, redact(str(outcome.feedback or "")), outcome.metrics)

@@ -14,6 +14,7 @@ from clawloop.core.imports import import_function
 from clawloop.data.frames import Rows
 from clawloop.data.rows import Row, Wanted
 from clawloop.data.sources import FileOptions
+from clawloop.grading.criteria import CriteriaConfig
 
 Function = Callable[[Any, Any], Any]
 
@@ -27,7 +28,7 @@ class LLM:
     model: str
 
 
-class FunctionConfig(FileOptions):
+class FunctionConfig(CriteriaConfig, FileOptions):
     """The program, its metric and its rows."""
 
     program: TextOrFunction

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import clawloop
 from clawloop.cli.app import app
 from tests.commands import CLAWLOOP, REPO, free_port, read_lines, write_config
+from tests.envs.test_function import ask
 from tests.tiny_models import build_tiny_model
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -161,3 +162,15 @@ def test_a_run_starts_from_another_with_its_weights_and_needs_it_no_more(config,
     hosted = {"mode": "harness_learning", "llm_clients": {"task": other}}
     with pytest.raises(ValueError, match=r"has weights for .* or start from its rules alone"):
         train(config, "hosted", playbook={"start_from": "same"}, **hosted)
+
+
+def test_a_function_trains_weights_too(config):
+    settings = {key: value for key, value in config.items() if key != "env_type"}
+    result = clawloop.optimize(
+        lambda row, llm: ask(llm, text=row["task"]) or "",
+        [{"task": f"Task {n}"} for n in range(80)],
+        lambda row, output: sum(map(str.isascii, output)) / 4,
+        **settings | {"n_iterations": 8},
+    )
+    assert (result.episodes.errors, bool(result.weights)) == (0, True)
+    assert result.gain.mean > 0.1

@@ -1,0 +1,73 @@
+"""The public way to improve, and to check, an agent that is a Python function."""
+
+from os import PathLike
+from typing import Any
+
+from clawloop.config.check import as_data
+from clawloop.config.draft import Draft
+from clawloop.config.llm import DEFAULT_MODEL
+from clawloop.config.train import TrainConfig
+from clawloop.core.errors import ConfigError
+from clawloop.core.events import Listener, Notice, print_event
+from clawloop.envs.function.config import Function
+from clawloop.launch.evaluate import evaluate
+from clawloop.launch.loaded import Selection
+from clawloop.launch.validation import check_draft
+from clawloop.runs.result import Evaluation, Result
+from clawloop.train import train
+
+
+def optimize(
+    program: Function,
+    rows: Any,
+    metric: Function,
+    *,
+    dry_run: bool = False,
+    resume: bool = False,
+    on_event: Listener = print_event,
+    **config: Any,
+) -> Result:
+    """Improve an agent on some rows, and measure its gain on others. Works in a notebook too.
+
+    `program(row, llm)` runs the agent with a client made from `llm.base_url`, `llm.api_key` and `llm.model`.
+    `metric(row, output)` returns a number or an `Outcome`. Either may be async. `rows` are dicts, a
+    DataFrame, a Dataset or a file's path. Other keywords are `TrainConfig`'s, and the rest is as in `train`.
+    """
+    from clawloop.cli.output import summarise_run  # imports typer
+
+    result = train(_config(program, rows, metric, config), dry_run=dry_run, resume=resume, on_event=on_event)
+    failure = f"\nError: {result.message}" if result.status == "failed" else ""
+    on_event(Notice(failure + summarise_run(result).replace("with --resume", "with resume=True")))
+    return result
+
+
+def check(
+    program: Function,
+    rows: Any,
+    metric: Function,
+    *,
+    min_reward: float,
+    split: Selection = "test",
+    on_event: Listener = print_event,
+    **config: Any,
+) -> Evaluation:
+    """Score an agent as it is, and raise `AssertionError` unless it reaches `min_reward`. For tests and CI.
+
+    The arguments are those of `optimize`. With the same rows and seed, so are the test rows.
+    """
+    agent = _config(program, rows, metric, config)
+    evaluation = evaluate(agent, split=split, min_reward=min_reward, on_event=on_event)
+    if evaluation.status != "completed":
+        raise AssertionError(evaluation.message)
+    return evaluation
+
+
+def _config(program: Function, rows: Any, metric: Function, config: dict[str, Any]) -> TrainConfig:
+    if "env_type" in config:
+        raise ConfigError("env_type: the program is the environment here; remove it, or call train")
+    if not isinstance(settings := config.get("env_config") or {}, dict):
+        raise ConfigError("env_config: must be a dict, like {'timeout': 60}")
+    source = "path" if isinstance(rows, str | PathLike) else "rows"
+    data = {"env_type": "function", "llm_clients": {"task": {"model": DEFAULT_MODEL}}, **as_data(config)}
+    data["env_config"] = settings | {"program": program, "metric": metric, source: rows}
+    return check_draft(Draft(data)).config
