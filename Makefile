@@ -40,6 +40,6 @@ $(VENV)/.local: pyproject.toml | $(BIN)/pip
 # uv resolves this many packages minutes faster than pip. torch goes by pip, to honour its settings.
 $(VENV)/.all: pyproject.toml $(wildcard .ci/requirements/*.txt) | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev,local,parquet,excel,hub,dask,sweep,routing,taubench,tensorboard,mlflow,wandb,waa]" \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev,local,embed,parquet,excel,hub,dask,sweep,routing,taubench,tensorboard,mlflow,wandb,waa]" \
 		$(addprefix -r ,$(wildcard .ci/requirements/*.txt))
 	touch $@ $(VENV)/.dev $(VENV)/.local

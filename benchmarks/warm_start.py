@@ -22,7 +22,7 @@ from benchmarks.weights_sides import PRECISIONS, trl_precision
 from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.events import PhaseStarted, print_event
-from clawloop.learn.examples.learner import nearest_examples
+from clawloop.learn.examples.gathering import nearest_examples
 
 SYSTEM = "Classify the bank customer's message. Reply with its intent label only."
 VAL = 40

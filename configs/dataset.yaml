@@ -18,7 +18,7 @@ llm_clients:
   task: {model: "${clawloop.model:default}"}   # reads OPENAI_API_KEY
 
 playbook:
-  nearest_examples: 4      # show each request the train rows most like it; 0 for a prompt that you can export
+  nearest_examples: auto   # if it helps, show each request the rows most like it; 0 for a prompt that you can export
 
 budget: {max_calls: 400}   # learning plans for this, and ends sooner if more calls are unlikely to help
 splits: {val: 0.25, test: 0.25}   # these 48 rows show only a large gain; folds: 5 tests every row

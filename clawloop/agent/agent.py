@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from clawloop.agent.embedding import embed_request
 from clawloop.agent.passages import name_of
 from clawloop.agent.policy import Policy, turns_of
 from clawloop.agent.schemas import schema_of
@@ -31,6 +32,7 @@ class Agent:
         run_dir: Path = Path(),
         task_id: str | None = None,
         teacher: LLMClient | None = None,
+        embedder: LLMClient | None = None,
     ) -> None:
         if policy.needs_teacher and teacher is None:
             raise ConfigError("llm_clients.teacher: this agent needs a teacher; add one to the config")
@@ -42,7 +44,7 @@ class Agent:
         self.tools: list[Tool] | None = None
         self.turns: list[Turn] = []
         self.finish_reason: str | None = None
-        self._task_client, self._teacher = client, teacher
+        self._task_client, self._teacher, self._embedder = client, teacher, embedder
         self._run_dir = run_dir
         self._task_id = task_id
         self._calls = 0
@@ -77,6 +79,7 @@ class Agent:
         """
         if isinstance(messages, str) or not messages or not all(isinstance(m, dict) for m in messages):
             raise TypeError('agent.chat takes a list of messages, like [{"role": "user", "content": "Hi"}]')
+        await self.embed_request(messages)
         self.policy = self.policy.route(messages)
         own = self._task_client.config
         if model not in (None, own.model) and not (own.kept(model) or self.client_config.kept(model)):
@@ -118,6 +121,11 @@ class Agent:
     ) -> Reply:
         """Call `chat` from a `run_episode` that is not async."""
         return self._client.wait_for(self.chat(messages, tools, options=options, model=model))
+
+    async def embed_request(self, messages: Sequence[Message]) -> None:
+        """Get the vectors that the policy needs for these messages, at the cost of this episode."""
+        with self.spent.open():
+            await embed_request(self._embedder, self.policy, messages)
 
     async def embed(self, model: str, most: int, send: Callable[[], Awaitable[tuple[T, int | None]]]) -> T:
         """Count a call for embeddings as part of this episode. For the proxy: see `LLMClient.embed`."""

@@ -115,11 +115,16 @@ def answered_chat(task: Task) -> list[Message] | None:
     An environment that wraps a text input, or solves it with tools, declares `Needs(examples=False)`.
     """
     reply = task.answer if task.reply is None else task.reply
-    chat = [{"role": "user", "content": task.input}] if isinstance(task.input, str) else task.input
-    if not (isinstance(reply, str) and reply.strip() and isinstance(chat, list) and chat):
+    if not (isinstance(reply, str) and reply.strip() and (chat := asking(task))):
         return None
-    is_chat = all(isinstance(message, dict) and "role" in message for message in chat)
-    return [*chat, {"role": "assistant", "content": reply}] if is_chat else None
+    return [*chat, {"role": "assistant", "content": reply}]
+
+
+def asking(task: Task) -> list[Message]:
+    """Return the messages that ask the task, or none unless its input is a text or a chat."""
+    chat = [{"role": "user", "content": task.input}] if isinstance(task.input, str) else task.input
+    is_chat = isinstance(chat, list) and all(isinstance(each, dict) and "role" in each for each in chat)
+    return chat if is_chat else []
 
 
 def example_of(task: Task) -> list[Message] | None:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from clawloop.agent.embedder import Embedder
 from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Playbook
 from clawloop.agent.rewriting import rewrite, rewrite_message, rewrite_tools, watch_prompt, watch_tools
 from clawloop.agent.router import Router
 from clawloop.agent.schemas import fitted, schema_of
-from clawloop.agent.signed import before_thinking, without_thinking
+from clawloop.agent.signed import without_thinking
 from clawloop.agent.stages import leading_system, prompt_of
 from clawloop.core.digest import digest
 from clawloop.core.messages import Json, Message, Tool, text_of
@@ -68,6 +69,12 @@ class Policy:
     @property
     def needs_teacher(self) -> bool:
         return self.by_teacher or bool(self.router and self.router.uses_teacher)
+
+    @property
+    def embedder(self) -> Embedder | None:
+        """The embedder that the router or the nearest examples use. They never use two models."""
+        parts = (self.router and self.router.scorer, self.nearest)
+        return next((part.embedder for part in parts if part and part.embedder), None)
 
     @cached_property
     def student(self) -> "Policy":
@@ -128,8 +135,8 @@ class Policy:
 
     def answers_shown(self, messages: Sequence[Message], task_id: str | None = None) -> list[str]:
         """Return the answers of the nearest examples that a conversation is shown."""
-        shown = self.nearest.choose(before_thinking(messages), task_id) if self.nearest else []
-        return [text_of(example.messages[-1]) for example in shown]
+        shown = self.nearest.choose(messages, task_id) if self.nearest else []
+        return [example.answer for example in shown]
 
     def read_reply(self, text: str) -> str:
         """Return the text of a reply to `apply_request` as it was graded: a held label, for one, is bare."""
@@ -149,7 +156,6 @@ class Policy:
         The first two have the playbook's replacements, and the caller's own says which stage's rules follow.
         Neither the prompt nor the rules are added where the caller's own already holds them.
         The playbook's examples follow, and then the nearest, so that a prefix cache holds up to those.
-        The nearest stay the same from the first signed thinking on, which any change before it would void.
         `task_id` keeps a train task from being its own nearest example.
         `schema` is the JSON schema that the reply must fit. Examples that cannot fit it are left out.
         With a router, they are the messages for the model that `model_for` names.
@@ -165,8 +171,10 @@ class Policy:
         if before or after:
             first = head[0] if head else {"role": "system"}
             head[:1] = [first | {"content": _surround(before, first.get("content"), after)}]
-        nearest = self.nearest.choose(before_thinking(messages), task_id) if self.nearest else []
-        return [*head, *turns_of([*playbook.examples, *nearest], schema), *messages[start:]]
+        examples = turns_of(playbook.examples, schema)
+        if nearest := self.nearest:
+            examples += nearest.laid_out(turns_of(nearest.choose(messages, task_id), schema))
+        return [*head, *examples, *messages[start:]]
 
 
 def turns_of(examples: Sequence[Example | KnownAnswer], schema: Json | None) -> list[Message]:

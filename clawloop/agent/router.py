@@ -9,10 +9,13 @@ from functools import cached_property
 from itertools import chain
 from typing import Literal
 
+from clawloop.agent.embedder import Embedder
+from clawloop.agent.nearest import opening
 from clawloop.agent.playbook import Playbook
 from clawloop.agent.similarity import tf_idf
 from clawloop.core.digest import digest
 from clawloop.core.messages import UNSPACED, Message, shorten, text_of
+from clawloop.llm.vectors import unpacked
 
 MAX_CHARS = 4_000
 """The words of a longer text are taken from its start and its end, which bounds the time of a choice."""
@@ -24,15 +27,20 @@ Threshold = float | Literal["always", "never"]
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
-    """A linear model of the teacher's lead in reward, on a text's TF-IDF and its log length."""
+    """A linear model of the teacher's lead in reward, on a text's TF-IDF, log length and any embedding."""
 
     bias: float = 0.0
     length_weight: float = 0.0
     words: dict[str, tuple[float, float]] = field(default_factory=dict, repr=False)
     """Each word's inverse document frequency, and its weight."""
+    embedder: Embedder | None = None
+    direction: tuple[float, ...] = field(default=(), repr=False)
+    """The weight of each dimension of the embedding."""
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, chain([self.bias, self.length_weight], *self.words.values()))):
+        if not all(
+            map(math.isfinite, chain([self.bias, self.length_weight], self.direction, *self.words.values()))
+        ):
             raise ValueError("a router's weights must be finite")
 
     def score(self, text: str) -> float:
@@ -42,7 +50,16 @@ class Scorer:
         by_words = sum(value * self.words[word][1] for word, value in vector.items()) / length
         # With no ties, a threshold can divide even texts that the weights cannot tell apart.
         tie_break = 1e-9 * zlib.crc32(text[:MAX_CHARS].encode(errors="replace")) / 2**32
-        return self.bias + self.length_weight * log_length(text) + by_words + tie_break
+        return (
+            self.bias + self.length_weight * log_length(text) + by_words + self._by_meaning(text) + tie_break
+        )
+
+    def _by_meaning(self, text: str) -> float:
+        if not (self.embedder and (vector := self.embedder.vector(text))):
+            return 0.0
+        numbers = unpacked([vector])[0].tolist()
+        products = (number * weight for number, weight in zip(numbers, self.direction, strict=True))
+        return math.fsum(products) / (math.hypot(*numbers) or 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +74,8 @@ class Router:
 
     @cached_property
     def version(self) -> str:
-        return digest(self.teacher_playbook.version, self.threshold, vars(self.scorer))
+        scorer = {name: each for name, each in vars(self.scorer).items() if name != "embedder" and each != ()}
+        return digest(self.teacher_playbook.version, self.threshold, scorer)
 
     @property
     def uses_teacher(self) -> bool:
@@ -74,13 +92,7 @@ def is_above(score: float, threshold: Threshold) -> bool:
 
 def opening_of(messages: Sequence[Message]) -> str:
     """Return what the user said before the first reply."""
-    said = []
-    for message in messages:
-        if message.get("role") == "user":
-            said.append(text_of(message))
-        elif said and message.get("role") == "assistant":
-            break
-    return "\n".join(said)
+    return "\n".join(map(text_of, opening(messages)))
 
 
 def words_of(text: str) -> list[str]:

@@ -1,6 +1,7 @@
-"""TF-IDF, and an index that finds similar texts by its cosine over character n-grams.
+"""Indexes that find similar texts: by TF-IDF over character n-grams, or by embeddings.
 
-It uses the standard library alone, since exports carry it.
+Both can group their texts, as by label. A text then also scores by its group's mean, so that a typical member
+of a similar group beats an odd member of another. Exports carry this module: only embeddings need numpy.
 """
 
 import heapq
@@ -8,10 +9,12 @@ import math
 import sys
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from operator import add, mul
+from typing import Any
 
 from clawloop.core.messages import shorten
+from clawloop.llm.vectors import Vector, unpacked
 
 NGRAM_SIZES = (2, 3, 4)
 MAX_CHARS = 1_000
@@ -22,6 +25,8 @@ COMMON_SHARE = 1 / 16
 """An n-gram in this share of the texts is faster to add to all rows at once than row by row."""
 _UNIT = 2**14
 """Fixed point. The common n-grams of `MAX_CHARS` characters sum to less than 2**18."""
+_LENGTH = 2**11
+"""The length of an indexed vector. Its products are then whole numbers, which float32 adds up exactly."""
 
 
 def idf(holders: int, texts: int) -> float:
@@ -43,8 +48,9 @@ def _weight(count: int, idf: float) -> float:
 class TextIndex:
     """An inverted index of the texts' TF-IDF vectors."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str], groups: Sequence[Hashable] = ()) -> None:
         self._size = len(texts)
+        self._group_of, self._members = _numbered(groups)
         self._packed: dict[tuple[str, int], int] = {}
         # The 1 and the log are kept apart: most counts are 1, and a search then only adds.
         self._rows: dict[str, list[int]] = defaultdict(list)
@@ -65,8 +71,25 @@ class TextIndex:
         # Rounded to 32 bits, so that texts of equal weight tie whatever the order of the sum.
         self._scales = array("f", (square**-0.5 for square in squares)).tolist()
 
-    def search(self, text: str, count: int) -> list[int]:
-        """Return the positions of the `count` texts most like `text`, nearest and then earliest first."""
+    def search(self, text: str, count: int, without: Collection[int] = ()) -> list[int]:
+        """Return the positions of the `count` texts most like `text`, nearest and then earliest first.
+
+        The positions in `without` are left out, of their groups too.
+        """
+        scores = self._scores(text)
+        for row in without:
+            scores[row] = 0.0
+        if self._members:
+            absent = Counter(self._group_of[row] for row in without)
+            means = [
+                sum(map(scores.__getitem__, rows)) / (len(rows) - absent[group] or 1)
+                for group, rows in enumerate(self._members)
+            ]
+            scores = list(map(add, scores, map(means.__getitem__, self._group_of)))
+        found = heapq.nlargest(count + len(without), range(self._size), key=scores.__getitem__)
+        return [row for row in found if row not in without][:count]
+
+    def _scores(self, text: str) -> list[float]:
         products, packed, read = [0.0] * self._size, 0, 0
         known = [each for each in _ngrams(text).items() if each[0] in self._rows]
         for ngram, times in sorted(known, key=lambda each: len(self._rows[each[0]])):
@@ -77,9 +100,8 @@ class TextIndex:
                 self._add_products(products, ngram, times)
             else:
                 packed += self._packed.get((ngram, times)) or self._pack(ngram, times)
-        unpacked = array("I", packed.to_bytes(4 * self._size, sys.byteorder))
-        scores = list(map(mul, map(add, products, unpacked), self._scales))
-        return heapq.nlargest(count, range(self._size), key=scores.__getitem__)
+        common = array("I", packed.to_bytes(4 * self._size, sys.byteorder))
+        return list(map(mul, map(add, products, common), self._scales))
 
     def _add_products(self, products: list[float], ngram: str, times: int) -> None:
         weight = _UNIT * _weight(times, self._idf(ngram)) * self._idf(ngram)
@@ -96,6 +118,57 @@ class TextIndex:
 
     def _idf(self, ngram: str) -> float:
         return idf(len(self._rows[ngram]), self._size)
+
+
+class VectorIndex:
+    """An exact search by cosine. In a group, each vector is moved halfway to the group's mean."""
+
+    def __init__(self, vectors: Sequence[Vector], groups: Sequence[Hashable] = ()) -> None:
+        self._bytes_ND = unpacked(vectors)
+        self._group_of, self._members = _numbered(groups)
+        self._rows_ND = (_LENGTH * unit_rows(self._bytes_ND)).round()
+        for rows in self._members:
+            if len(rows) > 1:
+                self._rows_ND[rows] = self._as_group(rows)
+
+    def search(self, vector: Vector, count: int, without: Collection[int] = ()) -> list[int]:
+        """Search as `TextIndex` does. An empty vector, which is a mock's, is like no row."""
+        import numpy as np
+
+        size, width = self._rows_ND.shape
+        query_D = unpacked([vector])[0].astype(np.float32) if vector else np.zeros(width, np.float32)
+        if len(query_D) != width:
+            raise ValueError(f"the embedder gave {len(query_D)} dimensions, and its examples have {width}")
+        scores_N = self._rows_ND @ query_D
+        for group in {self._group_of[row] for row in without} if self._members else ():
+            if rows := [row for row in self._members[group] if row not in without]:
+                scores_N[rows] = self._as_group(rows) @ query_D
+        scores_N[[*without]] = -np.inf
+        if (count := min(count, size - len(without))) < 1:
+            return []
+        best = np.flatnonzero(scores_N >= np.partition(scores_N, -count)[-count])
+        found: list[int] = best[np.argsort(-scores_N[best], kind="stable")[:count]].tolist()
+        return found
+
+    def _as_group(self, rows: list[int]) -> Any:
+        units_ND = unit_rows(self._bytes_ND[rows])
+        return (_LENGTH * unit_rows(units_ND + units_ND.mean(0))).round()
+
+
+def unit_rows(rows_ND: Any) -> Any:
+    """Return the rows of an array at length 1, as float32."""
+    rows_ND = rows_ND.astype("float32")
+    rows_ND /= ((rows_ND * rows_ND).sum(1, keepdims=True) ** 0.5).clip(1e-9)
+    return rows_ND
+
+
+def _numbered(groups: Sequence[Hashable]) -> tuple[list[int], list[list[int]]]:
+    """Return the number of each position's group, and the positions in each group."""
+    members: dict[Hashable, list[int]] = defaultdict(list)
+    for row, group in enumerate(groups):
+        members[group].append(row)
+    numbers = {group: number for number, group in enumerate(members)}
+    return [numbers[group] for group in groups], [*members.values()]
 
 
 def _ngrams(text: str) -> Counter[str]:

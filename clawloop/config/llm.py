@@ -17,8 +17,9 @@ from pydantic import (
 
 from clawloop.config.fields import MAY_CHANGE, PositiveInt, Section, Text, Url, anchor
 
-Role = Literal["task", "reflector", "user", "judge", "teacher"]
+Role = Literal["task", "reflector", "user", "judge", "teacher", "embedder"]
 ROLES: tuple[Role, ...] = get_args(Role)
+EMBEDDER: Role = "embedder"
 AGENT_ROLES: tuple[Role, ...] = ("task", "teacher")
 """The roles whose clients answer as the agent."""
 Api = Literal["chat_completions", "messages", "responses"]
@@ -64,7 +65,7 @@ class LLMClientConfig(Section):
     keep_models: list[Text] = Field(default_factory=list, exclude_if=lambda models: not models)
     """Other models on the same server. A stage of your agent that asks for one of them keeps it."""
     provider: Literal["openai", "anthropic", "gemini", "openrouter", "ollama", "local"] = "openai"
-    """Sets the address and the variable that holds the key. local runs on torch, in this process."""
+    """Sets the address and the variable that holds the key. local runs in this process."""
     api_base: Url | None = None
     """Any server that speaks `api`. The provider's key from the environment is never sent to it."""
     api: Annotated[Api | None, MAY_CHANGE] = None

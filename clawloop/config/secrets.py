@@ -68,6 +68,12 @@ def env_reference(secret: SecretStr) -> str | None:
     return f"{reference[1]}${{oc.env:{reference[2]}}}" if reference else None
 
 
+def env_variable(secret: SecretStr) -> str | None:
+    """Return the name of the variable that holds a secret, if it is written as a reference to one."""
+    reference = _ENV_REFERENCE.fullmatch(secret.get_secret_value())
+    return reference[1] if reference else None
+
+
 def secrets_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], SecretStr]]:
     """Yield each secret, with the keys that lead to it."""
     if secret := _as_secret(value, path[-1] if path else None):

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PlainValidator,
@@ -19,7 +20,7 @@ from pydantic import (
 
 from clawloop.config.budget import BudgetConfig
 from clawloop.config.fields import MAY_CHANGE, PLANNED, InputPath, OutputPath, PositiveInt, Section, Text
-from clawloop.config.llm import DEFAULT_MODEL, LLMClientConfig, Role
+from clawloop.config.llm import DEFAULT_MODEL, EMBEDDER, LLMClientConfig, Role
 from clawloop.config.serve import ServeConfig
 from clawloop.config.sweep import SweepConfig
 from clawloop.config.weights import WeightsConfig
@@ -91,6 +92,15 @@ class SplitsConfig(Section):
         return bool(self.test) and not self.folds
 
 
+def _check_example_count(value: object) -> object:
+    if value == "auto" or (type(value) is int and value >= 0):
+        return value
+    raise ValueError(f"must be auto, or a whole number of 0 or more, not {value!r}")
+
+
+ExampleCount = Annotated[NonNegativeInt | Literal["auto"], BeforeValidator(_check_example_count)]
+
+
 class PlaybookConfig(Section):
     """What the playbook may hold, and how much the reflector reads."""
 
@@ -100,8 +110,8 @@ class PlaybookConfig(Section):
     """The most that rules and examples may add to a prompt, at 4 bytes a token."""
     max_examples: Annotated[NonNegativeInt, PLANNED] = 3
     """Worked examples from train tasks. 0 keeps your rows out of the prompt, as unset does for logs."""
-    nearest_examples: NonNegativeInt = 0
-    """Show each request this many train tasks that are most like it, with their answers. Try 4."""
+    nearest_examples: Annotated[ExampleCount, PLANNED] = "auto"
+    """Show each request this many rows that are most like it, with their answers. auto chooses on val."""
     hold_answers: bool = True
     """Whether replies may be held to a dataset's labels or JSON schema, where that scores more on val."""
     rewrite: bool = True
@@ -112,6 +122,11 @@ class PlaybookConfig(Section):
     """The most edits that are tried from one reply of the reflector."""
     trace_tokens: PositiveInt = 6000
     """The most tokens of transcripts in the reflector's prompt."""
+
+    @property
+    def fixed_nearest(self) -> int:
+        """The number of nearest examples if the config sets one, and else 0."""
+        return 0 if self.nearest_examples == "auto" else self.nearest_examples
 
 
 class GateConfig(Section):
@@ -153,6 +168,8 @@ class AgentConfig(Section):
     def _has_task_client(cls, clients: dict[Role, LLMClientConfig]) -> dict[Role, LLMClientConfig]:
         if "task" not in clients:
             raise ValueError(f"needs a task client, like task: {{model: {DEFAULT_MODEL}}}")
+        if (embedder := clients.get("embedder")) and embedder.input_price is not None:
+            embedder.output_price = embedder.output_price or 0.0  # it writes nothing
         return clients
 
     @property
@@ -160,10 +177,10 @@ class AgentConfig(Section):
         return self.llm_clients.get("teacher")
 
     def clients_for(self, roles: Iterable[Role]) -> dict[Role, LLMClientConfig]:
-        """Return the task client and those of `roles`, with each one that was left out filled in."""
+        """Return the task client, any embedder, and those of `roles`. One that was left out is filled in."""
         task = self.llm_clients["task"]
         clients: dict[Role, LLMClientConfig] = {"task": task}
-        for role in roles:
+        for role in [*roles, *self.llm_clients.keys() & {EMBEDDER}]:
             inherited = task.for_other_role()
             inherited.dry_run_role = task.dry_run_role and role
             clients[role] = self.llm_clients.get(role, inherited)

@@ -330,7 +330,7 @@ def _judge_note(side: LoadedSide) -> str | None:
 
 def _nearest_note(sides: Sequence[LoadedSide]) -> str | None:
     configs = [s.agent for s in sides if isinstance(s.agent, LoadedAgent) and not s.agent.policy.nearest]
-    if len({agent.setup.config.playbook.nearest_examples for agent in configs}) < 2:
+    if len({agent.setup.config.playbook.fixed_nearest for agent in configs}) < 2:
         return None
     return (
         "Neither side was shown nearest examples, since only a run has them. To measure them, run the config "

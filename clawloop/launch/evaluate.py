@@ -91,6 +91,8 @@ async def evaluate_into(
 async def open_engine(agent: LoadedAgent, invocation: Invocation) -> Engine:
     join_process_group()
     await invocation.open_clients(agent.clients)
+    if agent.run:
+        invocation.reuse_embeddings(agent.run)
     folder = agent.run.path if agent.run else Path(invocation.enter_context(TemporaryDirectory()))
     return await invocation.open_engine(agent.setup, folder)
 

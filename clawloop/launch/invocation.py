@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
 from pathlib import Path
 
 from clawloop.config.llm import LLMClientConfig, Role
@@ -11,6 +11,7 @@ from clawloop.core.errors import BudgetExhausted, RunStopped, describe, require_
 from clawloop.core.events import Listener, Notice
 from clawloop.launch.validation import Setup
 from clawloop.llm.default_budget import default_budget
+from clawloop.llm.embedding import EmbeddingClient
 from clawloop.llm.factory import Clients, open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.prices import assumed_price_notice, usd_for
@@ -18,8 +19,10 @@ from clawloop.measure.comparison import Comparison
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.local import open_local_engine
 from clawloop.rollout.runner import Runner
+from clawloop.runs.directory import RunDir
 from clawloop.runs.episodes import EpisodeLog
-from clawloop.runs.journal import Record, read_records
+from clawloop.runs.journal import Journal, Record, read_records
+from clawloop.runs.layout import EMBEDDINGS
 from clawloop.runs.result import Evaluation, Result
 from clawloop.runs.writer import RunWriter, claim
 
@@ -48,6 +51,13 @@ class Invocation(AsyncExitStack):
         self.clients = await self.enter_async_context(open_clients(configs, self.ledger))
         for notice in filter(None, dict.fromkeys(map(assumed_price_notice, configs.values()))):
             self.emit(Notice(notice))
+
+    def reuse_embeddings(self, run: RunDir) -> None:
+        """Let the embedder, if there is one, reuse a run's vectors, and add to them if the run is ours."""
+        if isinstance(client := self.clients.get("embedder"), EmbeddingClient) and not client.is_mock:
+            is_ours = isinstance(run, RunWriter)
+            journal = self.enter_context(closing(Journal(run.path / EMBEDDINGS))) if is_ours else None
+            client.attach(run.embeddings(), journal.append if journal else None)
 
     async def open_engine(self, setup: Setup, run_dir: Path) -> Engine:
         """Open the engine. Mocks always run here, so that a dry run starts no process and needs no extra."""

@@ -27,7 +27,7 @@ from clawloop.launch.splitting import learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, load_config, set_up
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import encode
-from clawloop.runs.starting import starting_policy
+from clawloop.runs.starting import check_embedder, starting_policy
 
 Selection = Split | Literal["all"]
 Source = TrainConfig | str | PathLike[str]
@@ -58,13 +58,15 @@ class LoadedAgent:
         )
         if policy.weights and config.llm_clients["task"].provider != "local":
             raise ConfigError("llm_clients.task.provider: this run's weights need provider local")
+        check_embedder(policy, config, "this run's agent")
         return cls(setup, policy, run)
 
     @property
     def clients(self) -> dict[Role, LLMClientConfig]:
         """The clients that its episodes call."""
         teacher: list[Role] = ["teacher"] if self.policy.needs_teacher else []
-        return self.setup.config.clients_for([*self.setup.needs.roles, *teacher])
+        clients = self.setup.config.clients_for([*self.setup.needs.roles, *teacher])
+        return {role: each for role, each in clients.items() if role != "embedder" or self.policy.embedder}
 
     @cached_property
     def _changed_keys(self) -> set[str]:
@@ -156,7 +158,8 @@ def _overridden(policy: Policy, stored: TrainConfig, config: TrainConfig) -> Pol
     """Return a run's agent, changed only where `config` overrides the stored one."""
     if config.system_prompt != stored.system_prompt:
         policy = replace(policy, system_prompt=config.system_prompt)
-    if policy.nearest and (k := config.playbook.nearest_examples) != stored.playbook.nearest_examples:
+    k = config.playbook.nearest_examples
+    if policy.nearest and k != "auto" and k != stored.playbook.nearest_examples:
         policy = replace(policy, nearest=replace(policy.nearest, k=k) if k else None)
     if stored.playbook.hold_answers and not config.playbook.hold_answers:
         policy = replace(policy, form=None)

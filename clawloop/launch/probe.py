@@ -17,6 +17,7 @@ from clawloop.envs.remote.pool import REMEDY, RemoteAdapter
 from clawloop.launch.settling import as_dry_run
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, set_up
+from clawloop.llm.embedding import EmbeddingClient
 from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.rollout.local import open_local_engine
@@ -73,7 +74,10 @@ async def _ask(role: Role, config: LLMClientConfig, setup: Setup) -> str:
     shows_image = role == "task" and setup.needs.images
     parts = [{"type": "text", "text": _QUESTION}, {"type": "image_url", "image_url": {"url": _WHITE_SQUARE}}]
     async with open_clients({role: config}, Ledger(BudgetConfig())) as clients:
-        await clients[role].chat([{"role": "user", "content": parts if shows_image else _QUESTION}])
+        if isinstance(client := clients[role], EmbeddingClient):
+            await client.vectors([_QUESTION])
+        else:
+            await client.chat([{"role": "user", "content": parts if shows_image else _QUESTION}])
     if config.dry_run_role is not None:
         return "is a mock"
     place = "in this process" if is_local else f"at {config.endpoint.address}"

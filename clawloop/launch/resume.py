@@ -12,6 +12,7 @@ from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
 from clawloop.data.splits import Splits, by_split
 from clawloop.grading.config import AUTO
+from clawloop.launch.settling import settle_examples
 from clawloop.launch.splitting import new_splits
 from clawloop.launch.validation import Setup, check_draft, stored_draft
 from clawloop.learn.registry import all_learners
@@ -78,7 +79,8 @@ def latest_run_of(setup: Setup) -> Path:
         unset |= {"env_config.grader", "llm_clients.judge"}
     for file in sorted(RUNS_FOLDER.glob(f"*/{CONFIG}"), key=lambda file: file.stat().st_mtime, reverse=True):
         try:
-            keys = changed_keys(stored_setup(file.parent), setup)
+            settle_examples(config := setup.config.model_copy(deep=True), file.parent)
+            keys = changed_keys(stored_setup(file.parent), replace(setup, config=config))
             if unset.issuperset(keys):
                 return file.parent
         except ConfigError:

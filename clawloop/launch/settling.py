@@ -40,7 +40,12 @@ def settle_dtypes(config: AgentConfig, run_dir: Path | None = None) -> None:
         return  # the models run on the workers, whose devices are not known here
     stored = _stored_clients(run_dir)
     for role, client in config.llm_clients.items():
-        if client.provider != "local" or client.dtype or client.dry_run_role is not None:
+        if (
+            client.provider != "local"
+            or role == "embedder"
+            or client.dtype
+            or client.dry_run_role is not None
+        ):
             continue
         if (earlier := stored.get(role)) and earlier.provider == "local":
             client.dtype = earlier.dtype
@@ -59,6 +64,15 @@ def _stored_clients(run_dir: Path | None) -> Mapping[Role, LLMClientConfig]:
         case {"llm_clients": dict(clients)}:
             return {role: LLMClientConfig.model_construct(**settings) for role, settings in clients.items()}
     return {}
+
+
+def settle_examples(config: TrainConfig, run_dir: Path) -> None:
+    """Give an unset `nearest_examples` the value stored in `run_dir`. Earlier releases' default was 0."""
+    match stored_draft(run_dir).data:
+        case {"playbook": {"nearest_examples": 0}} if (
+            "nearest_examples" not in config.playbook.model_fields_set
+        ):
+            config.playbook.nearest_examples = 0
 
 
 def settle_grader(setup: Setup, run_dir: Path | None = None) -> Setup:

@@ -21,7 +21,14 @@ from clawloop.launch.invocation import Invocation, recording_stops
 from clawloop.launch.program import watching_program
 from clawloop.launch.regrade import regrade
 from clawloop.launch.resume import latest_run_of, refuse_changes, resumed_splits
-from clawloop.launch.settling import NOTICE, as_dry_run, settle_dtypes, settle_grader, uses_mocks
+from clawloop.launch.settling import (
+    NOTICE,
+    as_dry_run,
+    settle_dtypes,
+    settle_examples,
+    settle_grader,
+    uses_mocks,
+)
 from clawloop.launch.splitting import folds_of, learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, fold_conflicts, set_up
 from clawloop.learn.budget import Budget
@@ -89,6 +96,7 @@ async def train_into(
                 with suppress(ConfigError):  # edits are kept after the last checkpoint
                     if (last := run.result()) and last.edits.tried == stored.edits.tried:
                         result.edits = last.edits
+                settle_examples(config, path)
                 refuse_changes(run, setup)
             if not dry_run:
                 await invocation.enter_async_context(
@@ -97,6 +105,7 @@ async def train_into(
                 invocation.emit = await invocation.enter_async_context(tracking(config, path, result, emit))
                 invocation.enter_context(recording_stops(result))  # before the trackers get the result
             await invocation.open_clients(setup.clients())
+            invocation.reuse_embeddings(run)
             engine = await invocation.open_engine(setup, path)
             splits, plan, state = _begin(setup, run, engine, invocation.emit, result.split)
             invocation.expect(plan.expected_calls)

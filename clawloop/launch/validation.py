@@ -27,6 +27,7 @@ from clawloop.learn.registry import (
     training_roles,
 )
 from clawloop.llm.prices import has_price
+from clawloop.llm.vectors import LOCAL_MODEL
 from clawloop.runs.directory import RunDir, refuse_if_served
 from clawloop.runs.evaluation import is_evaluation
 from clawloop.runs.layout import CONFIG, is_run
@@ -151,6 +152,8 @@ def agent_conflicts(
         yield missing_judge(config.llm_clients["task"])
     for role, client in config.llm_clients.items():
         key = f"llm_clients.{role}"
+        if role == "embedder" and client.provider != "local" and client.protocol == "messages":
+            yield f"{key}: Anthropic's API has no embeddings; use {{provider: local, model: {LOCAL_MODEL}}}"
         if client.provider == "local" and client.api_base:
             yield f"{key}.api_base: provider local runs in this process; remove one of the two"
         for name, value in client.extra_body.items() if client.provider == "local" else ():
@@ -161,7 +164,7 @@ def agent_conflicts(
                 )
         if (client.input_price is None) != (client.output_price is None):
             yield f"{key}: has only one of input_price and output_price; give both"
-        elif config.budget.max_usd and role in ("task", *roles):
+        elif config.budget.max_usd and role in ("task", "embedder", *roles):
             for model in (client.model, *client.keep_models):
                 if not has_price(client.for_model(model)):
                     remedy = f"set {key}.input_price and output_price"

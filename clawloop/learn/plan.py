@@ -227,6 +227,7 @@ def _usd(plan: Plan, scenario: Scenario) -> float | None:
     """Return the scenario's dollars, with an episode's calls shared evenly among the roles in it."""
     config, prompt = plan.config, scenario.prompt
     clients = config.clients_for(plan.needs.roles)
+    clients.pop("embedder", None)  # it has no part in an episode, and costs little
     roles = len(clients)
     calls = dict.fromkeys(clients, max(0, scenario.calls - scenario.reflections - plan.fixed_calls) / roles)
     for extras in plan.extras:

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.core.errors import require_extra
 from clawloop.llm.client import LLMClient
+from clawloop.llm.embedding import EmbeddingClient
 from clawloop.llm.ledger import Meter
 from clawloop.llm.mock import MockBackend
 from clawloop.llm.protocol import Backend
@@ -20,8 +21,11 @@ async def open_clients(configs: Mapping[Role, LLMClientConfig], meter: Meter) ->
     answered: set[str] = set()
     async with AsyncExitStack() as stack:
         for role, config in configs.items():
-            backend = make_backend(role, config, [client.backend for client in clients.values()])
-            clients[role] = LLMClient(role, config, backend, meter, answered)
+            if role == "embedder":
+                clients[role] = EmbeddingClient(config, meter, answered)
+            else:
+                backend = make_backend(role, config, [client.backend for client in clients.values()])
+                clients[role] = LLMClient(role, config, backend, meter, answered)
             stack.push_async_callback(clients[role].close)
         yield clients
 

@@ -150,7 +150,7 @@ class Model(Protocol):
 
     async def chat(self, exchange: ChatExchange) -> web.StreamResponse: ...
 
-    def with_policy(self, body: Json) -> Json:
+    async def with_policy(self, body: Json) -> Json:
         """Return a chat request as the model would be sent it."""
 
 
@@ -171,7 +171,7 @@ def model_routes(
 
     async def count(request: web.Request) -> web.StreamResponse:
         exchange = await read(Messages, request)
-        body = model.with_policy(exchange.body)
+        body = await model.with_policy(exchange.body)
         if model.connection and exchange.format.is_native:
             data = encode(exchange.format.native_request(body))
             return await forward(model.connection, request.path, data, request)

@@ -97,10 +97,10 @@ class Endpoint:
     async def chat(self, exchange: ChatExchange) -> web.StreamResponse:
         return await exchange.answer(lambda: self._complete(exchange))
 
-    def with_policy(self, body: Json) -> Json:
+    async def with_policy(self, body: Json) -> Json:
         config = self._agent.client_config
         model = {"model": config.kept(body.get("model")) or config.model} if self.connection else {}
-        request = request_of(body)
+        await self._agent.embed_request((request := request_of(body)).messages)
         return body_of(with_policy(request, self._agent.policy.route(request.messages)), body | model)
 
     async def embed(self, body: Json, forward: Callable[[], Awaitable[web.Response]]) -> web.Response:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import FiniteFloat
 
+from clawloop.agent.nearest import opening
 from clawloop.agent.playbook import Entry, Place
 from clawloop.agent.policy import Policy
 from clawloop.config.document import read_document
@@ -90,6 +91,8 @@ class RunData:
         # The result is read first: a run that ends meanwhile shows as unfinished, not inconsistent.
         self.result: Result | None = run.result()
         self.policy: Policy = run.policy()
+        if (router := self.policy.router) and router.scorer.embedder:  # so that a report calls no model
+            router.scorer.embedder.kept.update(run.embeddings())
         self.line = [*line_before(run), summary_of(run)]
         self.regraded_after_step = run.manifest.regraded_after_step
         self.inherited = (start := run.checkpoint().start).playbook.entries
@@ -176,7 +179,7 @@ class RunData:
         by_folds: Trials = defaultdict(dict)
         self._first_policy = start.version
         final, repeats = self.policy.student.version, 0
-        passed_on: list[tuple[str, str, int]] = []
+        openings: dict[Split, list[tuple[list[Message], str, int]]] = defaultdict(list)
         stored = read_as(self.path / names.EPISODES, Episode.model_validate)
         for offset, episode in migrations.with_purposes(stored, start):
             self.episodes.total += 1
@@ -195,16 +198,16 @@ class RunData:
             if episode.by_teacher or episode.policy in (self._first_policy, final):
                 trials[episode.policy, episode.split][id][sample] = episode.reward, offset
                 self._metrics[offset] = summarisable(episode.metrics)
-            # A policy that passes a conversation to another is scored by that one's episode.
-            if episode.policy == final and (other := self.policy.route(episode.messages).version) != final:
-                passed_on.append((other, id, sample))
+            if episode.policy == final and self.policy.router:
+                openings[episode.split].append((opening(episode.messages), id, sample))
         self.causes = sorted(self._causes.values(), key=lambda cause: -cause.count)
         only_val = {split for _, split in trials} == {"val"}
         self.split: Split = self.result.split if self.result else "val" if only_val else "test"
         self.before: Trials = dict(trials[self._first_policy, self.split])
         self.after: Trials = dict(by_folds or trials[final, self.split]) if self.final else {}
-        for other, id, sample in passed_on if self.final else ():
-            if found := trials[other, self.split][id].get(sample):
+        # A policy that passes a conversation to another is scored by that one's episode.
+        for messages, id, sample in openings[self.split] if self.final else ():
+            if found := trials[self.policy.route(messages).version, self.split][id].get(sample):
                 self.after[id] = self.after.get(id, {}) | {sample: found}
 
     def _count_error(self, episode: Episode) -> None:

@@ -35,11 +35,12 @@ class LocalEngine:
         config: AgentConfig,
         run_dir: Path,
         teacher: LLMClient | None = None,
+        embedder: LLMClient | None = None,
     ) -> None:
         self.adapter = adapter
         self.tasks = tasks
         self.max_concurrency = min(config.max_concurrency, getattr(adapter, "max_concurrency", None) or 2**63)
-        self._client, self._teacher = client, teacher
+        self._client, self._teacher, self._embedder = client, teacher, embedder
         self._seed = config.seed
         self._run_dir = run_dir
         self._batcher = Batcher(adapter.run_batch) if hasattr(adapter, "run_batch") else None
@@ -51,7 +52,7 @@ class LocalEngine:
     async def run(self, job: Job) -> Episode:
         task, policy = job.task, job.policy
         seed = seed_from(self._seed, task.id, job.sample)
-        agent = Agent(self._client, policy, seed, self._run_dir, task.id, self._teacher)
+        agent = Agent(self._client, policy, seed, self._run_dir, task.id, self._teacher, self._embedder)
         started = time.monotonic()
         result = await self._outcome(task, agent)
         outcome = result if isinstance(result, Outcome) else None
@@ -140,7 +141,8 @@ async def open_local_engine(
             f"env_type: {config.env_type} could not be built ({describe(error)}); "
             "a builder takes (config, llm_clients) and returns (adapter, tasks)"
         ) from error
-    engine = LocalEngine(adapter, tasks, clients["task"], config, run_dir, clients.get("teacher"))
+    helpers = clients.get("teacher"), clients.get("embedder")
+    engine = LocalEngine(adapter, tasks, clients["task"], config, run_dir, *helpers)
     try:
         yield engine
     finally:

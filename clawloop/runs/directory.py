@@ -22,8 +22,19 @@ from clawloop.llm.quirks import as_accepted
 from clawloop.runs import migrations
 from clawloop.runs.checkpoint import Checkpoint
 from clawloop.runs.images import with_images_inline, with_input_images
-from clawloop.runs.journal import Record, read_as
-from clawloop.runs.layout import AGENT, CALLS, CONFIG, MANIFEST, PLAYBOOK, RESULT, STATE, TASKS, VERSIONS
+from clawloop.runs.journal import Record, read_as, read_records
+from clawloop.runs.layout import (
+    AGENT,
+    CALLS,
+    CONFIG,
+    EMBEDDINGS,
+    MANIFEST,
+    PLAYBOOK,
+    RESULT,
+    STATE,
+    TASKS,
+    VERSIONS,
+)
 from clawloop.runs.policies import PolicyRecord, PolicyStore
 from clawloop.runs.result import FORMAT, Gain, Result, Stored
 from clawloop.runs.stored import checked, read_json, read_model
@@ -109,6 +120,10 @@ class RunDir:
     def tasks(self, split: Split | None = None, name: str = TASKS) -> list[Task]:
         stored = (task for _, task in read_as(self.path / name, _task) if split in (None, task.split))
         return [with_input_images(task, with_images_inline, self.path) for task in stored]
+
+    def embeddings(self) -> dict[str, str]:
+        """Return the vectors that the run has cached, by key."""
+        return {key: each for _, batch in read_records(self.path / EMBEDDINGS) for key, each in batch.items()}
 
     def read_calls(self) -> Iterator[Call]:
         return (call for _, call in read_as(self.path / CALLS, Call.model_validate))

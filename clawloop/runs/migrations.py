@@ -20,7 +20,7 @@ from clawloop.runs.result import Result
 RolesOf = Callable[[Draft], tuple[Sequence[Role], Sequence[Role]]]
 """Return the roles that a config's environment needs, and those that it uses if they are named."""
 
-STUDY_REVISION = 2
+STUDY_REVISION = 3
 """A study stores its configs as they were written, without defaults. So it records which defaults it had."""
 
 _FIRST_GRADERS = {"dataset": "exact", "command": "exact", "openclaw": "contains"}
@@ -43,7 +43,9 @@ def read_stored_config(folder: Path, overrides: Overrides, roles_of: RolesOf) ->
 
 def upgrade_trial_config(draft: Draft, revision: int, roles_of: RolesOf) -> Draft:
     """Write out, in a trial's config, the defaults that have changed since its study began."""
-    if revision < STUDY_REVISION:
+    if revision < 3:
+        draft.data["playbook"] = {"nearest_examples": 0} | (draft.data.get("playbook") or {})
+    if revision < 2:
         _name_trackers(draft.data)
         if grader := _FIRST_GRADERS.get(draft.data["env_type"]):
             draft.data["env_config"] = {"grader": grader} | (draft.data.get("env_config") or {})

@@ -11,9 +11,10 @@ from clawloop.agent.policy import Policy
 from clawloop.agent.protection import changes_protected
 from clawloop.config.llm import Role
 from clawloop.config.train import AgentConfig, PlaybookConfig
-from clawloop.core.errors import ConfigError
+from clawloop.core.errors import ConfigError, require_extra
 from clawloop.core.files import read_text
 from clawloop.core.task import Task
+from clawloop.llm.vectors import LOCAL_PACKAGES
 from clawloop.runs.directory import RunDir
 from clawloop.runs.layout import EARLIER_TASKS, PLAYBOOK, is_run
 from clawloop.runs.stored import read_model
@@ -45,6 +46,7 @@ def starting_policy(config: AgentConfig) -> Policy:
             f"name that model, with provider local, {otherwise}"
         )
     check_router(policy, config, f"the agent of {path}", f", {otherwise}")
+    check_embedder(policy, config, f"the agent of {path}", f", {otherwise}")
     return replace(policy, system_prompt=config.system_prompt or policy.system_prompt)
 
 
@@ -59,6 +61,20 @@ def check_router(policy: Policy, config: AgentConfig, name: str, other_remedy: s
                 f"llm_clients.{role}: {name} has a router, which was measured with {model} as its {role}; "
                 f"name that model{other_remedy}"
             )
+
+
+def check_embedder(policy: Policy, config: AgentConfig, name: str, other_remedy: str = "") -> None:
+    """Refuse a config that names another embedder than the policy's, or none where that is on a server."""
+    if not (embedder := policy.embedder):
+        return
+    client = config.llm_clients.get("embedder")
+    if client.model != embedder.model if client else embedder.address:
+        raise ConfigError(
+            f"llm_clients.embedder: {name} compares requests by {embedder.model}; "
+            f"name that model{other_remedy}"
+        )
+    if not client:
+        require_extra("embed", f"the embedder of {name}", *LOCAL_PACKAGES)
 
 
 def earlier_tasks(start: str | Path | None, tasks: Sequence[Task]) -> list[Task]:

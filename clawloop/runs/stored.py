@@ -13,7 +13,7 @@ from clawloop.core.files import read_text, write_atomically
 
 T = TypeVar("T")
 
-_MAX_BYTES = 2**28
+_MAX_BYTES = 2**31
 
 
 def read_json(file: Path) -> Any:

@@ -47,6 +47,7 @@ _OURS = (
     names.CHECKPOINTS,
     names.NEAREST,
     names.ROUTER,
+    names.EMBEDDINGS,
     names.FOLDS,
     names.PROGRAM,
     names.JUDGE_CHECKS,
@@ -239,7 +240,7 @@ def _remove_if_unused(path: Path, with_folder: bool) -> None:
     if (path / names.TASKS).exists() or (calls.exists() and calls.stat().st_size):
         return
     with suppress(OSError):
-        for name in (names.CONFIG, *_JOURNALS, names.MANIFEST, _LOCK):
+        for name in (names.CONFIG, names.EMBEDDINGS, *_JOURNALS, names.MANIFEST, _LOCK):
             (path / name).unlink(missing_ok=True)
         if with_folder:
             path.rmdir()

@@ -1,11 +1,13 @@
 """The chat routes of `serve`: apply the current policy, get the model's reply, and record the turn."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from clawloop.agent.agent import as_read, with_policy
+from clawloop.agent.embedding import embed_opening, embed_request
 from clawloop.agent.policy import Policy
 from clawloop.config.llm import Role
 from clawloop.core.errors import ClawloopError
@@ -42,6 +44,7 @@ class LiveChat:
     recorder: Recorder
     activity: Activity
     metrics: ServerMetrics
+    embedder: LLMClient | None
 
     def __post_init__(self) -> None:
         self.connection = self.connections.get("task")
@@ -61,8 +64,10 @@ class LiveChat:
             turn.usage = answer.get("usage") if isinstance(answer, dict) else None
             return response
 
-    def with_policy(self, body: Json) -> Json:
-        return body_of(self._applied(self.directory.versions.current.policy.for_role("task"), body), body)
+    async def with_policy(self, body: Json) -> Json:
+        return body_of(
+            await self._applied(self.directory.versions.current.policy.for_role("task"), body), body
+        )
 
     async def chat(self, exchange: ChatExchange) -> web.StreamResponse:
         request, body, versions = exchange.request, exchange.body, self.directory.versions
@@ -71,6 +76,9 @@ class LiveChat:
             current = versions.current
             unrecorded = Recording(None, LiveTurn(body, version=current.number), prefix)
             return await self._answer(exchange, Policy(weights=current.policy.weights), unrecorded)
+        for version in filter(None, (versions.current, versions.candidate)):  # recording picks the model
+            with _as_api_errors():
+                await embed_opening(self.embedder, version.policy.router, body["messages"])
         with self.activity.request(), self.recorder.recording(exchange, prefix) as recording:
             policy = versions.policy(recording.turn.version)
             if recording.follows_rollback:
@@ -90,7 +98,9 @@ class LiveChat:
             exchange.body |= dict.fromkeys(limits, config.max_tokens)
         return exchange
 
-    def _applied(self, policy: Policy, body: Json) -> Request:
+    async def _applied(self, policy: Policy, body: Json) -> Request:
+        with _as_api_errors():
+            await embed_request(self.embedder, policy, body["messages"])
         return with_policy(request_of(body), policy, self.directory.run.path)
 
     async def _answer(
@@ -100,7 +110,7 @@ class LiveChat:
         client = self.clients[policy.role]
         try:
             with self.metrics.request(str(exchange.format.api), recording.turn):
-                request = self._applied(policy, body := exchange.body)
+                request = await self._applied(policy, body := exchange.body)
                 if upstream := self._upstreams.get(client.role):
                     hold = Hold(request.hold, policy.read_reply)
                     return await upstream.answer(exchange, body_of(request, body), recording, hold)
@@ -120,6 +130,14 @@ class LiveChat:
             recording.fail(str(error))
             raise as_api_error(error) from None
         return await recording.complete(completion_of(reply, body.get("model", client.config.model)))
+
+
+@contextmanager
+def _as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except ClawloopError as error:
+        raise as_api_error(error) from None
 
 
 def _id_prefix(exchange: ChatExchange) -> str:

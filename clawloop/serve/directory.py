@@ -36,7 +36,7 @@ from clawloop.runs.layout import (
     is_run,
 )
 from clawloop.runs.result import EditCount, Result
-from clawloop.runs.starting import check_router, earlier_tasks, starting_policy
+from clawloop.runs.starting import check_embedder, check_router, earlier_tasks, starting_policy
 from clawloop.runs.versions import Versions
 from clawloop.runs.writer import new_run_path
 from clawloop.serve.assigning import trial_share
@@ -73,7 +73,7 @@ def adopt_start(state: RunState, config: LiveConfig, *, is_first: bool) -> bool:
     if path.exists() and path.samefile(state.run.path):
         return False
     start = state.run.inherit(starting_policy(config))
-    if start.nearest and (k := config.playbook.nearest_examples):
+    if start.nearest and (k := config.playbook.fixed_nearest):
         start = replace(start, nearest=replace(start.nearest, k=k))
     now = state.checkpoint.learners["start"] = StartMemory(
         system_prompt=digest("" if config.system_prompt else start.system_prompt),
@@ -158,8 +158,9 @@ class ServeDirectory:
         served = [each.policy for each in (versions.current, versions.candidate) if each]
         for policy in served:
             check_router(policy, self._config, "the served agent")
+            check_embedder(policy, self._config, "the served agent")
         indexes = [policy.nearest.index for policy in served if policy.nearest]  # or a request would wait
-        if self._config.playbook.nearest_examples and not indexes:
+        if self._config.playbook.fixed_nearest and not indexes:
             remedy = "set playbook.start_from to a run that has them"
             state.emit(Notice(f"Note: there are no train tasks to take nearest examples from; {remedy}."))
 

@@ -40,7 +40,8 @@ async def live_experience(
     conditions = digest(models, config.serve.rubric, *client.config.keep_models)
     tasks = [as_task(sample, conditions) for sample in train]
     episodes = [as_episode(sample, directory.versions, client.config.model) for sample in train]
-    engine = ReplayEngine(judge, [], client, config, directory.run.path)
+    embedder = invocation.clients.get("embedder")
+    engine = ReplayEngine(judge, [], client, config, directory.run.path, embedder=embedder)
     runner = invocation.runner(engine, log, watches_rewards=False)
     protected = [] if config.playbook.rewrite else directory.operators_entries()
     if not config.serve.examples_from_traffic:  # a removal would make room for a user's conversation

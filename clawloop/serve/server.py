@@ -5,14 +5,20 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 from aiohttp import web
 
-from clawloop.config.llm import AGENT_ROLES
+from clawloop.agent.embedding import embed_with
+from clawloop.agent.policy import Policy
+from clawloop.config.budget import BudgetConfig
+from clawloop.config.llm import AGENT_ROLES, EMBEDDER
 from clawloop.config.serve import address_of
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import seed_from
 from clawloop.core.errors import RunFailed
 from clawloop.core.events import Listener, Notice
 from clawloop.core.messages import Json, shorten
+from clawloop.llm.client import LLMClient
 from clawloop.llm.connection import Connection, find_key
+from clawloop.llm.factory import open_clients
+from clawloop.llm.ledger import Ledger
 from clawloop.proxy.server import Route, json_response, listening
 from clawloop.serve.access import announced, configured_keys, describe_keys, settle_keys
 from clawloop.serve.assigning import Assigner
@@ -96,6 +102,17 @@ async def _version_in(request: web.Request) -> int | None:
 
 
 @asynccontextmanager
+async def _live_embedder(config: LiveConfig, policy: Policy) -> AsyncIterator[LLMClient | None]:
+    """Open the embedder of users' requests: it is outside the budget, and waits out no outage."""
+    embedder = config.llm_clients.get(EMBEDDER)
+    hurried = {EMBEDDER: embedder.model_copy(update={"max_retries": 1})} if embedder else {}
+    async with open_clients(hurried, Ledger(BudgetConfig())) as clients:
+        if policy.embedder and not policy.embedder.address:  # or the first request would wait for it to load
+            await embed_with(clients.get(EMBEDDER), policy.embedder, ["Hello"])
+        yield clients.get(EMBEDDER)
+
+
+@asynccontextmanager
 async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
     """Serve until the block ends, and yield the server's address."""
     settings = config.serve
@@ -122,7 +139,10 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
         assigner = Assigner(settings, directory.versions, seed, trainer.clients)
         metrics = ServerMetrics()
         recorder = Recorder(directory.store, assigner, secrets, 60 * settings.conversation_minutes)
-        chat = LiveChat(trainer.clients, connections, directory, recorder, trainer.activity, metrics)
+        embedder = await stack.enter_async_context(_live_embedder(config, directory.versions.current.policy))
+        chat = LiveChat(
+            trainer.clients, connections, directory, recorder, trainer.activity, metrics, embedder
+        )
         port = await stack.enter_async_context(
             listening(
                 chat.routes(keys) + admin_routes(trainer, learning, recorder, metrics, keys.token),

@@ -74,7 +74,7 @@ def test_a_server_shows_the_same_examples_after_a_restart_too(model_server):
 
 def test_the_summary_suggests_what_would_help():
     summary = summarise_run(tickets(n_iterations=2))
-    assert "playbook.nearest_examples=4" in summary
+    assert "llm_clients.embedder: {provider: local" in summary
     assert "splits.folds=5" in summary
     assert train_in(World().respond, n_iterations=0, output_dir="other").advice == []
 

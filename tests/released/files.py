@@ -18,5 +18,6 @@ def fields_of(released, today):
 
 
 def assert_same_result(released, today):
-    """A run's directory is given as it was named on the command line, so it may differ."""
-    assert fields_of(released, today) | {"run_dir": None} == released | {"run_dir": None}
+    """A run's directory is given as it was named on the command line, and its advice is today's."""
+    free = dict.fromkeys(("run_dir", "advice"))
+    assert fields_of(released, today) | free == released | free

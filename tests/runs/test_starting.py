@@ -7,7 +7,7 @@ import pytest
 import clawloop
 from clawloop.agent.playbook import Example, Playbook
 from clawloop.config.train import PlaybookConfig
-from clawloop.learn.examples.learner import nearest_examples
+from clawloop.learn.examples.gathering import nearest_examples
 from clawloop.runs.directory import RunDir
 from clawloop.runs.starting import starting_playbook
 from clawloop.runs.stored import write_model

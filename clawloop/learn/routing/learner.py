@@ -8,8 +8,10 @@ from dataclasses import replace
 from itertools import takewhile
 from statistics import fmean
 
+from clawloop.agent.embedder import Embedder
+from clawloop.agent.examples import asking
 from clawloop.agent.policy import Policy
-from clawloop.agent.router import Router, Scorer, is_above
+from clawloop.agent.router import Router, Scorer, is_above, opening_of
 from clawloop.config.train import RoutingConfig, TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.digest import seed_from
@@ -18,6 +20,7 @@ from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted
 from clawloop.core.task import Task
 from clawloop.envs.protocol import Needs
+from clawloop.learn.embeddings import embedder_for
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import AddOn, Estimate, Extras, Workload
 from clawloop.learn.routing.measuring import (
@@ -57,7 +60,9 @@ class InheritedRouter(AddOn):
     ) -> Measurement | None:
         if not (router := policy.router):
             return None
-        routed, test.result.routing = await measure_routed(test.runner, policy, router, tasks, test.trials)
+        routed, test.result.routing = await measure_routed(
+            test.runner, policy, router, tasks, test.trials, self.clients.get("embedder")
+        )
         return routed
 
 
@@ -121,6 +126,9 @@ class RouterLearner(InheritedRouter):
         experience.budget.held_back = Cost()
         experience.budget.reserve_for(policy)
         tasks = self._in_order(experience)
+        # Most agents are sent a task as it is. Embed those now, since episodes may spend all that is left.
+        tested = experience.budget.baseline.tasks if experience.budget.baseline else ()
+        embedder = await self._embedder(experience, [opening_of(asking(t)) for t in (*tasks, *tested)])
         pairs = await self._run_both(experience, policy, tasks)
         in_val = {task.id for task in experience.val}
         scored = [pair for pair in pairs if pair.lead is not None]
@@ -136,7 +144,8 @@ class RouterLearner(InheritedRouter):
             return await super().finish(experience, policy)
 
         max_loss = (self.config.routing or RoutingConfig()).max_loss
-        scorer = await in_thread(_fit, train)
+        embedder = embedder and await self._embedder(experience, [pair.opening for pair in scored])
+        scorer = await in_thread(_fit, train, embedder)
         cases = cases_of(val, scorer, experience.val)
         threshold = choose_threshold(cases, max_loss)
         share = fmean(is_above(case.score, threshold) for case in cases)
@@ -157,6 +166,10 @@ class RouterLearner(InheritedRouter):
             scorer=scorer,
         )
         return replace(policy, router=router)
+
+    async def _embedder(self, experience: Experience, texts: Sequence[str]) -> Embedder | None:
+        is_dry_run = self.clients["task"].config.dry_run_role is not None
+        return None if is_dry_run else await embedder_for(texts, self.clients, experience, self.state)
 
     def _in_order(self, experience: Experience) -> list[Task]:
         """Return the tasks shuffled, from train and val in turn, so that a small budget serves both."""
@@ -191,10 +204,10 @@ class RouterLearner(InheritedRouter):
         return jobs[: int(min(len(jobs), room + 1e-6))]
 
 
-def _fit(pairs: Sequence[ModelPair]) -> Scorer:
+def _fit(pairs: Sequence[ModelPair], embedder: Embedder | None) -> Scorer:
     leads = [pair.lead or 0.0 for pair in pairs]
     if len(set(leads)) == 1:
         return Scorer(bias=leads[0])
     from clawloop.learn.routing.fitting import fit_scorer  # scikit-learn takes a second to import
 
-    return fit_scorer([pair.opening for pair in pairs], leads)
+    return fit_scorer([pair.opening for pair in pairs], leads, embedder)

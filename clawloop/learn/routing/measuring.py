@@ -9,12 +9,14 @@ from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
+from clawloop.agent.embedding import embed_with
 from clawloop.agent.policy import Policy
 from clawloop.agent.router import Router, Scorer, Threshold, is_above, opening_of
 from clawloop.core.episode import FINAL
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
+from clawloop.llm.client import LLMClient
 from clawloop.measure.intervals import Interval, paired_interval
 from clawloop.measure.scores import EpisodeSummary, Measurement, measure
 from clawloop.rollout.engine import Job
@@ -123,11 +125,18 @@ def cases_of(pairs: Sequence[ModelPair], scorer: Scorer, tasks: Sequence[Task]) 
 
 
 async def measure_routed(
-    runner: Runner, policy: Policy, router: Router, tasks: Sequence[Task], trials: int
+    runner: Runner,
+    policy: Policy,
+    router: Router,
+    tasks: Sequence[Task],
+    trials: int,
+    embedder: LLMClient | None,
 ) -> tuple[Measurement, Routing | None]:
     """Measure the routed agent from the episodes of the model that it picks, so it is not paid for too."""
     alone = await measure(runner, policy.student, tasks, trials, FINAL)
     pairs = await run_pairs(runner, policy.student, policy.teacher, tasks, trials)
+    if router.scorer.embedder:
+        await embed_with(embedder, router.scorer.embedder, [pair.opening for pair in pairs], keep=True)
     picks = [is_above(router.scorer.score(pair.opening), router.threshold) for pair in pairs]
     episodes = [pair.teacher if pick else pair.student for pair, pick in zip(pairs, picks, strict=True)]
     routed = replace(alone, episodes=episodes)

@@ -6,12 +6,14 @@
     answer = read_reply(reply.choices[0].message.content)
 
 `SETTINGS` has the model and the sampling settings that the agent was measured with.
+An agent with an embedder also needs numpy, and for a local one onnxruntime, tokenizers and huggingface-hub.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
+from clawloop.agent.embedder import Embedder
 from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Place, Playbook, Replacement, Rule
@@ -29,15 +31,20 @@ def _playbook(data: dict[str, Any]) -> Playbook:
     return Playbook(entries=tuple(kinds[entry["kind"]](**entry) for entry in data["entries"]))
 
 
+def _with_embedder(part: dict[str, Any]) -> dict[str, Any]:
+    return part | {"embedder": part["embedder"] and Embedder(**part["embedder"])}
+
+
 def _policy(data: dict[str, Any]) -> Policy:
     data["playbook"] = _playbook(data["playbook"])
     if nearest := data["nearest"]:
         examples = tuple(KnownAnswer(**each) for each in nearest["examples"])
-        data["nearest"] = NearestExamples(k=nearest["k"], examples=examples)
+        data["nearest"] = NearestExamples(**_with_embedder(nearest) | {"examples": examples})
     if router := data["router"]:
+        scorer = router["scorer"]
         parts = {
             "teacher_playbook": _playbook(router["teacher_playbook"]),
-            "scorer": Scorer(**router["scorer"]),
+            "scorer": Scorer(**_with_embedder(scorer) | {"direction": tuple(scorer["direction"])}),
         }
         data["router"] = Router(**router | parts)
     data["form"] = data["form"] and AnswerForm(**data["form"])
