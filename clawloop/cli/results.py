@@ -101,7 +101,7 @@ def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> It
     if form == "diff" and not (policy.playbook.rules or policy.playbook.replacements):
         yield "this run changed none of your texts."
     if form in ("peft", "merged") and not exports.has_fixed_messages(policy):
-        yield f"the weights were measured on the messages that its package `{PACKAGE}` gives; call its apply."
+        yield f"the weights were measured on the requests of its package `{PACKAGE}`; call its apply_request."
     elif form in ("peft", "merged") and policy.apply([]):
         yield f"the weights were measured with {MESSAGES_FILE} ahead of each conversation; send it too."
 
