@@ -10,10 +10,9 @@ from clawloop.agent.policy import Policy
 from clawloop.core.errors import BudgetExhausted, RunFailed, describe
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import text_of
-from clawloop.data.splits import clusters_of
 from clawloop.envs.dataset.chats import EXPECTS_CALL
-from clawloop.grading.base import Grader, messages_of
-from clawloop.learn.examples.learner import nearest_examples
+from clawloop.grading.config import GraderConfig
+from clawloop.learn.examples.learner import ExamplesLearner
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import AddOn, Block, Estimate, Extras, Summary, Tested, Workload, dataset_settings
 from clawloop.learn.sources.splitting import SOURCES, split_on_val, stages
@@ -28,6 +27,8 @@ from clawloop.runs.result import NoModel, Result
 LEAST_ALLOWANCE = 100
 """Splitting a gain may take as many calls as the final test, or this many if that is more."""
 HELD_BACK_SHARE = 0.05
+MOST_DISTINCT = 0.9
+"""If a larger share of the answers differ, copying one is not worth a call of the user's own grader."""
 
 
 class SourcesLearner(AddOn):
@@ -42,24 +43,30 @@ class SourcesLearner(AddOn):
 
     async def prepare(self, experience: Experience) -> None:
         """Hold a few calls back if the agent has one source already, and the steps may add another."""
-        budget, checkpoint = experience.budget, self.state.checkpoint
-        if budget.baseline and checkpoint.edition and not self.config.splits.folds:
-            found = stages(checkpoint.start, checkpoint.policy).keys() & {"examples", "held_answers"}
-            share = HELD_BACK_SHARE * (budget.ledger.budget.max_calls or 0) * bool(found)
+        budget, config, checkpoint = experience.budget, self.config, self.state.checkpoint
+        now, start = checkpoint.policy, checkpoint.start
+        has_source = (now.nearest, now.form) != (start.nearest, start.form)  # no step changes these
+        if (
+            budget.baseline
+            and has_source
+            and checkpoint.edition
+            and not (config.splits.folds or config.routing)
+        ):
+            share = HELD_BACK_SHARE * (budget.ledger.budget.max_calls or 0)
             budget.held_back = Cost(calls=int(min(share, _allowed_calls(budget.baseline))))
 
     async def explain(self, test: HeldOutTest, parts: Sequence[Tested]) -> None:
         if test.result.dry_run or test.result.split != "test" or not test.result.gain:
             return
-        if len(parts) == 1:
-            with suppress(BudgetExhausted, RunFailed):  # the run's result stands without it
-                await self._split(test, *parts)
         settings = dataset_settings(self.config)
         if settings and not settings.roles and not any(EXPECTS_CALL in task.metadata for task in test.tasks):
             try:
-                await self._compare_with_no_model(settings.make_grader({}), test, parts)
+                await self._compare_with_no_model(settings, test, parts)
             except Exception as error:  # a grader may be the user's code, and the result is paid for
                 self.state.emit(Notice(f"The score with no model could not be measured: {describe(error)}"))
+        if len(parts) == 1:
+            with suppress(BudgetExhausted, RunFailed):  # the run's result stands without it
+                await self._split(test, *parts)
 
     async def _split(self, test: HeldOutTest, part: Tested) -> None:
         result, start = test.result, self.state.checkpoint.start
@@ -77,23 +84,20 @@ class SourcesLearner(AddOn):
                 result.sources, result.sources_val_tasks = dict.fromkeys(SOURCES, 0.0) | split[0], split[1]
 
     async def _compare_with_no_model(
-        self, grader: Grader, test: HeldOutTest, parts: Sequence[Tested]
+        self, settings: GraderConfig, test: HeldOutTest, parts: Sequence[Tested]
     ) -> None:
+        grader, lookup = settings.make_grader({}), ExamplesLearner(self.config, self.clients, self.state)
         before, after = test.baseline.rewards, test.final.rewards
         nearest, commonest, pairs = Measurement([], []), Measurement([], []), []
         for experience, policy, tested in parts:
             tasks = [task for task in tested if task.id in before and task.id in after]
-            if not (answers := [text_of(chat[-1]) for chat in map(answered_chat, experience.train) if chat]):
+            answers = [text_of(chat[-1]) for chat in map(answered_chat, experience.train) if chat]
+            if not answers or (settings.is_custom and len(set(answers)) > MOST_DISTINCT * len(answers)):
                 return
-            lookup = nearest_examples(clusters_of(experience.train[:10_000]), 1)
-            found = {t.id: lookup.choose(messages_of(t)) for t in tasks} if lookup else {}
-            replies = {id: text_of(each[-1].messages[-1]) for id, each in found.items() if each}
-            nearest += await graded(grader, tasks, replies)
-            commonest += await graded(
-                grader, tasks, dict.fromkeys((task.id for task in tasks), mode(answers))
-            )
+            nearest += await graded(grader, tasks, await lookup.nearest_answers(experience, policy, tasks))
+            commonest += await graded(grader, tasks, dict.fromkeys((t.id for t in tasks), mode(answers)))
             unskilled = commonest.rewards
-            for task in tasks if self._reads_answers else ():
+            for task in () if settings.is_custom else tasks:  # a function cannot say that it found no answer
                 old, new = (test.runner.stored(Job(task, a)) for a in (test.checkpoint.start, policy.student))
                 answered = await gives_answer(grader, task, old), await gives_answer(grader, task, new)
                 pairs.append(Pair(before[task.id], after[task.id], *answered, unskilled[task.id]))
@@ -101,11 +105,6 @@ class SourcesLearner(AddOn):
         if lead := test.final.gain_over(nearest):
             reward, plainest = (fmean(each.rewards.values()) for each in (nearest, commonest))
             test.result.no_model = NoModel(reward=reward, n=len(nearest.tasks), lead=lead, commonest=plainest)
-
-    @property
-    def _reads_answers(self) -> bool:
-        """Whether the grader tells a missing answer from a wrong one, as a user's function does not."""
-        return not ((settings := dataset_settings(self.config)) and settings.is_custom)
 
     @staticmethod
     def summary(result: Result) -> Summary:
