@@ -38,10 +38,10 @@ class FormLearner(AddOn):
     def extras(workload: Workload, learning: Estimate) -> Extras:
         if not _may_hold(workload.config):
             return Extras()
-        val, rounds = workload.sizes["val"], workload.rounds(learning)
-        rounds = rounds or bool(workload.config.playbook.nearest_examples) * (
-            (workload.config.splits.folds or 0) + 1
-        )
+        config, val = workload.config, workload.sizes["val"]
+        asks_for_examples = "nearest_examples" in config.playbook.model_fields_set
+        may_change = workload.rounds(learning) or (asks_for_examples and config.playbook.nearest_examples)
+        rounds = (config.splits.folds or 0) + 1 if may_change else 0
         return Extras(calls=rounds * min(val, FIRST_LOOK), close_calls=3 * rounds * min(val, MOST_TASKS))
 
     @staticmethod
