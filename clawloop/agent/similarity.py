@@ -139,10 +139,10 @@ class VectorIndex:
         query_D = unpacked([vector])[0].astype(np.float32) if vector else np.zeros(width, np.float32)
         if len(query_D) != width:
             raise ValueError(f"the embedder gave {len(query_D)} dimensions, and its examples have {width}")
-        scores_N = self._rows_ND @ query_D
+        scores_N = np.einsum("nd,d->n", self._rows_ND, query_D)  # BLAS would leave its threads spinning
         for group in {self._group_of[row] for row in without} if self._members else ():
             if rows := [row for row in self._members[group] if row not in without]:
-                scores_N[rows] = self._as_group(rows) @ query_D
+                scores_N[rows] = np.einsum("nd,d->n", self._as_group(rows), query_D)
         scores_N[[*without]] = -np.inf
         if (count := min(count, size - len(without))) < 1:
             return []
