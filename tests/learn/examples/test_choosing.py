@@ -12,6 +12,8 @@ from clawloop.core.errors import ConfigError, RunFailed
 from tests.commands import read_lines
 from tests.learn.examples.desk import copier, desk, shown
 
+pytestmark = pytest.mark.slow  # each is a whole run
+
 TOPICS = ["refund", "parcel", "password", "warranty"]
 FREE = {"hold_answers": False}
 

@@ -19,6 +19,8 @@ from tests.model_server import refusal
 from tests.serve.live import LiveServer, config_for, user
 from tests.world import scripted, train_in
 
+pytestmark = pytest.mark.slow  # each is a whole run
+
 KEY = "sk-embedder-0123456789abcdef"
 
 
@@ -132,7 +134,6 @@ def test_a_later_run_needs_the_same_embedder(model_server):
     assert desk(copier, server.client("small"), **later).baseline.reward == 1
 
 
-@pytest.mark.slow
 def test_load_an_export_and_a_server_send_what_was_scored(model_server, monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     server, upstream, sent = model_server(embeddings), model_server(lambda body: "Hello"), []
@@ -159,7 +160,6 @@ def is_test(message):
     )
 
 
-@pytest.mark.slow
 def test_a_router_uses_the_embedder_where_words_tell_nothing(model_server):
     pytest.importorskip("sklearn")
 
@@ -186,7 +186,6 @@ def test_a_router_uses_the_embedder_where_words_tell_nothing(model_server):
     assert [body["model"] == "teacher" for body in upstream.bodies[-2:]] == [True, False]
 
 
-@pytest.mark.slow
 def test_a_real_local_model_matches_by_meaning_without_torch():
     pytest.importorskip("onnxruntime")
     words = {
@@ -201,7 +200,6 @@ def test_a_real_local_model_matches_by_meaning_without_torch():
     assert (request, request[-2]["content"]) == (load("run").apply([user("giraffe")]), "animal")
 
 
-@pytest.mark.slow
 def test_a_local_model_that_is_not_in_onnx_form_is_named():
     pytest.importorskip("onnxruntime")
     Path("empty").mkdir()
