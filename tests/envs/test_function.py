@@ -335,3 +335,17 @@ def test_tool_descriptions_and_examples_are_learned(kind):
         result = optimize(program, n_iterations=3, gate={"max_episodes": 16})
     assert result.baseline.reward < result.final.reward == 1
     assert getattr(clawloop.load("run").playbook, kind)
+
+
+@pytest.mark.slow
+def test_a_client_that_is_kept_between_episodes_stops_the_run():
+    openai, clients = pytest.importorskip("openai"), []
+
+    def program(row, llm):
+        clients.append(openai.OpenAI(base_url=llm.base_url, api_key=llm.api_key, max_retries=0))
+        reply = clients[0].chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
+        return reply.choices[0].message.content
+
+    result = optimize(program, max_concurrency=1)
+    assert (result.status, result.baseline, result.episodes.total) == ("failed", None, 1)
+    assert "kept the client of an earlier episode" in result.message

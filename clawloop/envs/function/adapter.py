@@ -11,7 +11,7 @@ from typing import Any
 
 from clawloop.agent.agent import Agent
 from clawloop.core.concurrency import call, in_thread
-from clawloop.core.errors import EpisodeError
+from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.imports import is_users
 from clawloop.core.messages import shorten
 from clawloop.core.task import Outcome, Task
@@ -77,6 +77,7 @@ class FunctionAdapter:
         self._rows, self._secrets = GivenRows(config), secrets_among(os.environ)
         self._criteria = config.make_criteria(clients)
         self._running, self._has_called_model = 0, False
+        self._given_urls: set[str] = set()
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
         redact = redactor(self._secrets)
@@ -99,6 +100,7 @@ class FunctionAdapter:
         self._running += 1
         try:
             async with open_endpoint(agent, self._config.max_calls, connection_for(agent)) as endpoint:
+                self._given_urls.add(endpoint.url)
                 llm = LLM(endpoint.url, endpoint.key, agent.client_config.model)
                 ended = await endpoint.until_halt(self._run(self._rows.copy_for(task), llm, endpoint))
         finally:
@@ -124,8 +126,8 @@ class FunctionAdapter:
                 what, ending, remedy = f"ran for {limit:g} s", "timeout", "; raise env_config.timeout"
                 was_kept_waiting = clock.seconds > limit / 2
             else:
-                what, ending = _raised(error), "crash"
-                remedy = f"; {_USE_LLM}" * ("Connect" in what or "Authentication" in what)
+                self._refuse_old_client(error, llm)
+                what, ending, remedy = _raised(error), "crash", ""
                 was_kept_waiting = clock.has_unanswered_call and bool(TIMED_OUT.search(what))
         if not endpoint.calls:
             raise EpisodeError(f"before its first model call, the program {what}{remedy}")
@@ -134,6 +136,16 @@ class FunctionAdapter:
                 f"after waiting {clock.seconds:.3g} s for the model, the program {what}{remedy}"
             )
         raise _Failure(what, ending)
+
+    def _refuse_old_client(self, error: BaseException | None, llm: LLM) -> None:
+        """Stop the run if a request went to another episode's address, where another policy answers."""
+        seen: set[int] = set()
+        while error and id(error) not in seen:
+            seen.add(id(error))
+            url = str(getattr(vars(error).get("request"), "url", ""))  # as the SDKs' errors hold it
+            if url.partition("/v1")[0] + "/v1" in self._given_urls - {llm.base_url}:
+                raise RunFailed(f"the program kept the client of an earlier episode; {_USE_LLM}")
+            error = error.__cause__ or error.__context__
 
     async def _score(self, task: Task, output: Any) -> Outcome:
         row = _WatchedRow(self._rows.copy_for(task))
