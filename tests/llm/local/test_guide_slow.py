@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from clawloop.config.llm import ModelSpec
 from clawloop.llm.local.chat import ChatFormat
 from clawloop.llm.local.guide import Guides
+from clawloop.llm.local.model import LocalModel
 from clawloop.llm.local.request import BatchRow, with_format
+from clawloop.llm.local.shards import ShardedSampler
 from clawloop.llm.protocol import Request
 from tests.llm.local.test_backend_slow import HELLO, ask
 from tests.tiny_models import build_tiny_model, build_tokenizer
@@ -83,3 +86,13 @@ def test_the_grammar_starts_where_the_reasoning_ends(prompt, thought):
         row.append(token, 0.0)
     allowed = (~row.guide.forbidden(len(tokenizer))).nonzero()[0]
     assert {tokenizer.decode([token]) for token in allowed} == {" ", "<|im_end|>"}
+
+
+def test_a_row_that_is_sent_to_another_process_keeps_its_grammar(model):
+    local = LocalModel.load(ModelSpec(model, "cpu", "float32", "{}"))
+    local.sampler = ShardedSampler(local.group)
+    row = BatchRow(1, 30, None, 0, grammar=with_format(Request(HELLO, hold=CHOICE))[1])
+    local.start(row, [5, 6])
+    while not row.done:
+        local.sampler.step()
+    assert local.chat.decode(row.future.result(), None, is_held=True).content in LABELS
