@@ -117,7 +117,10 @@ class ExamplesLearner(AddOn):
             if (nearest := state.policy.nearest) and nearest.embedder:
                 await self._embedder(experience, nearest)  # from the cache, for learners that cannot wait
             return
-        if not (k or (_chooses(self.config, experience.train) and not self._is_dry_run)):
+        chooses = _chooses(self.config, experience.train)
+        if chooses and self._is_dry_run:  # mocks cannot choose, so only a written `auto` gets examples
+            k, chooses = FIRST.k * ("nearest_examples" in self.config.playbook.model_fields_set), False
+        if not (k or chooses):
             return
         experience.budget.reserve_for(state.policy)
         if k:
@@ -156,7 +159,11 @@ class ExamplesLearner(AddOn):
         """With an expert, show a task that has no known answer by a success on it."""
         state, successes = self.state, {}
         baseline = state.checkpoint.start.student
-        if experience.expert and (unknown := [task for task in experience.train if not example_of(task)]):
+        if (
+            self.config.playbook.fixed_nearest
+            and experience.expert
+            and (unknown := [task for task in experience.train if not example_of(task)])
+        ):
             state.emit(PhaseStarted("Finding worked examples"))
             experience.budget.reserve_for(baseline)
             successes = await experience.successes([Job(task, baseline) for task in unknown])
