@@ -41,10 +41,11 @@ def _policy(data: dict[str, Any]) -> Policy:
         examples = tuple(KnownAnswer(**each) for each in nearest["examples"])
         data["nearest"] = NearestExamples(**_with_embedder(nearest) | {"examples": examples})
     if router := data["router"]:
-        scorer = router["scorer"]
+        scorer = _with_embedder(router["scorer"])
+        scorer["direction"] = tuple(scorer["direction"])
         parts = {
             "teacher_playbook": _playbook(router["teacher_playbook"]),
-            "scorer": Scorer(**_with_embedder(scorer) | {"direction": tuple(scorer["direction"])}),
+            "scorer": Scorer(**scorer),
         }
         data["router"] = Router(**router | parts)
     data["form"] = data["form"] and AnswerForm(**data["form"])
