@@ -38,8 +38,8 @@ def _with_embedder(part: dict[str, Any]) -> dict[str, Any]:
 def _policy(data: dict[str, Any]) -> Policy:
     data["playbook"] = _playbook(data["playbook"])
     if nearest := data["nearest"]:
-        examples = tuple(KnownAnswer(**each) for each in nearest["examples"])
-        data["nearest"] = NearestExamples(**_with_embedder(nearest) | {"examples": examples})
+        nearest["examples"] = tuple(KnownAnswer(**each) for each in nearest["examples"])
+        data["nearest"] = NearestExamples(**_with_embedder(nearest))
     if router := data["router"]:
         scorer = _with_embedder(router["scorer"])
         scorer["direction"] = tuple(scorer["direction"])
