@@ -1,4 +1,4 @@
-"""Three tasks for a real model in which rules are the way to win, each with the rules that a person would write.
+"""Three tasks for a real model in which rules are the way to win, each with a scripted reflector.
 
 The messages are Banking77's. The teams, the form and the shop's procedure are made up.
 """
@@ -31,7 +31,10 @@ def named(reply, names) -> list[str]:
 class Teams:
     """Eight intents go to four teams whose names cannot be guessed."""
 
-    prompt = "You route a bank's messages, and never answer them. Reply with one word: Falcon, Maple, Onyx or Tulip."
+    prompt = (
+        "You route a bank's messages, and never answer them. "
+        "Reply with one word: Falcon, Maple, Onyx or Tulip."
+    )
     calls, max_tokens = 1, 4
     constants = ("Falcon", "Maple", "Onyx", "Tulip")
     INTENTS = {  # noqa: RUF012

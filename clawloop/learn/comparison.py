@@ -20,7 +20,24 @@ from clawloop.rollout.runner import Runner
 MAX_NAMED = 3
 ALREADY_PROPOSED = "it was already proposed"
 
-Finding = Literal["better", "worse", "no gain", "unproven"]
+Finding = Literal["better", "on trust", "worse", "no gain", "unproven"]
+
+
+class Seen(BaseModel):
+    """Episodes with an edit and without: on the tasks that it changed, or else where only it differed."""
+
+    tasks: int
+    on: int
+    off: int
+    reward_on: float
+    reward_off: float
+    faults: list[str] = Field(default_factory=list)
+    """Lines of feedback, and failed checks, that went away."""
+
+    def __str__(self) -> str:
+        text = f"{self.reward_on:.2f} in {counted(self.on, 'episode')} with it"
+        text += f", {self.reward_off:.2f} in {self.off:,} without"
+        return text + "".join(f'; "{one_line(fault, 60)}" went away' for fault in self.faults)
 
 
 class Verdict(BaseModel):
@@ -31,24 +48,36 @@ class Verdict(BaseModel):
     losses: int
     """The tasks that it fixed, and those that it broke."""
     gain: float | None = None
-    """The estimated change in mean reward. `low` and `high` bound its 95% interval."""
+    """The mean change in reward on the tasks run both ways. `low` and `high` bound its 95% interval."""
     low: float | None = None
     high: float | None = None
     mended: list[str] = Field(default_factory=list)
     broke: list[str] = Field(default_factory=list)
     """The ids of those tasks."""
+    seen: Seen | None = None
 
     @property
     def kept(self) -> bool:
-        return self.finding == "better"
+        return self.finding in ("better", "on trust")
 
     def __str__(self) -> str:
+        return f"{self.finding}: {self.details}"
+
+    @property
+    def details(self) -> str:
+        if seen := self.seen:
+            changes = [(verb, ids) for verb, ids in (("fixed", self.mended), ("broke", self.broke)) if ids]
+            tasks = " and ".join(f"{verb} {counted(len(ids), 'task')}{_named(ids)}" for verb, ids in changes)
+            tasks = f"{tasks}, which" if tasks else f"the {counted(seen.tasks, 'task')} run both ways"
+            return f"{tasks} scored {seen}"
+        if self.gain is None and not (self.wins or self.losses):
+            return "no two episodes of a task differed in it alone"
         size = "" if self.gain is None else f"{self.gain:+z.2f}"
         if self.low is not None:
             size += f", 95% interval {self.low:+z.2f} to {self.high:+z.2f}"
         fixed = f"{counted(self.wins, 'task')}{_named(self.mended)}"
         tasks = f"fixed {fixed} and broke {self.losses:,}{_named(self.broke)}"
-        return f"{self.finding}: {size + '; ' if size else ''}{tasks} in {counted(self.episodes, 'episode')}"
+        return f"{size + '; ' if size else ''}{tasks} in {counted(self.episodes, 'episode')}"
 
 
 def _named(ids: list[str]) -> str:
@@ -64,6 +93,8 @@ FIRST_SAMPLE = 10**6
 """The first draw. It is past any of learning's, so the luck that chose a candidate cannot confirm it."""
 MAX_PASSES = 4
 LARGEST_BATCH = 64
+MAX_TIES = 32
+"""If this many pairs all tie, a gain is too rare to find."""
 
 
 class Pair(NamedTuple):
@@ -103,7 +134,7 @@ async def compare(
     ]
     runner, odds, done, stop = experience.runner, prior_odds, 0, None
     pairs: list[Pair] = []
-    while done < len(jobs) and not (done and (_is_clear(odds) or _repeats_agree(pairs))):
+    while done < len(jobs) and not (done and (_is_clear(odds) or _repeats_agree(pairs) or _all_tie(pairs))):
         batch = jobs[done : done + min(max(first_batch, done), LARGEST_BATCH)]
         both = [each for job in batch for each in (job, job._replace(policy=current))]
         try:
@@ -119,7 +150,7 @@ async def compare(
         odds = prior_odds * bayes_factor(_by_task(pairs).values())
     if done >= first_batch and not pairs:
         raise runner.failure("every episode of the comparison errored")
-    return _verdict(pairs, odds), stop
+    return verdict_of(pairs, odds), stop
 
 
 async def paired(runner: Runner, current: Policy, jobs: Sequence[Job]) -> list[Pair]:
@@ -149,6 +180,10 @@ def _is_clear(odds: float) -> bool:
     return not 1 / CLEAR_ODDS < odds < CLEAR_ODDS
 
 
+def _all_tie(pairs: Sequence[Pair]) -> bool:
+    return len(pairs) >= MAX_TIES and not any(pair.difference for pair in pairs)
+
+
 def _repeats_agree(pairs: Sequence[Pair]) -> bool:
     """Return whether every task's repeats agree. Then more repeats would add nothing."""
     outcomes = grouped((pair.job.task.id, pair.difference) for pair in pairs).values()
@@ -160,7 +195,7 @@ def _by_task(pairs: Sequence[Pair]) -> dict[str, float]:
     return means_by((pair.job.task.id, pair.difference) for pair in pairs)
 
 
-def _verdict(pairs: Sequence[Pair], odds: float) -> Verdict:
+def verdict_of(pairs: Sequence[Pair], odds: float) -> Verdict:
     differences = _by_task(pairs)
     fixed, broke = ([task for task, each in differences.items() if sign * each > 0] for sign in (1, -1))
     finding: Finding = "unproven" if sum(differences.values()) > 0 else "no gain"

@@ -162,7 +162,8 @@ def _outcome_of(metrics: Metrics) -> str:
     elif trials := metrics.get("trials"):
         outcome = f"tried edits in {counted(trials, 'episode')}"
     if count := metrics.get("edits_in_force"):
-        outcome += f"; a playbook of {counted(count, 'edit')} should gain {metrics['expected_gain']:+z.2f}"
+        outcome += f"; {counted(count, 'edit')} active"
+        outcome += f", {unproven:,} on trust" if (unproven := metrics.get("edits_undecided")) else ""
     return outcome + (f"; {metrics['note']}" if metrics.get("note") else "")
 
 

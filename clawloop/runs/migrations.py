@@ -3,6 +3,7 @@
 Each upgrade leaves current data as it is, and so it does damaged data, which the reader then names.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from clawloop.config.draft import Draft, Overrides, read_draft
 from clawloop.config.llm import Role
 from clawloop.core.episode import BASELINE, Episode
 from clawloop.runs.journal import Record, read_records
-from clawloop.runs.layout import ADDRESS, CALLS, CONFIG, NEAREST, ROUTER, VERSIONS, is_run
+from clawloop.runs.layout import ADDRESS, CALLS, CONFIG, NEAREST, PLAYBOOK, RESULT, ROUTER, VERSIONS, is_run
 from clawloop.runs.policies import PolicyRecord
 from clawloop.runs.result import Result
 
@@ -90,14 +91,16 @@ def agent(folder: Path, playbook: Playbook | None, result: Result | None) -> Pol
 
 def checkpoint(data: Any, folder: Path) -> Any:
     """Gather the policy of a state.json that has its fields at the top, and upgrade the learners' memory."""
-    if not isinstance(data, dict) or "policy" in data:
+    if not isinstance(data, dict):
         return data
+    if "policy" in data:
+        return data | {"learners": _in_rounds(data.get("learners", {}), folder)}
     parts = agent(folder, None, None)
     router_file = parts.router_file if (folder / VERSIONS).exists() else None  # a run fits its own anew
     return data | {
         "policy": data | {"nearest_file": parts.nearest_file, "router_file": router_file},
         "start": {"playbook": data.get("start", {})},
-        "learners": _memories(data.get("learners", {})),
+        "learners": _in_rounds(_memories(data.get("learners", {})), folder),
     }
 
 
@@ -133,6 +136,21 @@ def _memories(learners: Any) -> Any:
             learners = learners | {
                 "playbook": {"barred": barred, "inherited": pending or [], "entries_made": made}
             }
+    return learners
+
+
+def _in_rounds(learners: Any, folder: Path) -> Any:
+    """Upgrade a playbook's memory from when a step was one round. Its candidates and episodes carry over."""
+    match learners:
+        case {"playbook": {"plan": _, "reflections": dict(paid), **rest}}:
+            memory: dict[Any, Any] = rest
+            edits = [edit for reflection in paid.values() for edit in reflection.get("edits", [])]
+            memory |= {"steps": memory.get("rounds", 0), "inherited": [*memory.get("inherited", []), *edits]}
+            if (folder / RESULT).exists() and json.loads((folder / RESULT).read_bytes()).get("final"):
+                playbook = json.loads((folder / PLAYBOOK).read_bytes())
+                budget = read_draft(folder / CONFIG).data.get("budget", {})
+                memory["ended"] = {"playbook": playbook, "budget": budget}
+            return learners | {"playbook": memory}
     return learners
 
 

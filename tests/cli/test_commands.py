@@ -22,9 +22,7 @@ def test_run_eval_and_export(cli):
         assert result == json.loads(Path("run/result.json").read_text())
         assert "): distinguishable from zero" in printed.err
         assert f"{result['edits']['kept']} kept" in printed.err
-        assert re.search(
-            r"kept: add rule \"Follow rule \d.* 95% interval .* fixed \d+ tasks \(t\d", printed.err
-        )
+        assert re.search(r"kept: add rule \"Follow rule \d.*better: fixed \d+ tasks \(t\d", printed.err)
 
         before = {path: path.read_bytes() for path in Path().rglob("*.*")}
         scores = [

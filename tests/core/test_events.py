@@ -1,6 +1,7 @@
 from clawloop import events
 from tests.commands import read_lines
 from tests.report.runs import small_run
+from tests.world import World, train_in
 
 
 def test_events_carry_the_runs_figures_and_its_lines():
@@ -17,7 +18,7 @@ def test_events_carry_the_runs_figures_and_its_lines():
     assert f"about {plan.expected_calls} model calls" in str(plan)
     assert baseline == events.Scored("Baseline: 0.27 on 11 test tasks", "baseline", 0, "test", 3 / 11, 11, 1)
     assert (final.agent, final.step, final.reward) == ("final", 1, result.final.reward)
-    assert (dropped.kept, dropped.wins, round(dropped.gain, 1)) == (False, 0, 0)
+    assert (dropped.kept, dropped.wins, dropped.gain) == (False, 0, 0)
     assert (kept.kept, kept.step, kept.losses) == (True, 1, 0)
     assert 0 < kept.wins <= kept.episodes
     assert 0.3 < kept.gain <= 1
@@ -30,7 +31,7 @@ def test_events_carry_the_runs_figures_and_its_lines():
 
 def test_a_step_that_only_tries_edits_has_no_train_reward():
     heard = []
-    small_run(events=heard, n_iterations=2, episodes_per_iter=12, playbook={})
+    train_in(World().respond, events=heard, budget={"max_calls": 300}, playbook={"max_examples": 0})
     first, *later = [event for event in heard if isinstance(event, events.StepFinished)]
     only_trials = [step for step in later if step.metrics["train_reward"] is None and step.metrics["trials"]]
     assert first.metrics["train_reward"] is not None

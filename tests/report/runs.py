@@ -61,7 +61,7 @@ def small_run(folder="run", *, noise="", images=(), trials=1, rules=(USELESS, RU
         solved = name != "t0" if RULE in str(body["messages"][0]) else name in ("t0", "t1", "t2")
         return f"{'right' if solved else 'wrong'} on {name}{noise}"
 
-    defaults = {"n_iterations": 1, "episodes_per_iter": 4, "playbook": {"max_examples": 0}}
+    defaults = {"n_iterations": 1, "episodes_per_iter": 8, "playbook": {"max_examples": 0}}
     return train_in(respond, **defaults | settings, env_type="desk", output_dir=folder)
 
 

@@ -41,9 +41,10 @@ def test_a_run_ends_with_its_report():
     assert "Doing nothing 0.125 Baseline 0.273 Final 0.909" in page["verdict"]
     assert "desk 2.1" in page["verdict"]
     assert re.search(
-        rf"r2 {RULE} \+0\.\d+ made at step 1 95% interval \+.* Fixed \d tasks \( [pv]\d", page["learned"]
+        rf"r2 {RULE} better made at step 1 Fixed \d+ tasks \([pv]\d.* 1.00 in \d+ episodes with it, 0.00 in",
+        page["learned"],
     )
-    assert re.search(rf"add rule {USELESS} no gain .* Fixed 0 tasks and broke 0", page["rejected"])
+    assert re.search(rf"add rule {USELESS} no gain The .* run both ways scored", page["rejected"])
     assert "8 rose, 1 fell and 2 kept their reward" in page["tasks"]
     assert (
         "Broken 1 task Ask t0. t0 1.000 → 0.000 Before reward 1.000 user Ask t0. assistant right on t0 "
@@ -109,7 +110,7 @@ def test_a_replaced_wording_gives_up_its_evidence():
     Path("run/agent.json").unlink()  # as in a run of the first release, whose playbook.json is its agent
     Path("run/playbook.json").write_text(Path("run/playbook.json").read_text().replace(RULE, "New words."))
     in_force, earlier = page_on("run")["learned"].split("Other kept edits")
-    assert "revised at step 2 95% interval" in in_force
+    assert "revised at step 2 Fixed" in in_force
     assert f"1 add r2 {RULE} better" in earlier
 
 

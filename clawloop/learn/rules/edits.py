@@ -84,6 +84,12 @@ def gist(text: str) -> list[str]:
     return [word for word in _WORD.findall(text.casefold()) if word not in _FILLER]
 
 
+def says_the_same(new: str, old: str) -> bool:
+    """Return whether `new` has most of the words of `old`."""
+    words = set(gist(old))
+    return len(words.intersection(gist(new))) >= MERGE_OVERLAP * len(words)
+
+
 def problem_with(edit: Edit, playbook: Playbook) -> str | None:
     """Why the edit cannot be made, or would change nothing."""
     entries = {entry.id: entry for entry in playbook.entries}
@@ -109,14 +115,14 @@ def problem_with(edit: Edit, playbook: Playbook) -> str | None:
 
 def with_merges(edits: Sequence[Edit], playbook: Playbook) -> list[Edit]:
     """A removal joins the new text that says what the removed rule said: tried apart, neither would help."""
-    rules = {rule.id: set(gist(rule.text)) for rule in playbook.rules}
+    rules = {rule.id: rule.text for rule in playbook.rules}
     joined = [edit.model_copy() for edit in edits]
     writers = [edit for edit in joined if edit.op in ("add", "revise")]
     for removal in [edit for edit in joined if edit.op == "remove" and edit.id in rules]:
-        words = rules[str(removal.id)]
+        words = set(gist(rules[str(removal.id)]))
         others = [edit for edit in writers if removal.id not in edit.affected]
         best = max(others, key=lambda edit: len(words.intersection(gist(edit.text))), default=None)
-        if best and len(words.intersection(gist(best.text))) >= MERGE_OVERLAP * len(words):
+        if best and says_the_same(best.text, rules[str(removal.id)]):
             best.merges = [*(best.merges or ()), str(removal.id)]
             joined.remove(removal)
     return joined

@@ -1,281 +1,302 @@
-"""One Bayesian model of every episode: what each edit does to each task, and so what it does to new ones.
+"""What the episodes so far say: the best playbook, the open failures, and what was seen of each edit."""
 
-An edit has a reach, how readily it mends tasks like those that it is about, and a damage, the share of tasks
-that it breaks. Those give each explanation of a task its prior, and the tasks' explanations give them their
-likelihood. A few rounds of belief propagation settle both. docs/learning.md explains it in words.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
-from clawloop.learn.rules.arrays import Array, softmax, standardised
-from clawloop.learn.rules.explanations import (
-    GRADED,
-    PASS_OR_FAIL,
-    TaskHistory,
-    explain,
-    joined,
-    patterns_of,
-)
+from clawloop.agent.policy import Policy
+from clawloop.config.train import PlaybookConfig
+from clawloop.core.stats import grouped
+from clawloop.core.task import Task
+from clawloop.learn.rules.candidates import Choices, bits, positions_in
+from clawloop.learn.rules.memory import Observation, PlaybookMemory
+from clawloop.learn.rules.model import HISTORY_LENGTH, Array, Edits, Histories, Model
+from clawloop.learn.rules.pool import TaskPool
+from clawloop.learn.rules.pruning import Checks
+from clawloop.learn.rules.regression import Regression, odds_of_a_rise
+from clawloop.learn.rules.rewards import Scale
+from clawloop.learn.rules.trials import Stakes
 
-# The reaches: nothing, only the task that it was written for, and four that carry over to other tasks.
-MEND_ODDS_R = np.array([0, 0, 0.04, 0.2, 0.8, 4.0], np.float32)
-MENDS_SOURCE_R = np.array([0, 0.9, 0.9, 0.9, 0.9, 0.9], np.float32)
-DAMAGE_D = np.array([0, 0.12, 0.35], np.float32)
-PRIOR_RD = np.array([[0.45], [0.07], [0.19], [0.17], [0.085], [0.035]]) * [
-    [0.6, 0.35, 0.05],
-    [0.85, 0.1, 0.05],
-    [0.977, 0.009, 0.014],
-    [0.91, 0.036, 0.054],
-    [0.775, 0.09, 0.135],
-    [0.775, 0.09, 0.135],
-]
-PRIOR_EDITS = 20
-"""The prior counts as this many edits. The run's own edits then show how good its reflector is."""
-
-# How strongly an effect is drawn to tasks that are like the edit's text, or like those that it has changed.
-PULL_OF_TEXT, PULL_OF_MENDED, PULL_OF_BROKEN, PULL_OF_REPLACED = 1.0, 0.5, 0.7, 3.0
-ROUNDS = 6
-DAMPING = 0.75
-MAX_COMPETITION = 20.0
-MAX_WEIGHT = 12.0
-
-
-class EditFeatures(NamedTuple):
-    """What is known of the edits before any is played."""
-
-    affinity_EN: Array
-    source_EN: Array
-    """The chance that this is the task that the edit was written for."""
-    replaces_EE: Array
-    """Whether the first edit rewrites or removes what the second added."""
-
-
-@dataclass
-class Effect:
-    """Beliefs about mending, or about breaking. K is the reach or the damage."""
-
-    belief_KE: Array
-    prior_KEN: Array
-    """The chance of this effect on each task, before the task's own episodes."""
-    ratio_EN: Array
-    """The likelihood ratio that those episodes give it."""
-
-    @property
-    def posterior_KEN(self) -> Array:
-        chances: Array = self.prior_KEN * self.ratio_EN / self._evidence_KEN
-        return chances
-
-    @property
-    def odds_EN(self) -> Array:
-        """By the other tasks' episodes alone, so that no episode counts twice."""
-        weights_KEN = self.belief_KE[..., None] / self._evidence_KEN
-        chance = ((weights_KEN * self.prior_KEN).sum(0) / weights_KEN.sum(0)).clip(1e-6, 0.999)
-        return np.asarray(chance / (1 - chance))
-
-    @property
-    def _evidence_KEN(self) -> Array:
-        return np.asarray(1 + self.prior_KEN * (self.ratio_EN - 1))
+TOKEN_PRICE = 0.002 / 15
+"""The reward that a token in every prompt must earn."""
+PROVEN = 0.85
+"""From this probability that an edit works, it is no longer kept on trust."""
+HOPE = 1.5
+"""The odds that a playbook helps, before its episodes are counted."""
+HINT = 4
+"""The weight of a failure that the reflector names for an edit. Small models often name the wrong ones."""
+OPEN_FROM = 0.3
+"""The probability of a cause that no active edit fixes, from which a failure is worth a reflection."""
+OUTDATED_FROM = 0.45
+"""The probability that a failed episode lacked a fix that is now active, from which it is not shown."""
 
 
 class Evidence:
-    """Fitted anew from all episodes each time, so it depends on nothing but them."""
+    """One fit of the model. N is the axis of the tasks that have been run, in the order of `task_ids`."""
 
-    belief_RDE: Array
-    mend: Effect
-    harm: Effect
-    is_source_EN: Array
-    """The chance that the edit mends this task because it was written for it."""
-    weight_P: Array
-    """The prior of each pattern, with the levels as common as they have proved to be."""
+    def __init__(self, memory: PlaybookMemory, pool: TaskPool, base: Policy, config: PlaybookConfig) -> None:
+        self._memory, self._pool, self._candidates = memory, pool, [*memory.candidates]
+        self.base, self._times_shown = base, dict(memory.times_shown)
+        self._choices = Choices(self.base.playbook, self._candidates, config)
+        self.scale = Scale(memory.observations)
+        self._scored = [each for each in memory.observations if each.reward is not None or each.is_loss]
+        self._by_task = grouped((each.task_id, each) for each in self._scored)
+        self._recorded_failures = [id for id, each in pool.recorded.items() if not each.is_success]
+        self.task_ids = [*dict.fromkeys([*self._by_task, *self._recorded_failures])]
+        self.model = self.stakes = None
+        self.active: set[int] = set()
+        if self._candidates and self.task_ids:
+            histories, task_H = self._histories()
+            self.model = Model(histories, self._edits(task_H), memory.beliefs)
+            cost_E = TOKEN_PRICE * np.array([each.added_tokens for each in self._candidates])
+            may_harm_E = np.array([not each.is_merge for each in self._candidates])
+            self.stakes = Stakes(self.model, histories.is_latest_H, cost_E, may_harm_E)
+            self.active = self._allowed(self.stakes.is_active_E)
+        self._checks = Checks(self._by_task, self.scale, self.active)
+        if self.stakes and self._checks.spare:
+            self.stakes.rule_out([*self._checks.spare])
+            self.active = self._allowed(self.stakes.is_active_E)
 
-    def __init__(
-        self, histories: Mapping[int, TaskHistory], edits: EditFeatures, similarity_NN: Array
-    ) -> None:
-        self.histories, self.edits = histories, edits
-        self.n_edits, self.n_tasks = edits.source_EN.shape
-        self.played = np.array(sorted(histories))
-        parts = [explain(histories[task]) for task in self.played.tolist()]
-        sizes = [len(part.first_H) for part in parts]
-        self.explanations = joined(parts)
-        self.task_H = np.repeat(self.played, sizes)
-        self._starts, self._row_H = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
-        self._first_cell_H, self._second_cell_H = (
-            (edit_H + 1) * self.n_tasks + self.task_H for edit_H in self.explanations[:2]
+    @cached_property
+    def kept(self) -> set[int]:
+        """The edits to return if learning ends now. Only new rules and merges may be kept on trust."""
+        if not self.stakes:
+            return set()
+        is_safe_E = np.array(
+            [
+                each.may_be_trusted or (n in self._checks.balance and self._checks.is_needed(n))
+                for n, each in enumerate(self._candidates)
+            ]
         )
-        """Places in a flat table of edits by tasks, whose first row is for NO_EDIT."""
-        self._is_pair_H = np.minimum(self.explanations.first_H, self.explanations.second_H) >= 0
-        self.tried_EN = self.by_first(np.ones(len(self.task_H))) > 0
-        self.is_graded, self.episode_weight = _reward_noise(histories)
-        self._scenarios = GRADED if self.is_graded else PASS_OR_FAIL
-        self._patterns = patterns_of(self._scenarios)
-        self.two_mend_P = self._patterns.two_mend_P
-        self._fit(similarity_NN)
+        return self._allowed((self.stakes.value_E > 0) & ~self.stakes.is_about_a_row_E & is_safe_E)
 
-    def by_first(self, values_H: Array) -> Array:
-        """Sums by the explanations' first edit and their task."""
-        return self._summed(self._first_cell_H, values_H)
-
-    def by_second(self, values_H: Array) -> Array:
-        return self._summed(self._second_cell_H, values_H)
-
-    def _summed(self, cell_H: Array, values_H: Array) -> Array:
-        sums = np.bincount(cell_H, values_H, (self.n_edits + 1) * self.n_tasks)
-        return sums.reshape(-1, self.n_tasks)[1:].astype(np.float32)
-
-    def _fit(self, similarity_NN: Array) -> None:
-        patterns, shape = self._patterns, (self.n_edits, self.n_tasks)
-        likelihood_SPH = self._likelihoods()
-        in_level_LP = np.eye(patterns.level_P.max() + 1, dtype=np.float32)[patterns.level_P].T
-        by_role = [(in_level_LP * role) @ likelihood_SPH for role in (~self.two_mend_P, self.two_mend_P)]
-
-        self._prior_RD = PRIOR_RD
-        self._share_SL = np.full((len(self._scenarios), len(in_level_LP)), 1 / len(in_level_LP))
-        ratios, mended_EN, broken_EN = np.ones((2, *shape), np.float32), *np.zeros((2, *shape), np.float32)
-        self.competition_EN = np.ones(shape, np.float32)
-        """How much other edits' claims on a task outweigh having no mender at all."""
-        for turn in range(ROUNDS + 1):
-            if turn in (0, ROUNDS // 2):
-                closeness = self._closeness(mended_EN, broken_EN, similarity_NN)
-            carried_EN = self._update_edits(*closeness, *ratios)
-            self.mend_odds_EN, self.harm_odds_EN = self.mend.odds_EN * self.competition_EN, self.harm.odds_EN
-            scenario, weights = self._update_tasks(*by_role)
-            if turn < ROUNDS:
-                damping = DAMPING if turn else 1.0
-                ratios = ratios ** (1 - damping) * self._likelihood_ratios(scenario) ** damping
-                mended_EN = self.tried_EN * (self.mends_EN - carried_EN).clip(0)
-                broken_EN = self.tried_EN * (self.breaks_EN - self.harm_odds_EN).clip(0)
-
-        profile_EN = standardised(np.log(closeness[0]))
-        self.overlap_EE = profile_EN @ profile_EN.T / self.n_tasks - np.eye(self.n_edits, dtype=np.float32)
-        """The correlation between the tasks that two different edits are drawn to."""
-        self.scenario, self.reward_P4 = self._scenarios[scenario], patterns.reward_SP4[scenario]
-        share_P = self._share_SL[scenario][patterns.level_P]
-        self.weight_P = share_P * patterns.prior_SP[scenario]
-        self.one_mends_4H, self.two_mend_4H = (
-            (self.reward_P4.T * share_P * role) @ likelihood_SPH[scenario] * weight_H
-            for role, weight_H in zip((~self.two_mend_P, self.two_mend_P), weights, strict=True)
+    @cached_property
+    def harmless(self) -> set[int]:
+        """The kept edits, and all other new rules that may work. A real model often needs them all."""
+        if not self.stakes:
+            return set()
+        is_rule_E = (
+            np.array([each.is_new_rule for each in self._candidates])
+            & (self.stakes.works_E > 1 - PROVEN)
+            & ~self.stakes.is_about_a_row_E
         )
-        """Each explanation's rewards times its probability, where the second edit breaks and mends."""
+        return self._choices.allowed([*self.kept, *np.flatnonzero(is_rule_E).tolist()])
 
-    def _likelihoods(self) -> Array:
-        """Times the patterns' priors. In place, since this is by far the largest array."""
-        log_SPH = self.explanations.log_likelihood(self._patterns.reward_SP4)
-        log_SPH *= self.episode_weight
-        log_SPH -= np.maximum.reduceat(log_SPH.max((0, 1)), self._starts)[self._row_H]
-        likelihood_SPH: Array = np.exp(log_SPH, out=log_SPH)
-        likelihood_SPH += 1e-30
-        likelihood_SPH *= self._patterns.prior_SP[..., None]
-        return likelihood_SPH
+    @property
+    def expected_gain(self) -> float:
+        """The value of the proven edits, as a share of the rewards' range."""
+        stakes = self.stakes
+        return float(stakes.value_E[stakes.works_E > PROVEN].clip(0).sum()) if stakes else 0.0
 
-    def _closeness(self, mended_EN: Array, broken_EN: Array, similarity_NN: Array) -> tuple[Array, Array]:
-        """How many times likelier than on an average task the edit is to mend each one, and to break it."""
-
-        def near(changed_EN: Array) -> Array:
-            count = changed_EN.sum(1, keepdims=True)
-            return np.asarray(standardised(changed_EN @ similarity_NN) * count / (count + 1))
-
-        mends = PULL_OF_TEXT * self.edits.affinity_EN + PULL_OF_MENDED * near(mended_EN)
-        breaks = PULL_OF_BROKEN * near(broken_EN) + PULL_OF_REPLACED * (self.edits.replaces_EE @ mended_EN)
-        return self.n_tasks * softmax(mends, 1), self.n_tasks * softmax(breaks, 1)
-
-    def _update_edits(self, to_mend_EN: Array, to_break_EN: Array, mend_EN: Array, break_EN: Array) -> Array:
-        """Weigh each reach and damage by the tasks' ratios. Returns the chance of mending by reach alone."""
-        odds_REN = MEND_ODDS_R[:, None, None] * to_mend_EN
-        carries_REN = odds_REN / (odds_REN + self.competition_EN)
-        breaks_DEN = (DAMAGE_D[:, None, None] * to_break_EN).clip(0, 0.8)
-        evidence_REN = 1 + carries_REN * (mend_EN - 1)
-
-        # Exactly one of the failures that the reflector read is the edit's source.
-        source_EN, sure_R = self.edits.source_EN, MENDS_SOURCE_R[:, None, None]
-        no_source_E = (1 - source_EN.sum(1)).clip(1e-6)
-        as_source_REN = source_EN * (sure_R * mend_EN / evidence_REN + 1 - sure_R)
-        any_source_REN = (as_source_REN.sum(2) + no_source_E)[..., None]
-        by_others_REN = sure_R * source_EN / (source_EN + (any_source_REN - as_source_REN).clip(1e-9))
-
-        log_RE = np.log(evidence_REN).sum(2) + np.log(any_source_REN[..., 0])
-        log_DE = np.log1p(breaks_DEN * (break_EN - 1)).sum(2)
-        belief_RDE = softmax(log_RE[:, None] + log_DE + np.log(self._prior_RD)[..., None], (0, 1))
-        self.belief_RDE = belief_RDE = belief_RDE.astype(np.float32)
-        self._prior_RD = (PRIOR_RD * PRIOR_EDITS + belief_RDE.sum(2)) / (PRIOR_EDITS + self.n_edits)
-        self.mend = Effect(belief_RDE.sum(1), carries_REN + (1 - carries_REN) * by_others_REN, mend_EN)
-        self.harm = Effect(belief_RDE.sum(0), breaks_DEN, break_EN)
-        reach_REN = self.mend.belief_KE[..., None]
-        self.is_source_EN = (reach_REN * (sure_R > 0) * as_source_REN / any_source_REN).sum(0)
-        return np.asarray((reach_REN * carries_REN).sum(0))
-
-    def _update_tasks(self, one_mends_SLH: Array, two_mend_SLH: Array) -> tuple[int, tuple[Array, Array]]:
-        """Weigh each task's explanations. Returns the best scenario, and the explanations' weights in it."""
-        mend, harm = (
-            np.vstack([np.ones(self.n_tasks, np.float32), odds])
-            for odds in (self.mend_odds_EN, self.harm_odds_EN)
+    @property
+    def open_share(self) -> float:
+        """The share of the tasks with a cause of failure that still have one."""
+        return (
+            float(self.stakes.stuck_N.mean() / self.model.rates.hard) if self.stakes and self.model else 1.0
         )
-        first_mends_H = mend.take(self._first_cell_H)
-        one_H = first_mends_H * harm.take(self._second_cell_H)
-        two_H = first_mends_H * mend.take(self._second_cell_H) * self._is_pair_H
-        likelihood_SLN = np.empty((*self._share_SL.shape, len(self.played)), np.float32)
-        for at in np.ndindex(self._share_SL.shape):  # a row at a time stays in the processor's cache
-            weighted_H = one_mends_SLH[at] * one_H + two_mend_SLH[at] * two_H
-            likelihood_SLN[at] = np.add.reduceat(weighted_H, self._starts)
-        for _ in range(3):
-            joint_SLN = self._share_SL[..., None] * likelihood_SLN
-            total_SN = joint_SLN.sum(1)
-            counts_SL = (joint_SLN / total_SN[:, None]).sum(2) + 1
-            self._share_SL = counts_SL / counts_SL.sum(1, keepdims=True)
-        total_SN = np.einsum("sl,sln->sn", self._share_SL, likelihood_SLN)
 
-        sums = self._odds_by_edit().sum(1)[:, self.played]
-        prior_SN = np.array([_prior_mass(sums, self._pair_odds(n)) for n in range(len(self._scenarios))])
-        fit_S = np.log(total_SN / prior_SN).sum(1) + np.log([each.prior for each in self._scenarios])
-        best = int(fit_S.argmax())
-        one_H, two_H = (weight_H / total_SN[best][self._row_H] for weight_H in (one_H, two_H))
-        share_L = self._share_SL[best]
-        chance_H, paired_H = share_L @ one_mends_SLH[best] * one_H, share_L @ two_mend_SLH[best] * two_H
-        self.mends_EN = self.by_first(chance_H + 2 * paired_H).clip(1e-9, 1 - 1e-6)
-        self.breaks_EN = self.by_second(chance_H).clip(1e-9, 1 - 1e-6)
-        return best, (one_H, two_H)
+    def policy_with(self, edits: Iterable[int]) -> Policy:
+        return self._memory.policy_with(self.base, edits)
 
-    def _likelihood_ratios(self, scenario: int) -> Array:
-        """For mending and breaking: the posterior odds over the prior odds, among the explanations."""
-        own, pair_odds = self._odds_by_edit(), self._pair_odds(scenario)
-        others = own.sum(1, keepdims=True) - own
-        if_absent = _prior_mass(others, pair_odds).clip(1)
-        if_mends, if_breaks = 1 + others[1] + pair_odds * others[0], 1 + others[0]
-        by_others_EN = (if_absent + own[1] * if_breaks) / if_mends
-        prior_odds = (
-            self.mend_odds_EN / by_others_EN,
-            self.harm_odds_EN * if_breaks / (if_absent + own[0] * if_mends),
+    def checks(self, *, is_thorough: bool) -> Iterator[Observation]:
+        """Yield episodes that each leave out an edit that the model is sure of, or if thorough any edit."""
+        if not (stakes := self.stakes):
+            return
+        unsettled: set[int] = set()
+        rewrites = {each.round for each in self._candidates if each.edit.op == "replace"}
+        for edit in sorted(self.active & self._checks.balance.keys(), reverse=True):
+            candidate, others = self._candidates[edit], self.active - {edit}
+            is_strict = is_thorough or not candidate.may_be_trusted or candidate.round in rewrites
+            is_due = is_strict or stakes.works_E[edit] > PROVEN
+            misses = 3 if candidate.round in rewrites else 1 + is_strict  # one miss could be a slip
+            if not (is_due and self._checks.is_open(edit, misses)):
+                continue
+            # A later rule for the same failures may be standing in for a fix to the user's own text.
+            must_wait = candidate.edit.op == "replace" and candidate.round in unsettled
+            unsettled.add(candidate.round)
+            if not must_wait and self._choices.allowed([*others], without={edit}) == others:
+                is_done_N = np.isin(self.task_ids, self._checks.done[edit])
+                order = np.argsort(-stakes.needs_NE[:, edit] * (1 - stakes.stuck_N) * (1 - 0.9 * is_done_N))
+                ids = (id for task in order if self._checks.has_run_with(edit, id := self.task_ids[task]))
+                # One check settles most edits, and the rest need several.
+                count = 3 if self._checks.balance[edit] > 0 else misses
+                yield from (Observation(id, bits(others), checks=edit) for id in islice(ids, count))
+
+    def trials(self, least: float, seed: int) -> Iterator[Observation]:
+        """Yield the episodes to run, the most telling first."""
+        if not self.stakes:
+            return
+        runs_N = np.array([len({each.edits for each in self._by_task.get(id, ())}) for id in self.task_ids])
+        for task, on_E in self.stakes.trials(runs_N, least, np.random.default_rng(seed)):
+            yield Observation(self.task_ids[task], bits(self._allowed(on_E, is_trial=True)))
+
+    @cached_property
+    def failures(self) -> tuple[dict[str, Observation | None], list[str]]:
+        """The open failures, the likeliest first with an episode to show, and the outdated ones."""
+        found = []
+        for task, id in enumerate(self.task_ids):
+            runs = self._by_task.get(id, [])
+            failed = [each for each in runs if each.reward is not None and not self.scale.is_success(each)]
+            if id not in self._pool.readable or not (failed or id in self._recorded_failures):
+                continue
+            chance = self._chance_of_open_cause(task, runs)
+            if chance >= OPEN_FROM:
+                # The latest of the episodes that come closest to the active playbook.
+                shown = min(
+                    reversed(failed), key=lambda each: round(self._lacks(task, each.edits), 1), default=None
+                )
+                is_outdated = self._lacks(task, shown.edits if shown else 0) >= OUTDATED_FROM
+                rank = chance / 2 ** self._times_shown.get(id, 0)
+                # A recorded failure is shown as it happened, since it holds what the user said of it.
+                found.append((-rank, task, id, None if id in self._recorded_failures else shown, is_outdated))
+        found.sort()
+        return (
+            {id: shown for *_, id, shown, is_outdated in found if not is_outdated},
+            [id for *_, id, _, is_outdated in found if is_outdated],
         )
-        chances = np.stack([self.mends_EN, self.breaks_EN])
-        ratios = (chances / (1 - chances) / prior_odds).clip(1e-4, 1e4)
-        competition_EN = np.sqrt(self.competition_EN * by_others_EN).clip(1, MAX_COMPETITION)
-        self.competition_EN = np.where(self.tried_EN, competition_EN, 1).astype(np.float32)
-        return np.where(self.tried_EN, ratios, 1).astype(np.float32)
 
-    def _odds_by_edit(self) -> Array:
-        mend, harm = (odds.astype(float) * self.tried_EN for odds in (self.mend_odds_EN, self.harm_odds_EN))
-        return np.stack([mend, harm, mend * harm, mend * mend])
+    def tasks_that_need(self, edit: int) -> list[str]:
+        return self._above_half(self.stakes.needs_NE[:, edit]) if self.stakes else []
 
-    def _pair_odds(self, scenario: int) -> float:
-        chosen = self._scenarios[scenario]
-        return chosen.either + chosen.halves + chosen.both
+    def tasks_broken_by(self, edit: int) -> list[str]:
+        return self._above_half(self.stakes.breaks_NE[:, edit]) if self.stakes else []
 
+    def is_proven(self, edit: int) -> bool:
+        return bool(self.stakes and edit in self._checks.balance and self.stakes.works_E[edit] > PROVEN) and (
+            self._checks.balance[edit] < 0 or self._checks.is_needed(edit)
+        )
 
-def _prior_mass(sums: Array, pair_odds: float) -> Array:
-    """The odds of all of a task's explanations, from the sums over its edits of `_odds_by_edit`."""
-    mend, harm, same_edit, squared = sums
-    return np.asarray((1 + mend) * (1 + harm) - same_edit + pair_odds * (mend * mend - squared) / 2)
+    def is_written_off(self, edit: int) -> bool:
+        is_dud = bool(self.stakes and self.stakes.works_E[edit] < 1 - PROVEN)
+        return edit not in self.active and (is_dud or edit in self._checks.spare)
 
+    @cached_property
+    def odds_of_a_gain(self) -> float:
+        """The odds that the edits help, from each task's first episode alone, since nothing picked those."""
+        firsts = [runs[0] for runs in self._by_task.values() if runs[0].is_practice]
+        firsts = [each for each in firsts if each.weights == self.base.weights]
+        before, after = (
+            [self.scale.share(o) for o in firsts if bool(o.edits) == is_on] for is_on in (False, True)
+        )
+        if self._memory.start:  # the baseline's episodes are gone
+            return 1.0
+        return HOPE * odds_of_a_rise(before, after[len(after) // 3 :] if self.kept else [])
 
-def _reward_noise(histories: Mapping[int, TaskHistory]) -> tuple[bool, float]:
-    """Whether rewards are graded, and how many coin flips' worth of evidence one of them then is."""
-    by_task = [np.array([reward for _, reward in history]) for history in histories.values()]
-    rewards = np.concatenate(by_task)
-    if np.sum((rewards > 0.05) & (rewards < 0.95)) <= 0.15 * len(rewards):
-        return False, 1.0
-    # The variance within tasks, starting from five repeats that varied by 0.06.
-    variance = (sum(each.var() * len(each) for each in by_task) + 0.3) / (len(rewards) - len(by_task) + 5)
-    return True, float(np.clip(rewards.mean() * (1 - rewards.mean()) / variance, 1, MAX_WEIGHT))
+    def comparison_tasks(self, seed: int) -> list[Task]:
+        """Return the tasks for the last comparison. Three in four are those that the playbook should fix."""
+        promise = dict.fromkeys(self._pool.tasks, 0.0)
+        if self.stakes:
+            fixed_N = self.stakes.needs_NE[:, sorted(self.kept)].sum(1).clip(0, 1 - self.stakes.stuck_N)
+            promise |= dict(zip(self.task_ids, fixed_N.tolist(), strict=True))
+        for each in self._scored:  # at temperature 0 the baseline would only repeat its failure
+            promise[each.task_id] *= 1 if each.edits else 0.7
+        shuffled = np.random.default_rng(seed).permutation(len(promise)).tolist()
+        ids = [*promise]
+        best = sorted(shuffled, key=lambda n: -promise[ids[n]])
+        mixed = (
+            ids[n] for turn, drawn in enumerate(shuffled) for n in (*best[3 * turn : 3 * turn + 3], drawn)
+        )
+        examples = {example.task_id for example in self.policy_with(self.kept).playbook.examples}
+        return [self._pool.tasks[id] for id in dict.fromkeys(mixed) if id not in examples]
+
+    def _allowed(self, on_E: Array, *, is_trial: bool = False) -> set[int]:
+        """Return as many of these edits as fit, by their value for their length. A trial's own come first."""
+        assert self.stakes
+        value_E, active_E = self.stakes.value_E, self.stakes.is_active_E
+
+        def priority(edit: int) -> tuple[bool, float]:
+            worth = value_E[edit] / max(1, self._candidates[edit].added_tokens)
+            return is_trial and edit in self.active, -worth
+
+        left_out = set(np.flatnonzero(active_E & ~on_E).tolist()) if is_trial else ()
+        return self._choices.allowed(sorted(np.flatnonzero(on_E).tolist(), key=priority), left_out)
+
+    def _chance_of_open_cause(self, task: int, runs: Sequence[Observation]) -> float:
+        if not self.stakes:
+            return 1.0
+        chance = float(self.stakes.stuck_N[task] + self.stakes.needs_NE[task] @ ~self.stakes.is_active_E)
+        best = max(map(self.scale.share, runs), default=0.0)
+        # To the model, a task's best episode is a pass, though it may be short of full marks.
+        is_partial = best > 0 and not any(map(self.scale.is_success, runs))
+        return max(chance, OPEN_FROM + (1 - best) / 2) if is_partial else chance
+
+    def _lacks(self, task: int, edits: int) -> float:
+        """Return the chance that the edits' differing from what the task needs explains a failure."""
+        if not self.stakes:
+            return 0.0
+        missing = [edit for edit in self.active if not edits >> edit & 1]
+        needs_E, breaks_E = self.stakes.needs_NE[task], self.stakes.breaks_NE[task]
+        return float(needs_E[missing].sum() + breaks_E[positions_in(edits)].sum())
+
+    def _above_half(self, chance_N: Array) -> list[str]:
+        return [self.task_ids[task] for task in np.flatnonzero(chance_N > 0.5)]
+
+    def _histories(self) -> tuple[Histories, list[str]]:
+        """Return the histories, each task's latest first, and the task of each."""
+        tasks: list[str] = []
+        masks, passes, fails, lengths, latest = [], [], [], [], []
+        for id in self.task_ids:
+            runs = self._by_task.get(id, [])
+            repeats = grouped(
+                zip(((o.weights, o.edits) for o in runs[::-1]), self.scale.passes(runs)[::-1], strict=True)
+            )
+            if id in self._recorded_failures:
+                repeats.setdefault((self.base.weights, 0), []).append(0.0)
+            first = len(tasks)
+            for same_weights in grouped(
+                (weights, (edits, each)) for (weights, edits), each in repeats.items()
+            ).values():
+                for start in range(0, len(same_weights), HISTORY_LENGTH):
+                    part = same_weights[start : start + HISTORY_LENGTH]
+                    latest.append(len(tasks) == first)
+                    tasks.append(id)
+                    lengths.append(len(part))
+                    for edits, outcomes in [*part, *[(0, [])] * (HISTORY_LENGTH - len(part))]:
+                        # Repeats that agree say less: at temperature 0 they are one episode.
+                        weight = len(outcomes) ** -0.5 if len(set(outcomes)) == 1 else 1
+                        masks.append(edits)
+                        passes.append(weight * sum(outcomes))
+                        fails.append(weight * (len(outcomes) - sum(outcomes)))
+        on_HKE = self._unpacked(masks).reshape(len(tasks), HISTORY_LENGTH, -1)
+        passes_HK, fails_HK = (np.reshape(each, (-1, HISTORY_LENGTH)) for each in (passes, fails))
+        return Histories(on_HKE > 0, passes_HK, fails_HK, np.array(lengths), np.array(latest)), tasks
+
+    def _edits(self, task_H: Sequence[str]) -> Edits:
+        candidates, pool = self._candidates, self._pool
+        likeness, aim = np.zeros((2, len(pool.tasks), len(candidates)))
+        for edit, candidate in enumerate(candidates):
+            likeness[:, edit] = self._likeness(candidate.subject)
+            for ids, weight in (candidate.written_for, 1), (candidate.hinted, HINT):
+                aim[[pool.positions[id] for id in ids if id in pool.tasks], edit] = weight
+        rows = [pool.positions[id] for id in task_H]
+        round_E, promise_E = np.array([(each.round or each.step, each.promise) for each in candidates]).T
+        log_odds_E = self._regression(self._scored).log_odds_E
+        return Edits(
+            aim[rows],
+            likeness[rows],
+            round_E,
+            promise_E,
+            log_odds_E,
+            is_stalled=self._memory.idle_reflections >= 3,
+        )
+
+    def _likeness(self, text: str) -> Array:
+        """Return how much each task of the pool is like the text. It averages 1, and is never near 0."""
+        if text not in (known := self._pool.likeness_to_edits):
+            scores, shared = np.full(len(self._pool.tasks), 1e-9), self._pool.likeness(text)
+            scores[[*shared]] += [*shared.values()]
+            known[text] = 0.4 + 0.6 * (scores / scores.mean()).clip(0, 12)
+        return np.asarray(known[text])
+
+    def _regression(self, runs: Sequence[Observation]) -> Regression:
+        tasks: dict[tuple[str, str | None], int] = {}
+        task_N = np.array([tasks.setdefault((each.task_id, each.weights), len(tasks)) for each in runs], int)
+        reward_N = np.array([*map(self.scale.share, runs)])
+        return Regression(self._unpacked([each.edits for each in runs]), reward_N, task_N)
+
+    def _unpacked(self, masks: Sequence[int]) -> Array:
+        count, size = len(self._candidates), len(self._candidates) // 8 + 1
+        packed = np.frombuffer(b"".join(mask.to_bytes(size, "little") for mask in masks), np.uint8)
+        return np.unpackbits(packed.reshape(-1, size), axis=1, count=count, bitorder="little")

@@ -1,43 +1,43 @@
-"""A playbook step: practise and reflect, then test the edits that are in doubt. Every episode is evidence."""
+"""The playbook learner: rounds of practice, reflection and trials. docs/learning.md explains it."""
 
 import math
-import random
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from clawloop.agent.policy import Policy
 from clawloop.config.train import AgentConfig
-from clawloop.core.concurrency import both
+from clawloop.core.concurrency import both, in_thread
 from clawloop.core.digest import digest, seed_from
 from clawloop.core.episode import Episode, Usage
 from clawloop.core.errors import BudgetExhausted
-from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted
 from clawloop.core.task import FULL_REWARD
-from clawloop.learn.comparison import Verdict, compare, paired
+from clawloop.learn.comparison import paired
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics, Workload, train_metrics
 from clawloop.learn.rules import schedule
-from clawloop.learn.rules.ablation import Ablation
+from clawloop.learn.rules.candidates import positions_in
+from clawloop.learn.rules.closing import Closing
 from clawloop.learn.rules.edits import edits_between
-from clawloop.learn.rules.memory import Observation, PlaybookMemory, ReflectorRecord
-from clawloop.learn.rules.proposer import MAX_UNUSABLE, Proposer
-from clawloop.learn.rules.reflector import failures_per_reflection
+from clawloop.learn.rules.faults import faults_of
+from clawloop.learn.rules.memory import MAX_UNUSABLE, Observation, PlaybookMemory, ReflectorRecord, Round
+from clawloop.learn.rules.planner import Planner
+from clawloop.learn.rules.pool import MAX_TASKS, TaskPool
+from clawloop.learn.rules.proposer import Proposer
+from clawloop.learn.rules.reflector import failures_per_reflection, merge_rules
 from clawloop.learn.state import RunState
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Cost
+from clawloop.rollout.engine import Job
 
 if TYPE_CHECKING:  # numpy is imported once learning starts
-    from clawloop.learn.rules.search import PlannedEpisode, Search, TaskPool
+    from clawloop.learn.rules.evidence import Evidence
 
-MAX_TASKS = 1000
-"""A sample of this many is as much as any budget can make use of, and keeps the model quick."""
-QUIET_EPISODES = 150
-"""Practice ends after this many have turned up no new failure."""
-TYPICAL_PLAYS = 6
-"""Of each task, before more are unlikely to help."""
+TYPICAL_RUNS = 6
+"""The episodes of each task, after which more seldom help."""
 
 
 class PlaybookLearner(Learner):
@@ -55,21 +55,20 @@ class PlaybookLearner(Learner):
         if memory.reflector.settings != settings:
             memory.reflector = ReflectorRecord(settings=settings)
         self._pool: TaskPool | None = None
-        self._latest: tuple[object, Search] | None = None
-        self._was_idle = False
+        self._fitted: tuple[object, Evidence] | None = None
+        self._is_idle = False
 
     @staticmethod
     def estimate(workload: Workload) -> Estimate:
         config, sizes = workload.config, workload.sizes
         step = config.episodes_per_iter * (1 + schedule.TRIALS_PER_PRACTICE)
         if config.is_planned("n_iterations"):
-            step = TYPICAL_PLAYS * min(sizes["train"] + sizes["val"], MAX_TASKS) // config.n_iterations
+            step = TYPICAL_RUNS * min(sizes["train"] + sizes["val"], MAX_TASKS // 2) // config.n_iterations
         closing = min(schedule.FEWEST_COMPARED, config.gate.max_episodes)
         reflections = max(1, round(step / schedule.EPISODES_PER_REFLECTION))
         return Estimate(
             episodes=config.n_iterations * step + closing,
-            least_episodes=2 * schedule.SMALLEST_STEP + closing,
-            closing_episodes=closing,
+            least_episodes=schedule.SMALLEST_STEP + closing,
             close_call_episodes=config.gate.max_episodes - closing,
             calls_per_step=reflections,
             expert_tasks=config.n_iterations * reflections * failures_per_reflection(config.playbook),
@@ -95,11 +94,12 @@ class PlaybookLearner(Learner):
     def on_new_experience(self) -> None:
         if self._memory.base != self.state.policy.playbook:
             self._memory.start_over(self.state.policy.playbook)
-        self._pool, self._memory.plan, self._was_idle = None, None, False
+        self._pool = self._memory.round = self._memory.step = self._fitted = None
+        self._is_idle = False
 
     @property
     def has_candidates(self) -> bool:
-        return bool(self._memory.candidates)
+        return bool(self._memory.candidates or self._memory.settled)
 
     def on_adopted(self, experience: Experience, metrics: Metrics) -> Metrics:
         note = self.obstacle or (None if self.has_candidates else "the reflector proposed nothing new")
@@ -107,208 +107,178 @@ class PlaybookLearner(Learner):
         return train_metrics(experience.recorded) | {"playbook_tokens": playbook.tokens, "note": note}
 
     def is_done(self, experience: Experience) -> bool:
-        allowed = experience.max_episodes - len(self._memory.observations)
-        # Rounds that run no episode would never use up the allowance.
-        if allowed < schedule.FEWEST_EPISODES or (self._was_idle and math.isfinite(allowed)):
-            return True
-        if self._memory.plan or not self._memory.rounds:
+        memory = self._memory
+        if memory.ended and experience.max_iterations == math.inf:
+            return self.config.budget == memory.ended.budget
+        if memory.step or not (memory.rounds or self._is_idle):
             return False
-        search, proposer = self._search(experience), self._proposer(experience)
-        can_propose = bool(proposer.failures and proposer.may_reflect) or proposer.examples()
-        return not (can_propose or self._practice(experience, 1) or search.trials(1))
+        return self._is_idle or not self._planner(experience).has_work
 
     async def step(self, experience: Experience) -> Metrics:
         if self.is_done(experience):  # another learner goes on
             return {"note": "the playbook has nothing more to learn"}
-        practice, trials = await self._round(experience)
-        episodes = practice + trials
-        self._was_idle = not episodes
-        search = self._search(experience)
-        self.state.adopt(search.policy)
-        if search.best and episodes:
-            usage = sum((episode.usage for episode in episodes), Usage())
-            self.state.checkpoint.episode_cost = Cost.of(usage, 1 / len(episodes))
-        # Trials pick hard tasks and doubtful edits, so their reward would say little about the agent.
-        metrics = train_metrics(episodes) | {"train_reward": train_metrics(practice)["train_reward"]}
-        return metrics | {"trials": sum(each.reward is not None for each in trials)} | self._metrics(search)
+        memory = self._memory
+        if not memory.step:
+            memory.step, memory.round = self._planner(experience).next_step()
+            if not memory.round:
+                return self._stop(experience)
+            self.state.save()
+        while memory.round:
+            if not await self._run_round(experience, memory.round):
+                return self._stop(experience)
+        evidence = self._evidence(experience)
+        self.state.adopt(evidence.policy_with(evidence.active))
+        await self._prepare_race(experience)
+        runs = memory.observations[max(0, memory.step.start - memory.settled_episodes) :]
+        memory.steps, memory.step = memory.steps + 1, None
+        return self._metrics(evidence, runs)
 
     async def finish(self, experience: Experience, policy: Policy) -> Policy:
-        """Saves nothing, so a run that is resumed for more goes on as if it had not ended."""
-        if not self._memory.candidates:
+        if not self.has_candidates:
             return policy
-        search = self._search(experience, policy=policy).without_doubtful()
-        await (ablation := Ablation(search, self._memory.candidates)).run(experience)
-        search = search.keeping(ablation.kept) if ablation.needless else search
-        is_kept = bool(search.best) and await self._beats_baseline(experience, search)
-        for position, candidate in enumerate(self._memory.candidates):
-            if position in search.best or not candidate.is_dropped:
-                kept = is_kept and position in search.best
-                self._record(search, position, kept=kept, verdict=ablation.needless.get(position))
-        return search.policy if is_kept else search.baseline
+        return await self._closing(experience, self._evidence(experience, policy)).finish()
 
-    async def _round(self, experience: Experience) -> tuple[list[Episode], list[Episode]]:
-        """Its practice and trials. Memory changes only between saves, so a cut round repeats from disk."""
-        memory, client = self._memory, self.clients["reflector"]
-        proposer = self._proposer(experience)
-        if memory.plan is None:
-            memory.plan = self._plan(experience)
-            self.state.save()
-        plan, practice = memory.plan, self._practice(experience, memory.plan.practice)
-        if proposer.failures:  # then the reflector need not wait for practice
-            await proposer.ask_expert(plan.reflections)
-            practising = self._play(experience, practice, is_practice=True)
-            answers, (episodes, observations) = await both(proposer.ask(client, plan.reflections), practising)
-        else:
-            episodes, observations = await self._play(experience, practice, is_practice=True)
-            proposer = self._proposer(experience, observations)
-            await proposer.ask_expert(plan.reflections)
-            answers = await proposer.ask(client, plan.reflections)
-        memory.observations += observations
-        if proposer.failures:
-            memory.episodes_at_last_failure = len(memory.observations)
-        if plan.reflections:
-            proposer.take(answers)
+    def _stop(self, experience: Experience) -> Metrics:
+        """End learning for want of room: the budget's, or else what the experience allows."""
+        self._memory.step = self._memory.round = None
+        if experience.budget.episodes_left(self.state.policy) < experience.max_episodes:
+            raise experience.budget.exhausted(self.state.policy)
+        self._is_idle = True
+        return {}
 
-        trials = self._search(experience).trials(plan.trials + plan.practice - len(practice))
-        tested, observations = await self._play(experience, trials)
-        memory.observations += observations
-        memory.plan = None
-        if not (episodes or tested or answers) and experience.budget.is_capped:
-            raise experience.budget.exhausted(self.state.policy)  # what is left to do is what it cannot pay
-        memory.rounds += 1
-        self._note_progress(self._search(experience))
-        return episodes, tested
+    async def _run_round(self, experience: Experience, current: Round) -> bool:
+        """Run the round and plan the next. Return whether the budget covered any of it.
 
-    def _plan(self, experience: Experience) -> schedule.StepPlan:
-        config, memory, budget = self.config, self._memory, experience.budget
-        played = len(memory.observations)
-        left = budget.episodes_left(self.state.policy) + budget.closing_episodes
-        memory.comparison_episodes = schedule.comparison_episodes(played + left, config.gate.max_episodes)
-        room = left - max(memory.comparison_episodes, budget.closing_episodes)
-        room -= Ablation(self._search(experience), memory.candidates).episodes
-        if room < schedule.FEWEST_EPISODES:
-            raise budget.exhausted(self.state.policy)
-        return schedule.plan_step(
-            played=played,
-            room=min(room, experience.max_episodes - played),
-            steps_left=max(1, experience.max_iterations - memory.rounds),
-            n_tasks=len(experience.train) + len(experience.val),
-            concurrency=experience.runner.engine.max_concurrency,
-            practice=experience.episodes_per_step if experience.is_step_size_fixed else None,
-        )
-
-    def _practice(self, experience: Experience, count: int) -> list["PlannedEpisode"]:
-        """Practice finds failures, so it ends once there is no use for more, or none are left to find."""
+        Memory changes only between saves, so a round that is cut off repeats from disk.
+        """
         memory = self._memory
-        is_quiet = len(memory.observations) - memory.episodes_at_last_failure >= QUIET_EPISODES
-        if is_quiet or not self._proposer(experience).may_reflect:
-            return []
-        few_tasks = len(experience.train) + len(experience.val) < QUIET_EPISODES / 2
-        in_full = not memory.rounds and experience.is_step_size_fixed
-        return self._search(experience).practice(count, math.inf if in_full else 2 if few_tasks else 1)
+        proposer = Proposer(self.config, self.state, memory, experience, self._tasks(experience), current)
+        await proposer.ask_expert()
+        working = both(proposer.ask(self.clients["reflector"]), self._run(experience, current.episodes))
+        # A large round runs while the model is fitted, and the next is chosen without its results.
+        if plans_ahead := len(current.episodes) >= schedule.LARGE_ROUND:
+            (answers, (episodes, runs)), evidence = await both(working, in_thread(self._evidence, experience))
+        else:
+            evidence, (answers, (episodes, runs)) = self._evidence(experience), await working
+        if not (runs or answers):
+            return False
+        self._closing(experience, evidence).record_dropped()
+        memory.note_round(runs, evidence.model.beliefs if evidence.model else None, evidence.expected_gain)
+        if not all(evidence.scale.is_success(each) for each in runs if each.is_practice):
+            memory.episodes_at_last_failure = memory.episodes
+        proposer.take(answers)
+        if edited := [episode.usage for episode, each in zip(episodes, runs, strict=True) if each.edits]:
+            self.state.checkpoint.episode_cost = Cost.of(sum(edited, Usage()), 1 / len(edited))
+        experience.budget.reserve_for(evidence.policy_with(evidence.active))
+        planner = self._planner(
+            experience, evidence if plans_ahead else None, current if plans_ahead else None
+        )
+        memory.round = planner.next_round()
+        if planner.should_settle:
+            self._closing(experience, self._evidence(experience)).settle()
+            memory.round = self._planner(experience).next_round()
+        self.state.save()
+        return True
 
-    async def _play(
-        self, experience: Experience, planned: Sequence["PlannedEpisode"], *, is_practice: bool = False
+    async def _run(
+        self, experience: Experience, planned: Sequence[Observation]
     ) -> tuple[list[Episode], list[Observation]]:
-        """As many as the budget covers. An episode that errors with edits is played again, and without."""
-        runner, baseline = experience.runner, self._search(experience).baseline
-        jobs = experience.budget.affordable([job for job, _ in planned])
-        with suppress(BudgetExhausted):
-            await (self.practise(experience, jobs) if is_practice else runner.rewards(jobs, trusted=baseline))
-        done = [(job, played) for job, played in planned if runner.has_run(job)]
-        episodes = await runner.run([job for job, _ in done], lambda episode: episode)
-        errored = [
-            job._replace(attempt=1)
-            for (job, played), episode in zip(done, episodes, strict=True)
-            if episode.error and played.edits
+        """Run as many as the budget covers. One that errors with edits is run again, and without them."""
+        runner, tasks, base = experience.runner, self._tasks(experience).tasks, self._base()
+        policies = {
+            mask: self._memory.policy_with(base, positions_in(mask)) for mask in {o.edits for o in planned}
+        }
+        jobs = [Job(tasks[each.task_id], policies[each.edits], each.sample) for each in planned]
+        jobs = [
+            job._replace(purpose="practice") if o.is_practice else job
+            for job, o in zip(jobs, planned, strict=True)
         ]
+        with suppress(BudgetExhausted):
+            affordable = experience.budget.affordable(jobs)
+            if affordable and all(each.is_practice for each in planned):
+                await self.practise(experience, affordable)
+            else:
+                await runner.rewards(affordable, trusted=policies.get(0, base))
+        done = [
+            (job, each, episode)
+            for job, each in zip(jobs, planned, strict=True)
+            if (episode := runner.stored(job))
+        ]
+        errored = [job._replace(attempt=1) for job, each, episode in done if episode.error and each.edits]
         again = {}
         with suppress(BudgetExhausted):
-            again = {
-                (p.job.task.id, p.job.policy.version): p for p in await paired(runner, baseline, errored)
-            }
-        observations = []
-        for (_, played), episode in zip(done, episodes, strict=True):
-            if episode.error and (pair := again.get((played.task_id, played.policy))):
-                played = played._replace(attempt=1, reward=pair.candidate, is_loss=pair.candidate is None)
-            else:
-                played = played._replace(reward=episode.reward)
-            observations.append(played)
-        return episodes, observations
+            again = {pair.job.task.id: pair for pair in await paired(runner, base, errored)}
+        runs = []
+        for job, each, episode in done:
+            each = each._replace(weights=base.weights, policy=job.policy.version)
+            if pair := again.get(each.task_id):
+                each = each._replace(attempt=1, is_loss=pair.candidate is None)
+            outcome = runner.log[each.key] if pair else episode
+            runs.append(each._replace(reward=outcome.reward, faults=len(faults_of(outcome))))
+        return [episode for *_, episode in done], runs
 
-    def _note_progress(self, search: "Search") -> None:
-        memory = self._memory
-        if search.expected_gain > memory.highest_gain + 0.005:
-            memory.highest_gain, memory.round_of_last_gain = search.expected_gain, memory.rounds
-            memory.reflector.calls_at_last_gain = memory.reflector.calls
-        for position, candidate in enumerate(memory.candidates):
-            if not (candidate.is_dropped or position in search.best or position in search.undecided):
-                candidate.is_dropped = True
-                self._record(search, position, kept=False)
+    async def _prepare_race(self, experience: Experience) -> None:
+        """Set the race's episodes aside. If this may be the last step, have the reflector merge the rules."""
+        memory, planner = self._memory, self._planner(experience)
+        closing, memory.race_episodes = (
+            self._closing(experience, self._evidence(experience)),
+            planner.race_episodes,
+        )
+        version = closing.learned.playbook.version
+        is_new = len(closing.own_rules) > 1 and (memory.rewritten or [""])[0] != version
+        if memory.race_episodes and is_new and planner.is_ending and not self.obstacle:
+            with suppress(BudgetExhausted):
+                texts, seed = [rule.text for rule in closing.own_rules], seed_from(self.config.seed, version)
+                merged = await merge_rules(self.clients["reflector"], experience.budget.ledger, texts, seed)
+                memory.rewritten = version, merged
+                self.state.save()
 
-    def _metrics(self, search: "Search") -> Metrics:
-        note = self._memory.reflector.last_problem
-        if not self._memory.candidates and not note:
-            note = (
-                "the reflector proposed nothing"
-                if self._memory.reflector.calls
-                else "no failure to learn from"
-            )
+    def _metrics(self, evidence: "Evidence", runs: Sequence[Observation]) -> Metrics:
+        record = self._memory.reflector
+        note = record.last_problem
+        if not self.has_candidates and not note:
+            note = "the reflector proposed nothing" if record.calls else "no failure to learn from"
+        # Trials pick hard tasks and doubtful edits, so their reward would say little about the agent.
+        practice = [each.reward for each in runs if each.is_practice and each.reward is not None]
         return {
-            "playbook_tokens": search.policy.playbook.tokens,
-            "edits_in_force": len(search.best),
-            "edits_undecided": len(search.undecided),
-            "expected_gain": round(search.expected_gain, 4) if search.best else 0.0,
+            "train_reward": fmean(practice) if practice else None,
+            "errors": sum(each.reward is None or each.attempt > 0 for each in runs),
+            "trials": sum(each.reward is not None for each in runs) - len(practice),
+            "playbook_tokens": self.state.policy.playbook.tokens,
+            "edits_in_force": len(evidence.active),
+            "edits_undecided": sum(not evidence.is_proven(edit) for edit in evidence.active),
         } | ({"note": note} if note else {})
 
-    async def _beats_baseline(self, experience: Experience, search: "Search") -> bool:
-        self.state.emit(PhaseStarted("Comparing the playbook with the baseline"))
-        planned = self._memory.comparison_episodes or schedule.FEWEST_COMPARED
-        verdict, _ = await compare(
-            experience,
-            search.baseline,
-            search.policy,
-            search.comparison_tasks(),
-            max_episodes=self.config.gate.max_episodes,
-            prior_odds=search.odds_of_a_gain,
-            first_batch=max(3, min(planned // 4, 16)),
-        )
-        outcome = "it is kept" if verdict.kept else "that is not enough, so it is dropped"
-        edits, pairs = counted(len(search.best), "edit"), counted(verdict.episodes, "pair")
-        score = f"won {verdict.wins} and lost {verdict.losses} in {pairs} of episodes"
-        self.state.emit(Notice(f"Beside the baseline, the playbook of {edits} {score}: {outcome}."))
-        return verdict.kept
+    def _planner(
+        self, experience: Experience, evidence: "Evidence | None" = None, busy: Round | None = None
+    ) -> Planner:
+        evidence = evidence or self._evidence(experience)
+        return Planner(self.config, self._memory, experience, self._tasks(experience), evidence, busy)
 
-    def _record(self, search: "Search", position: int, *, kept: bool, verdict: Verdict | None = None) -> None:
-        candidate = self._memory.candidates[position]
-        edit = candidate.edit.model_dump(exclude_none=True) | ({"id": candidate.id} if kept else {})
-        verdict = verdict or search.verdict_on(position, kept=kept)
-        self.state.record_edit(candidate.edit.describe(100), edit, search.policy, verdict, candidate.step)
+    def _closing(self, experience: Experience, evidence: "Evidence") -> Closing:
+        return Closing(self.config, self.state, self._memory, self._tasks(experience), experience, evidence)
 
-    def _proposer(self, experience: Experience, also: Sequence[Observation] = ()) -> Proposer:
-        return Proposer(self.config, self.state, self._memory, experience, self._search(experience, also))
+    def _base(self, policy: Policy | None = None) -> Policy:
+        """Return the policy without any candidate."""
+        policy = policy or self.state.policy
+        self._memory.base = self._memory.base or policy.playbook
+        return replace(policy, playbook=self._memory.base)
 
-    def _search(
-        self, experience: Experience, also: Sequence[Observation] = (), policy: Policy | None = None
-    ) -> "Search":
-        from clawloop.learn.rules.search import Search, TaskPool
-
-        memory, policy = self._memory, policy or self.state.policy
+    def _tasks(self, experience: Experience) -> TaskPool:
         if self._pool is None:
-            tasks = [*experience.train, *experience.val]
-            rng = random.Random(seed_from(self.config.seed, "pool"))
-            self._pool, self._latest = TaskPool(rng.sample(tasks, min(len(tasks), MAX_TASKS))), None
-            log = experience.runner.log  # its rewards win, since stored replies may have been graded anew
-            memory.observations = [
+            self._pool, log = TaskPool(experience, self.config.seed), experience.runner.log
+            self._memory.observations = [  # the log's rewards win: stored replies may have been graded anew
                 each if each.reward is None else each._replace(reward=log[each.key].reward)
-                for each in memory.observations
-                if each.task_id in self._pool.index and (each.reward is None or each.key in log)
+                for each in self._memory.observations
+                if each.task_id in self._pool.tasks and (each.reward is None or each.key in log)
             ]
-        if memory.base is None:
-            memory.base = policy.playbook
-        observations = [*memory.observations, *also]
-        key = len(observations), [(each.id, *each.written_for) for each in memory.candidates], policy.weights
-        if self._latest is None or self._latest[0] != key:
-            baseline = replace(policy, playbook=memory.base)
-            self._latest = key, Search(self._pool, baseline, memory.candidates, observations, self.config)
-        return self._latest[1]
+        return self._pool
+
+    def _evidence(self, experience: Experience, policy: Policy | None = None) -> "Evidence":
+        from clawloop.learn.rules.evidence import Evidence
+
+        memory, pool, base = self._memory, self._tasks(experience), self._base(policy)
+        key = memory.rounds, memory.settled_episodes, base.version
+        if self._fitted is None or self._fitted[0] != key:
+            self._fitted = key, Evidence(memory, pool, base, self.config.playbook)
+        return self._fitted[1]

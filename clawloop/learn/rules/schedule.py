@@ -1,48 +1,37 @@
-"""How many episodes and reflections a step gets, given what is left of the budget."""
+"""How a budget of episodes is divided into steps and rounds. A step is rounds of practice and trials."""
 
 import math
-from typing import NamedTuple
 
-SMALLEST_STEP, LARGEST_STEP = 8, 256
-EPISODES_PER_REFLECTION = 24
 FEWEST_EPISODES = 3
 """With less room than this, learning ends."""
 FEWEST_COMPARED = 8
+SMALLEST_ROUND, LARGE_ROUND = 6, 64
+SMALLEST_STEP, LARGEST_STEP = 16, 256
+EPISODES_PER_REFLECTION = 24
 TRIALS_PER_PRACTICE = 2
-"""Where `episodes_per_iter` is given, a step may play this many times as many episodes to test edits."""
+"""Where `episodes_per_iter` is given, a step may run this many times as many episodes to test edits."""
+HORIZON = 2000
+"""A larger budget is spent no faster than this one, since learning is often done well before it ends."""
+LEAST_PRACTICE = 0.12
+"""The share of a round that looks for new failures, however much is in doubt."""
+LATE = 0.12
+"""The last share of the budget, in which a new edit could not be tested."""
 
 
-class StepPlan(NamedTuple):
-    practice: int
-    reflections: int
-    trials: int
+def round_size(horizon: float, concurrency: int) -> int:
+    """Return a round's episodes: few for a small budget, since each round learns from the last."""
+    size = min(max(SMALLEST_ROUND, round(0.15 * horizon**0.8)), LARGEST_STEP)
+    return concurrency * max(1, round(size / concurrency)) if size > 0.7 * concurrency else size
 
 
-def comparison_episodes(total: float, cap: int) -> int:
-    """What a budget of `total` episodes holds back for the last comparison."""
-    return min(cap, max(FEWEST_COMPARED, 2 * int(0.24 * min(total, 10**6) ** 0.7)))
+def step_size(*, room: float, steps_left: float, round: int, n_tasks: int, practice: int | None) -> int:
+    """Return a step's episodes, given the room that is left for all the steps."""
+    if practice:
+        return practice * (1 + TRIALS_PER_PRACTICE)
+    even_share = room / steps_left if math.isfinite(steps_left) else 0
+    return int(max(4 * round, min(even_share, LARGEST_STEP, 2 * n_tasks)))
 
 
-def plan_step(
-    *, played: int, room: float, steps_left: float, n_tasks: int, concurrency: int, practice: int | None
-) -> StepPlan:
-    """A small budget takes small steps, since each one learns from the last; a large one fills the slots."""
-    size = 0.55 * (played + room) ** 0.7
-    if math.isfinite(room):
-        size = max(size, room / steps_left)
-    largest = min(LARGEST_STEP, 2 * max(n_tasks, SMALLEST_STEP))
-    half = round(max(SMALLEST_STEP, min(size, largest)) / 2)
-    if half > 0.7 * concurrency:
-        half = min(concurrency * max(1, round(half / concurrency)), largest // 2)
-    if practice is None:
-        practice, trials = half if played else round(1.4 * half), half
-    else:
-        trials = max(TRIALS_PER_PRACTICE * practice, half if math.isfinite(room) else 0)
-    reflections = max(1, round((practice + trials) / EPISODES_PER_REFLECTION))
-    if room < practice + trials + reflections:
-        if played and room < 0.65 * (practice + trials):  # too late to test a new edit
-            return StepPlan(0, 0, int(room))
-        reflections = max(1, min(reflections, int(room) // 8))
-        practice = min(practice, int(room - reflections) // 2)
-        trials = int(room - reflections) - practice
-    return StepPlan(practice, reflections, trials)
+def least_worth(horizon: float, *, is_exploring: bool) -> float:
+    """Return the regret that a trial must save. While exploring, it competes with finding new edits."""
+    return (0.1 if is_exploring else 0.02) / horizon

@@ -1,5 +1,6 @@
 """The user's own texts as their requests show them, and finding the one that an edit means."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from clawloop.core.messages import SYSTEM_ROLES, Message, Tool
 from clawloop.learn.rules.edits import Edit
 
 SYSTEM_PROMPT = "system_prompt"
+_PLACEHOLDER = re.compile(r"\$?\{+ *[A-Za-z_][\w.]* *\}+|%\(\w+\)s")
 
 
 class Unplaceable(Exception):
@@ -83,6 +85,9 @@ class Texts:
             return self._replacement(edit, playbook, config)
         if edit.op == "remove":
             return edit
+        known = _placeholders(" ".join(version for text in self.all for version in text.versions))
+        if known and not known >= _placeholders(edit.text):  # then the prompt is a template
+            raise Unplaceable("it invents a placeholder")
         named = [text for text in self._named(edit.target) if text in self.stages]
         place = entry.place if isinstance(entry, Rule) else None
         if self._left_alone and not named and edit.op == "add":  # it could not be tested on every stage
@@ -109,6 +114,8 @@ class Texts:
         original = text.holding(old) or old
         if any(touches_protected(old, each, config.protect) for each in text.versions):
             raise Unplaceable("it touches a passage of playbook.protect")
+        if _placeholders(replaced(original, [(old, new)])) != _placeholders(original):
+            raise Unplaceable("it drops or invents a placeholder")
         superseded = [each for each in text.replacements_in(playbook) if overlap(old, each.old, original)]
         if old.split() == new.split():
             if len(superseded) == 1:
@@ -159,6 +166,10 @@ def own_texts_in(messages: object, tools: Sequence[Tool] | None) -> Iterator[str
             yield prompt_of([*run])
     for tool in filter(name_of, tools or ()):
         yield from descriptions_of(tool).values()
+
+
+def _placeholders(text: str) -> set[str]:
+    return set(_PLACEHOLDER.findall(text))
 
 
 def _is_system(message: object) -> bool:

@@ -63,12 +63,20 @@ def test_the_good_edit_in_a_bad_batch_is_kept_and_the_reflector_hears_what_faile
 
 
 @pytest.mark.slow
-def test_a_kept_rule_has_an_interval_around_its_true_effect_and_names_the_tasks_that_it_mended():
+def test_a_kept_rule_shows_what_was_seen_with_it_and_without():
     train_in(with_reflector(adds("Follow rule 1.")), budget={"max_calls": 300}, playbook=NO_EXAMPLES)
     [evidence] = [edit["evidence"] for edit in read_lines("run/edits.jsonl") if edit["verdict"] == "kept"]
-    assert 0 < evidence["low"] < 1 / 6 < evidence["high"] < 0.5
-    assert {int(id[1:]) % 6 for id in evidence["mended"]} == {1}
-    assert evidence["broke"] == []
+    assert (evidence["finding"], {int(id[1:]) % 6 for id in evidence["mended"]}) == ("better", {1})
+    runs = [each for each in read_lines("run/episodes.jsonl") if each["task_id"] in evidence["mended"]]
+    rewards = [each["reward"] for each in runs if each["purpose"] in ("practice", "trial")]
+    assert evidence["seen"] == {
+        "tasks": len(evidence["mended"]),
+        "on": rewards.count(1),
+        "off": rewards.count(0),
+        "reward_on": 1,
+        "reward_off": 0,
+        "faults": ["It needed rule 1."],
+    }
 
 
 def test_every_good_rule_of_one_reflection_is_kept():
@@ -149,7 +157,7 @@ def test_25_examples_and_five_dollars_learn_and_stop_when_more_would_not_help():
         World(failure_rate=0.05).respond, env_config={"tasks": 25}, llm_clients=clients, budget={"max_usd": 5}
     )
     assert (result.status, result.usage.usd < 1) == ("completed", True)
-    assert result.gain.low < result.gain.mean < result.gain.high
+    assert result.gain.low < result.gain.mean <= result.gain.high
     assert len(kept_rules()) >= 3
     assert set(kept_rules()) <= set(RULES)
 
@@ -211,7 +219,7 @@ def test_an_unusable_reflector_is_soon_left_alone_and_becomes_the_headline(reply
 
 def test_a_prompt_too_long_for_the_reflector_is_shortened():
     def reflect(body):
-        if len(body["messages"][-1]["content"]) > 800:
+        if len(body["messages"][-1]["content"]) > 1700:
             raise EpisodeError("context length exceeded")
         return "Follow rule 1."
 
@@ -234,7 +242,7 @@ def test_long_traces_are_shortened_to_fit_and_keep_their_ends():
     episode = Episode(
         task_id="t", split="train", policy="", playbook="", reward=0, feedback="WHY", messages=messages
     )
-    briefing = Briefing(Policy(), Texts("", []), [episode] * 10, [episode] * 10, [], [], "")
+    briefing = Briefing(Policy(), Texts("", []), [episode] * 10, [episode] * 10, [], "")
     prompt = build_prompt(briefing, PlaybookConfig(), room=8000)[-1]["content"]
-    assert len(prompt) < 9500
+    assert len(prompt) < 10_000
     assert prompt.count("START") >= prompt.count("END") == prompt.count("WHY") >= 10

@@ -1,5 +1,6 @@
 import json
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,24 @@ def test_a_replacement_that_may_not_be_made_says_why(old, settings, reason):
         placed(old=old, new="x", config=PlaybookConfig(**settings))
 
 
+@pytest.mark.parametrize(
+    ("edit", "is_allowed"),
+    [
+        ({"old": "Greet {name}.", "new": "Thank {name} warmly."}, True),
+        ({"old": "Greet {name}.", "new": "Greet them."}, False),
+        ({"old": "name", "new": "user"}, False),
+        ({"old": "Be brief.", "new": "Be brief, {{ title }}."}, False),
+        ({"op": "add", "text": "Spell {name} rightly."}, True),
+        ({"op": "add", "text": 'Reply {"city": "Oslo"}.'}, True),
+        ({"op": "add", "text": "Mention {city}."}, False),
+    ],
+)
+def test_an_edit_leaves_a_template_with_the_same_placeholders(edit, is_allowed):
+    [edit] = parse_edits(json.dumps({"edits": [{"op": "replace"} | edit]}))
+    with nullcontext() if is_allowed else pytest.raises(Unplaceable, match="placeholder"):
+        assert Texts("Greet {name}. Be brief.", []).placed(edit, EMPTY, [], PlaybookConfig())
+
+
 def test_a_replacement_with_no_new_text_deletes_nothing():
     assert parse_edits(json.dumps({"edits": [{"op": "replace", "old": WRONG}]})) == []
 
@@ -115,13 +134,13 @@ def test_replacements_that_overlap_share_no_playbook_and_a_rollback_bars_them():
 
 def test_the_reflector_sees_each_text_once_as_the_agent_is_sent_it():
     policy = Policy(playbook=playbook_of(placed(old="digits", new="letters")))
-    briefing = Briefing(policy, TEXTS, [episode(SORTER, f"{WRITER}\nName: Ada")] * 2, [], [], [], "")
-    rules, body = (message["content"] for message in build_prompt(briefing, PlaybookConfig(), 9000))
+    briefing = Briefing(policy, TEXTS, [episode(SORTER, f"{WRITER}\nName: Ada")] * 2, [], [], "")
+    body = build_prompt(briefing, PlaybookConfig(), 9000)[-1]["content"]
     for text in (f"[prompt1]\n{SORTER}", WRITER, "[find] Finds it.", "[find.id] Its letters.", '"string"'):
         assert body.count(text) == 1
     assert "system: [prompt2], here with: Name: Ada" in body
-    assert '"replace"' in rules
-    assert '"replace"' not in build_prompt(briefing, PlaybookConfig(rewrite=False), 9000)[0]["content"]
+    assert '"replace"' in body
+    assert '"replace"' not in build_prompt(briefing, PlaybookConfig(rewrite=False), 9000)[-1]["content"]
 
 
 class Desk:

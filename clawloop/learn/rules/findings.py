@@ -1,0 +1,81 @@
+"""What was seen of an edit: its tasks' episodes with it and without it, and the faults that went away."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, TypeVar
+
+from clawloop.core.stats import grouped
+from clawloop.learn.comparison import MAX_NAMED, Finding, Seen, Verdict
+from clawloop.learn.experience import Experience
+from clawloop.learn.rules.candidates import bits
+from clawloop.learn.rules.faults import faults_of
+from clawloop.learn.rules.memory import Observation
+
+if TYPE_CHECKING:
+    from clawloop.learn.rules.evidence import Evidence
+
+Key = TypeVar("Key", bound=Hashable)
+Contrast = tuple[list[Observation], list[Observation]]
+"""One task's episodes with an edit, and those without."""
+
+
+def verdict_on(
+    edit: int, evidence: "Evidence", runs: Sequence[Observation], experience: Experience, *, kept: bool
+) -> Verdict:
+    """Return the verdict. A task is named only if the model points to this edit, and its episodes agree."""
+    scored, others = [each for each in runs if each.reward is not None], bits(evidence.active - {edit})
+    contrasts = _contrasts(edit, ((each.task_id, each) for each in scored))
+    alone = [*_contrasts(edit, (((each.task_id, each.edits & others), each) for each in scored)).values()]
+    fixed, broke = (
+        [id for id in ids if id in contrasts and sign * _difference(contrasts[id]) > 0]
+        for ids, sign in ((evidence.tasks_that_need(edit), 1), (evidence.tasks_broken_by(edit), -1))
+    )
+    finding: Finding = "worse" if len(broke) > len(fixed) else "unproven" if fixed else "no gain"
+    if kept:
+        finding = "better" if evidence.is_proven(edit) and len(fixed) > len(broke) else "on trust"
+    episodes = sum(each.edits >> edit & 1 for each in runs)
+    verdict = Verdict(
+        finding=finding, episodes=episodes, wins=len(fixed), losses=len(broke), mended=fixed, broke=broke
+    )
+    if shown := [contrasts[id] for id in (*fixed, *broke)] or alone:
+        with_it, without = (
+            [each.reward or 0.0 for contrast in shown for each in contrast[side]] for side in (0, 1)
+        )
+        faults = _faults_gone([contrasts[id] for id in fixed[:MAX_NAMED]], experience)
+        verdict.seen = Seen(
+            tasks=len(shown),
+            on=len(with_it),
+            off=len(without),
+            reward_on=fmean(with_it),
+            reward_off=fmean(without),
+            faults=faults,
+        )
+    verdict.gain = fmean(map(_difference, alone)) if alone else None
+    return verdict
+
+
+def _contrasts(edit: int, keyed: Iterable[tuple[Key, Observation]]) -> dict[Key, Contrast]:
+    """Return the episodes of each key that has some with the edit and some without."""
+    return {
+        key: (on, [each for each in runs if each not in on])
+        for key, runs in grouped(keyed).items()
+        if 0 < len(on := [each for each in runs if each.edits >> edit & 1]) < len(runs)
+    }
+
+
+def _difference(contrast: Contrast) -> float:
+    on, off = (fmean(each.reward or 0.0 for each in side) for side in contrast)
+    return on - off
+
+
+def _faults_gone(contrasts: Sequence[Contrast], experience: Experience) -> list[str]:
+    """Return the commonest faults of the worst episodes without the edit that its best ones do not have."""
+    if not experience.stores_prompts:  # a server's feedback is about its users' conversations
+        return []
+    gone: Counter[str] = Counter()
+    for on, off in contrasts:
+        best, worst = max(on, key=lambda each: each.reward or 0), min(off, key=lambda each: each.reward or 0)
+        after, before = (faults_of(experience.runner.log[each.key]) for each in (best, worst))
+        gone.update(fault for fault in before if fault not in after)
+    return [fault for fault, _ in gone.most_common(2)]

@@ -1,0 +1,82 @@
+"""The tasks that the playbook learner runs, and which of them are like a text."""
+
+import json
+import random
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from clawloop.agent.similarity import idf
+from clawloop.core.digest import seed_from
+from clawloop.core.messages import SYSTEM_ROLES, UNSPACED, shorten, text_of
+from clawloop.core.stats import grouped
+from clawloop.core.task import Task
+from clawloop.learn.experience import Experience
+
+MAX_TASKS = 2000
+"""A sample of this many is as much as any budget can make use of."""
+MAX_CHARS = 2000
+_WORD = re.compile(rf"[^\W_{UNSPACED}]+|[{UNSPACED}]")
+
+
+class TaskPool:
+    def __init__(self, experience: Experience, seed: int) -> None:
+        tasks = [*experience.train, *experience.val]
+        sample = random.Random(seed_from(seed, "pool")).sample(tasks, min(len(tasks), MAX_TASKS))
+        self.tasks = {task.id: task for task in sample}
+        self.positions = {id: position for position, id in enumerate(self.tasks)}
+        self.train = {task.id: task for task in experience.train}
+        self.readable = {task.id for task in experience.readable if task.id in self.tasks}
+        self.recorded = {
+            episode.task_id: episode
+            for episode in experience.recorded
+            if episode.reward is not None and episode.task_id in self.readable
+        }
+        self.likeness_to_edits: dict[str, Any] = {}
+        """A cache of arrays, by the edit's words."""
+
+    def likeness(self, text: str) -> dict[int, float]:
+        """Return the weight of the words that each task shares with the text, by the task's position."""
+        scores: dict[int, float] = defaultdict(float)
+        for word in _words(text):
+            holders = self._holders.get(word, ())
+            weight = idf(len(holders), len(self.tasks)) - 1  # a word that all have says nothing
+            for position in holders:
+                scores[position] += weight
+        return scores
+
+    def nearest(self, task_id: str, among: Iterable[str]) -> list[str]:
+        """Return those tasks, the most like this one first."""
+        scores = self.likeness(_text_of(self.tasks[task_id]))
+        return sorted(among, key=lambda id: -scores[self.positions[id]])
+
+    @cached_property
+    def _holders(self) -> dict[str, list[int]]:
+        return grouped(
+            (word, n) for n, task in enumerate(self.tasks.values()) for word in _words(_text_of(task))
+        )
+
+
+def _words(text: str) -> list[str]:
+    return [*dict.fromkeys(_WORD.findall(text.casefold()))]
+
+
+def _text_of(task: Task) -> str:
+    """Return its words, with its answer: tasks that have the same label tend to need the same rule."""
+    return " ".join(shorten(_plain(each), MAX_CHARS) for each in (task.input, task.answer, task.category))
+
+
+def _plain(value: object) -> str:
+    match value:
+        case None | str():
+            return value or ""
+        case [{"role": _}, *_]:
+            turns = [
+                each for each in value if isinstance(each, dict) and each.get("role") not in SYSTEM_ROLES
+            ]
+            return " ".join(map(text_of, turns))
+        case object(messages=list(messages)):  # a recorded turn
+            return _plain(messages)
+    return json.dumps(value, default=str, ensure_ascii=False, skipkeys=True)
