@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import yaml
 from clawloop.config.check import check
 from clawloop.config.draft import Draft, escape
 from clawloop.config.llm import DEFAULT_MODEL, MODELS
-from clawloop.core.errors import ConfigError
+from clawloop.core.errors import ConfigError, install_command
 from clawloop.core.files import expand_home
 from clawloop.core.messages import counted, one_line
 from clawloop.core.task import Task
@@ -34,6 +35,7 @@ from clawloop.envs.dataset.tasks import IF_NO_RATING, IF_RATED, NO_CELL, WITHHEL
 from clawloop.grading.config import Choice
 from clawloop.grading.judge import BAD_ANSWER
 from clawloop.grading.numerals import as_number
+from clawloop.llm.vectors import LOCAL_MODEL, LOCAL_PACKAGES
 
 HUB_PREFIX = "hf:"
 
@@ -84,20 +86,29 @@ def starter_for(data: DataToSurvey, folder: Path) -> Starter:
     origin = [
         (key, _relative(value, folder) if key.endswith("path") else value, why) for key, value, why in origin
     ]
-    text = _config_text([*origin, *settings], instructions, _learning(survey, tasks))
+    text = _config_text([*origin, *settings], instructions, [*_learning(survey, tasks)])
     return Starter(text, preview(reading, maker, tasks, instructions) + problem)
 
 
-def _config_text(settings: list[Setting], instructions: str, learning: Iterable[Setting]) -> str:
+def _config_text(settings: list[Setting], instructions: str, learning: list[Setting]) -> str:
     lines = ["env_type: dataset", "env_config:", *(f"  {_line(*setting)}" for setting in settings), ""]
     lines += ["# The agent's starting instructions. Say what the task is: a better start learns faster."]
     lines += [*_prompt_lines(instructions), ""]
     lines += ["llm_clients:", f"  task: {{model: {DEFAULT_MODEL}}}  # reads OPENAI_API_KEY"]
     if ("grader", "judge") in (setting[:2] for setting in settings):
         lines += [f"  judge: {{model: {MODELS['strong']}}}  # every score is its verdict"]
-    lines += [""]
-    lines += [_line(*setting) for setting in learning]
+    if any(key == "playbook" for key, _, _ in learning):
+        lines += [_embedder_line()]
+    lines += ["", *(_line(*setting) for setting in learning)]
     return "\n".join(lines) + "\n"
+
+
+def _embedder_line() -> str:
+    """Return the embedder's line. Without its extra it is a comment, so that the config runs as it is."""
+    line = f"embedder: {{provider: local, model: {LOCAL_MODEL}}}  # finds the rows most like a request"
+    if all(map(find_spec, LOCAL_PACKAGES)):
+        return f"  {line}"
+    return f"  # {line}, often far better; first: {install_command('embed')}"
 
 
 def _origin(source: str, encoding: str | None, part: str | None) -> Iterator[Setting]:
@@ -334,8 +345,8 @@ def _learning(survey: Survey, tasks: list[Task]) -> Iterator[Setting]:
         and not survey.images
         and survey.input.length < _LONGEST_EXAMPLE
     ):
-        why = "each request also gets the 4 train rows most like it; to export a plain prompt, set 0"
-        yield "playbook", {"nearest_examples": 4}, why
+        why = "if it helps, each request also gets the rows most like it; to export a plain prompt, set 0"
+        yield "playbook", {"nearest_examples": "auto"}, why
     calls = _LEARNING_CALLS + 2 * (own["test"] or sizes["test"])
     yield "budget", {"max_calls": calls}, "with both tests; learning ends sooner if more is unlikely to help"
 

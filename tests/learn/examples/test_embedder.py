@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
-from clawloop import Outcome, Task, load
+from clawloop import Outcome, Task, load, load_config
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError
 from clawloop.llm.vectors import LOCAL_MODEL
@@ -205,3 +205,13 @@ def test_a_local_model_that_is_not_in_onnx_form_is_named():
     Path("empty").mkdir()
     result = desk(copier, {"provider": "local", "model": "./empty"})
     assert (result.status, "it has no onnx/model.onnx" in result.message) == ("failed", True)
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_init_writes_an_embedder_that_is_active_if_it_can_run(monkeypatch, is_installed):
+    monkeypatch.setattr("clawloop.envs.dataset.starter.find_spec", lambda name: is_installed)
+    Path("rows.csv").write_text("text,label\n" + "".join(f"My case {n},queue{n % 3}\n" for n in range(30)))
+    assert CliRunner().invoke(app, ["init", "dataset", "--from", "rows.csv", "-o", "a.yaml"]).exit_code == 0
+    config = load_config("a.yaml")
+    assert (config.playbook.nearest_examples, "embedder" in config.llm_clients) == ("auto", is_installed)
+    assert LOCAL_MODEL in Path("a.yaml").read_text()
