@@ -19,6 +19,8 @@ from clawloop.grading.answers import TAIL_CHARS, NoAnswer, Unclear, without_thin
 from clawloop.grading.metrics import READ_BY_JUDGE, UNGRADED
 from clawloop.llm.factory import Clients
 
+LABELS_KEY = "clawloop.labels"
+"""The metadata key that lists all of a classification dataset's labels."""
 LONG_REPLY_CHARS = 4_000
 """The length above which a reply is graded in a thread, so that it blocks no other episode."""
 CORRECT = "Correct."

@@ -16,7 +16,16 @@ from clawloop.core.stats import grouped
 from clawloop.core.task import Outcome, Task
 from clawloop.data.rows import as_text
 from clawloop.grading.answers import Mention, only
-from clawloop.grading.base import Grader, accepted, caseless, fold, messages_of, verdict, with_metadata
+from clawloop.grading.base import (
+    LABELS_KEY,
+    Grader,
+    accepted,
+    caseless,
+    fold,
+    messages_of,
+    verdict,
+    with_metadata,
+)
 from clawloop.grading.metrics import CHOSEN_LABEL, EXPECTED_LABEL
 from clawloop.grading.numerals import as_number
 from clawloop.grading.selection import MAX_CHARS, choose, normalised, readable
@@ -162,8 +171,6 @@ def find_letters(text: str, letters: Collection[str]) -> list[Mention]:
     return certain or [each for each in found if text[each.start] == "A"]
 
 
-LABELS_KEY = "clawloop.labels"
-"""The metadata key that lists all of a classification dataset's labels."""
 MAX_LABELS = 1_000
 """The most labels taken from a file, since each task stores them. `labels` may list any number."""
 MAX_GUESSED_LABELS = 100

@@ -20,10 +20,9 @@ from clawloop.grading.answers import (
     last_offered,
     without_thinking,
 )
-from clawloop.grading.base import CORRECT, Grader, accepted, fold, verdict, with_metadata
+from clawloop.grading.base import CORRECT, LABELS_KEY, Grader, accepted, fold, verdict, with_metadata
 from clawloop.grading.fields import FieldsGrader
 from clawloop.grading.label import (
-    LABELS_KEY,
     ChoiceGrader,
     LabelGrader,
     Names,

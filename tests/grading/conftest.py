@@ -1,8 +1,8 @@
 import pytest
 
 from clawloop.core.task import Task
+from clawloop.grading.base import LABELS_KEY
 from clawloop.grading.config import GraderConfig
-from clawloop.grading.label import LABELS_KEY
 from tests.cli.conftest import cli  # noqa: F401
 
 

@@ -14,7 +14,6 @@ import pytest
 from distributed.comm import connect
 
 from clawloop import TrainConfig, load, train
-from clawloop.learn.rules.schedule import TRIALS_PER_PRACTICE
 from clawloop.rollout.cluster.engine import loopback_cluster
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
 from tests.llm.billing import PRICES, Provider
@@ -200,7 +199,7 @@ def test_workers_come_and_go_on_a_joined_cluster(model_server, start, monkeypatc
     wait_until(lambda: late.pid in traced("build") and "keyless" in Path("run.log").read_text())
     server.respond = held = Held(after=0)
     model.released.set()
-    wait_until(lambda: server.in_flight == 4 * TRIALS_PER_PRACTICE)
+    wait_until(lambda: server.in_flight >= 4)
     first.kill()
     wait_until(lambda: "Lost worker first" in Path("run.log").read_text())
     held.released.set()

@@ -10,8 +10,8 @@ from clawloop.core.messages import Json, json_or
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.envs.dataset.chats import EXPECTS_CALL, TOOLS_KEY
+from clawloop.grading.base import LABELS_KEY
 from clawloop.grading.config import GraderConfig
-from clawloop.grading.label import LABELS_KEY
 
 GRADERS = ("label", "choice", "labels", "fields", "json")
 """The graders whose answers have a form."""

@@ -131,6 +131,8 @@ class Closing:
             first_batch=max(FIRST_PAIRS, min(self._memory.episodes // 32, 16)),
         )
         is_kept = verdict.kept and (verdict.wins > verdict.losses or odds > CLEAR_ODDS**0.5)
+        if verdict.episodes < FIRST_PAIRS and verdict.wins >= verdict.losses:  # the budget cut it short
+            is_kept |= bool(self._memory.start) or any(map(self._evidence.is_proven, self._evidence.kept))
         outcome = "it is kept" if is_kept else "that is not enough, so it is dropped"
         score = (
             f"won {verdict.wins} and lost {verdict.losses} in {counted(verdict.episodes, 'pair')} of episodes"

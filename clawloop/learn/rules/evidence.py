@@ -149,6 +149,7 @@ class Evidence:
                 )
                 is_outdated = self._lacks(task, shown.edits if shown else 0) >= OUTDATED_FROM
                 rank = chance / 2 ** self._times_shown.get(id, 0)
+                rank *= 2 if id in self._recorded_failures and self._pool.recorded[id].feedback else 1
                 # A recorded failure is shown as it happened, since it holds what the user said of it.
                 found.append((-rank, task, id, None if id in self._recorded_failures else shown, is_outdated))
         found.sort()

@@ -156,7 +156,7 @@ class PlaybookLearner(Learner):
         await proposer.ask_expert()
         working = both(proposer.ask(self.clients["reflector"]), self._run(experience, current.episodes))
         # A large round runs while the model is fitted, and the next is chosen without its results.
-        if plans_ahead := len(current.episodes) >= schedule.LARGE_ROUND:
+        if plans_ahead := len(current.episodes) >= schedule.LARGE_ROUND and bool(memory.beliefs):
             (answers, (episodes, runs)), evidence = await both(working, in_thread(self._evidence, experience))
         else:
             evidence, (answers, (episodes, runs)) = self._evidence(experience), await working

@@ -22,9 +22,11 @@ if TYPE_CHECKING:  # numpy is imported once learning starts
 
 MAX_CANDIDATES, MAX_OBSERVATIONS = 100, 2500
 """Past either, the edits are settled and the model starts afresh, so that a round's work is bounded."""
-MAX_TIMES_SHOWN, FEWEST_TO_TEST = 6, 10
+MAX_TIMES_SHOWN, FEWEST_TO_TEST = 6, 8
 MAX_RUNS, MAX_REPEATS = 24, 2
 """The most episodes of one task, and of one task with the same edits."""
+ENOUGH_FAILURES = 24
+"""While this many wait for the reflector, more practice would be wasted."""
 QUIET_EPISODES = 150
 """Practice ends after this many have turned up no new failure."""
 
@@ -93,36 +95,38 @@ class Planner:
     def next_round(self, step: Step | None = None) -> Round | None:
         start, length = step or self._memory.step or Step(0, 0)
         left = start + length - self._memory.episodes
-        size = int(min(self._size, max(schedule.SMALLEST_ROUND, length // 4), left, self._room + 1e-6))
+        most = min(self._size, max(schedule.LARGE_ROUND // 2, self._memory.episodes))  # little is known yet
+        size = int(min(most, max(schedule.SMALLEST_ROUND, length // 4), left, self._room + 1e-6))
         # Where the number of steps is given, any may be the last, so each leaves room to test its own edits.
         is_late = self._is_late or (math.isfinite(self._experience.max_iterations) and left < length / 3)
         return self._round(size, may_explore=not is_late, begins_step=bool(step)) if size > 0 else None
 
     @property
     def _is_late(self) -> bool:
-        return self._room <= max(schedule.LATE * self._horizon, FEWEST_TO_TEST)
+        return self._room <= max(
+            schedule.LATE * self._horizon, FEWEST_TO_TEST * (1 + bool(self._evidence.kept))
+        )
 
     def _round(self, size: int, *, may_explore: bool, begins_step: bool) -> Round | None:
         memory, evidence = self._memory, self._evidence
-        is_exploring, taken = (
-            may_explore and memory.may_reflect,
-            {each.task_id for each in self._busy.episodes},
-        )
+        is_exploring = may_explore and memory.may_reflect
         least = schedule.least_worth(self._horizon, is_exploring=is_exploring)
+        has_no_failures = not any(evidence.failures)
         wanted = chain(
             evidence.checks(is_thorough=not memory.may_reflect),
             evidence.trials(least, seed_from(self._config.seed, "trials", memory.rounds)),
-            () if is_exploring else evidence.checks(is_thorough=True),
+            evidence.checks(is_thorough=True) if has_no_failures or not is_exploring else (),
         )
-        is_free = (
-            not self._experience.is_step_size_fixed or begins_step
-        )  # else practice comes first in a step
+        is_free = begins_step or not self._experience.is_step_size_fixed  # else practice opens the step
         practice = max(2, round(schedule.LEAST_PRACTICE * size)) * (is_exploring and is_free)
+        taken = {each.task_id for each in self._busy.episodes}
         episodes = [*islice(self._episodes(wanted, taken), max(1, size - practice))]
         has_few_trials, groups = len(episodes) < size / 2, []
         self.should_settle = self._is_full and is_exploring and has_few_trials
         if is_exploring:
-            episodes += self._practice(taken, size - len(episodes), only_outdated=not is_free)
+            new = sum(id not in memory.times_shown for id in evidence.failures[0])
+            count = size - len(episodes) if new < ENOUGH_FAILURES else min(practice, size - len(episodes))
+            episodes += self._practice(taken, count, only_outdated=not is_free)
         has_news = begins_step or memory.episodes > memory.episodes_at_last_reflection
         if is_exploring and has_news and not (self._is_full or self._busy.groups):
             has_waited = has_few_trials and memory.episodes - memory.episodes_at_last_reflection >= 2 * size
@@ -171,7 +175,7 @@ class Planner:
     def _spare_episodes(self) -> float:
         """Return the episodes that are left, less the last comparison's if the gain is still in doubt."""
         experience, memory, most = self._experience, self._memory, self._config.gate.max_episodes
-        left = experience.budget.episodes_left(self._evidence.base)
+        left = experience.budget.episodes_left(self._evidence.policy_with(self._evidence.active))
         if self._evidence.odds_of_a_gain < CLEAR_ODDS and math.isfinite(left):
             left -= min(max(schedule.FEWEST_COMPARED, (memory.episodes + left) // 16), most)
         return min(left, experience.max_episodes - memory.episodes)
