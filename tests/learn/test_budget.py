@@ -85,9 +85,9 @@ def test_retries_that_use_up_the_final_tests_margin_leave_a_partial_score_and_a_
     world, events, calls = World(failure_rate=0), [], count()
 
     def respond(body):
-        if PhaseStarted("Final", 10) in events and next(calls) % 2:
+        if PhaseStarted("Final", 10) in events and next(calls) % 3:
             raise TransientError("503")
-        return world.respond(body)
+        return "Follow rule 1." if body["model"] == "reflector" else world.respond(body)
 
     settings = {"env_config": {"tasks": 40}, "max_concurrency": 1}
     cut = train_in(respond, events=events, budget={"max_calls": 70}, **settings)

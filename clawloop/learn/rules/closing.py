@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from clawloop.learn.rules.evidence import Evidence
 
 FIRST_PAIRS = 4
+FEW_EPISODES = 64
+"""After fewer, too few fixed tasks are known for the playbook to lead by two."""
 
 
 class Closing:
@@ -130,7 +132,8 @@ class Closing:
             prior_odds=odds,
             first_batch=max(FIRST_PAIRS, min(self._memory.episodes // 32, 16)),
         )
-        is_kept = verdict.kept and (verdict.wins > verdict.losses or odds > CLEAR_ODDS**0.5)
+        luck = int(self._memory.episodes >= FEW_EPISODES)  # the lead that chance often gives
+        is_kept = verdict.kept and (verdict.wins - verdict.losses > luck or odds > CLEAR_ODDS**0.5)
         if verdict.episodes < FIRST_PAIRS and verdict.wins >= verdict.losses:  # the budget cut it short
             is_kept |= bool(self._memory.start) or any(map(self._evidence.is_proven, self._evidence.kept))
         outcome = "it is kept" if is_kept else "that is not enough, so it is dropped"

@@ -1,5 +1,6 @@
 """What the episodes so far say: the best playbook, the open failures, and what was seen of each edit."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
@@ -38,6 +39,7 @@ class Evidence:
 
     def __init__(self, memory: PlaybookMemory, pool: TaskPool, base: Policy, config: PlaybookConfig) -> None:
         self._memory, self._pool, self._candidates = memory, pool, [*memory.candidates]
+        self._positions = range(len(self._candidates))
         self.base, self._times_shown = base, dict(memory.times_shown)
         self._choices = Choices(self.base.playbook, self._candidates, config)
         self.scale = Scale(memory.observations)
@@ -64,25 +66,16 @@ class Evidence:
         """The edits to return if learning ends now. Only new rules and merges may be kept on trust."""
         if not self.stakes:
             return set()
-        is_safe_E = np.array(
-            [
-                each.may_be_trusted or (n in self._checks.balance and self._checks.is_needed(n))
-                for n, each in enumerate(self._candidates)
-            ]
-        )
-        return self._allowed((self.stakes.value_E > 0) & ~self.stakes.is_about_a_row_E & is_safe_E)
+        return self._allowed((self.stakes.value_E > 0) & np.array([*map(self._may_keep, self._positions)]))
 
     @cached_property
     def harmless(self) -> set[int]:
         """The kept edits, and all other new rules that may work. A real model often needs them all."""
         if not self.stakes:
             return set()
-        is_rule_E = (
-            np.array([each.is_new_rule for each in self._candidates])
-            & (self.stakes.works_E > 1 - PROVEN)
-            & ~self.stakes.is_about_a_row_E
-        )
-        return self._choices.allowed([*self.kept, *np.flatnonzero(is_rule_E).tolist()])
+        likely = np.flatnonzero(self.stakes.works_E > 1 - PROVEN).tolist()
+        rules = [edit for edit in likely if self._candidates[edit].is_new_rule and self._may_keep(edit)]
+        return self._choices.allowed([*self.kept, *rules])
 
     @property
     def expected_gain(self) -> float:
@@ -114,11 +107,15 @@ class Evidence:
             if not (is_due and self._checks.is_open(edit, misses)):
                 continue
             # A later rule for the same failures may be standing in for a fix to the user's own text.
+            if candidate.edit.op != "replace":
+                unsettled.add(candidate.round)
             must_wait = candidate.edit.op == "replace" and candidate.round in unsettled
-            unsettled.add(candidate.round)
             if not must_wait and self._choices.allowed([*others], without={edit}) == others:
                 is_done_N = np.isin(self.task_ids, self._checks.done[edit])
-                order = np.argsort(-stakes.needs_NE[:, edit] * (1 - stakes.stuck_N) * (1 - 0.9 * is_done_N))
+                # A task that another edit explains is less likely to need this one too.
+                rival_N = np.delete(stakes.needs_NE, edit, axis=1).max(1, initial=0)
+                need_N = stakes.needs_NE[:, edit] * (1 - stakes.stuck_N) * (1 - 0.8 * rival_N)
+                order = np.argsort(-need_N * (1 - 0.9 * is_done_N))
                 ids = (id for task in order if self._checks.has_run_with(edit, id := self.task_ids[task]))
                 # One check settles most edits, and the rest need several.
                 count = 3 if self._checks.balance[edit] > 0 else misses
@@ -183,7 +180,8 @@ class Evidence:
         )
         if self._memory.start:  # the baseline's episodes are gone
             return 1.0
-        return HOPE * odds_of_a_rise(before, after[len(after) // 3 :] if self.kept else [])
+        odds = HOPE * odds_of_a_rise(before, after[len(after) // 3 :] if self.kept else [])
+        return max(odds, math.sqrt(odds))  # a few lucky first episodes must not outweigh the comparison
 
     def comparison_tasks(self, seed: int) -> list[Task]:
         """Return the tasks for the last comparison. Three in four are those that the playbook should fix."""
@@ -201,6 +199,17 @@ class Evidence:
         )
         examples = {example.task_id for example in self.policy_with(self.kept).playbook.examples}
         return [self._pool.tasks[id] for id in dict.fromkeys(mixed) if id not in examples]
+
+    def _may_keep(self, edit: int) -> bool:
+        """Return whether an edit is more than one row's answer, and is proven unless it may be trusted."""
+        candidate, needing = self._candidates[edit], self.tasks_that_need(edit)
+        if (
+            candidate.is_new_rule
+            and len(needing) == 1
+            and self._pool.singles_out(candidate.subject, needing[0])
+        ):
+            return False
+        return candidate.may_be_trusted or (edit in self._checks.balance and self._checks.is_needed(edit))
 
     def _allowed(self, on_E: Array, *, is_trial: bool = False) -> set[int]:
         """Return as many of these edits as fit, by their value for their length. A trial's own come first."""

@@ -17,6 +17,7 @@ from clawloop.learn.experience import Experience
 
 MAX_TASKS = 2000
 """A sample of this many is as much as any budget can make use of."""
+MANY_TASKS = 100
 MAX_CHARS = 2000
 _WORD = re.compile(rf"[^\W_{UNSPACED}]+|[{UNSPACED}]")
 
@@ -46,6 +47,11 @@ class TaskPool:
             for position in holders:
                 scores[position] += weight
         return scores
+
+    def singles_out(self, text: str, task_id: str) -> bool:
+        """Return whether the text has a word that, among many tasks, only this one has."""
+        own = [self.positions[task_id]]
+        return len(self.tasks) >= MANY_TASKS and any(self._holders.get(word) == own for word in _words(text))
 
     def nearest(self, task_id: str, among: Iterable[str]) -> list[str]:
         """Return those tasks, the most like this one first."""

@@ -234,9 +234,7 @@ class Proposer:
         edit = edit.model_copy(update={"failures": None})
         key = edit.key
         if twin := next((each for each in memory.candidates if each.key == key), None):
-            twin.written_for = [
-                *dict.fromkeys([*twin.written_for, *written_for])
-            ]  # it deserves a try on these
+            twin.written_for = [*dict.fromkeys([*twin.written_for, *written_for])]  # try it on these too
             objection: str | None = ALREADY_PROPOSED
         else:
             objection = self._objection(edit)

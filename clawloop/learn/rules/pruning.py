@@ -29,7 +29,7 @@ class Checks:
             runs = [run for run in checks.get(edit, ()) if not any(run.edits >> n & 1 for n in self.spare)]
             self.balance[edit] = sum(MISSED if self._is_missed(edit, run) else NOT_MISSED for run in runs)
             self.done[edit] = [run.task_id for run in runs]
-            if self.balance[edit] >= SPARE_AT:
+            if self.balance[edit] >= SPARE_AT and not self._is_often_missed(edit):
                 self.spare.add(edit)
 
     def is_open(self, edit: int, misses: int) -> bool:
@@ -37,13 +37,16 @@ class Checks:
         return misses * MISSED < self.balance[edit] < SPARE_AT and len(self.done[edit]) < MAX_CHECKS
 
     def is_needed(self, edit: int) -> bool:
-        """Return whether an active edit was missed twice: in checks, or for want of those in any episode."""
-        if len(self.done[edit]) > 2:
-            return self.balance[edit] < MISSED
+        """Return whether an active edit was missed twice more than not, or often enough outside checks."""
+        return self.balance[edit] <= 2 * MISSED or (self._is_often_missed(edit) and edit not in self.spare)
+
+    def _is_often_missed(self, edit: int) -> bool:
+        """Return whether more tasks than would slip by chance missed it, with all other active edits on."""
         others, known = bits(self._active - self.spare - {edit}), bits(self._active)
-        runs = (run for runs in self._by_task.values() for run in runs if run.edits & known == others)
+        runs = [run for runs in self._by_task.values() for run in runs if run.edits & known == others]
+        tried = {run.task_id for run in runs if self.has_run_with(edit, run.task_id)}
         missed = {run.task_id for run in runs if self._is_missed(edit, run)}
-        return self.balance[edit] <= 0 and len(missed) > 1
+        return len(missed) >= max(2, 0.4 * len(tried)) and (len(missed) > 3 or len(missed) == len(tried))
 
     def has_run_with(self, edit: int, task_id: str) -> bool:
         return any(run.edits >> edit & 1 for run in self._by_task.get(task_id, ()))

@@ -10,7 +10,6 @@ DUD_HARM = 0.05
 """The share of successes that a dud is expected to cost. So small a harm is too dear to measure."""
 BENEFIT_OF_DOUBT = 0.015
 """An edit stays active until its value is this far below nothing, so that its cause is not found again."""
-MANY_TASKS = 60
 STALENESS = 0.72
 """The factor on a trial's worth for each earlier one on its task."""
 
@@ -52,16 +51,6 @@ class Stakes:
         is_hidden_NE = (stuck_N1 > 0.5) * found.another_HE[latest_N] / self.needs_NE.clip(1e-9)
         self._tells_NE = by_need_NE * (1 - 0.7 * is_hidden_NE.clip(0, 1)) + by_break_NE * (1 - stuck_N1 / 2)
         self._is_suspect_NE = by_break_NE > by_need_NE
-
-    @property
-    def is_about_a_row_E(self) -> Array:
-        """Whether an edit fixed one of many tasks, and so did most of this reflector's working edits."""
-        is_working_E = self.works_E > 0.5
-        is_single_E = is_working_E & ((self.needs_NE > 0.4).sum(0) < 2)
-        is_habit = (
-            len(self.needs_NE) >= MANY_TASKS and is_single_E.sum() >= 2 * (is_working_E & ~is_single_E).sum()
-        )
-        return np.asarray(is_single_E & is_habit)
 
     def rule_out(self, edits: list[int]) -> None:
         self.value_E[edits], self._regret_E[edits], self.is_active_E[edits] = -1, 0, False
