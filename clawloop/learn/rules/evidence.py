@@ -26,6 +26,7 @@ PROVEN = 0.85
 """From this probability that an edit works, it is no longer kept on trust."""
 HOPE = 1.5
 """The odds that a playbook helps, before its episodes are counted."""
+CONTROLS = 6
 HINT = 4
 """The weight of a failure that the reflector names for an edit. Small models often name the wrong ones."""
 OPEN_FROM = 0.3
@@ -39,6 +40,7 @@ class Evidence:
 
     def __init__(self, memory: PlaybookMemory, pool: TaskPool, base: Policy, config: PlaybookConfig) -> None:
         self._memory, self._pool, self._candidates = memory, pool, [*memory.candidates]
+        self._is_stalled = memory.idle_reflections >= 3
         self._positions = range(len(self._candidates))
         self.base, self._times_shown = base, dict(memory.times_shown)
         self._choices = Choices(self.base.playbook, self._candidates, config)
@@ -116,10 +118,20 @@ class Evidence:
                 rival_N = np.delete(stakes.needs_NE, edit, axis=1).max(1, initial=0)
                 need_N = stakes.needs_NE[:, edit] * (1 - stakes.stuck_N) * (1 - 0.8 * rival_N)
                 order = np.argsort(-need_N * (1 - 0.9 * is_done_N))
+                order = order[need_N[order] >= 0.4 * need_N.max()]  # no other would miss it anyway
                 ids = (id for task in order if self._checks.has_run_with(edit, id := self.task_ids[task]))
                 # One check settles most edits, and the rest need several.
                 count = 3 if self._checks.balance[edit] > 0 else misses
                 yield from (Observation(id, bits(others), checks=edit) for id in islice(ids, count))
+
+    def controls(self) -> Iterator[Observation]:
+        """Yield open failures to run with no edit, once advice has stalled: an edit may be their cause."""
+        if self.kept and self._is_stalled:
+            done = sum(
+                not run.edits and run is not runs[0] for runs in self._by_task.values() for run in runs
+            )
+            ids = (id for id in self.failures[0] if all(run.edits for run in self._by_task.get(id, ())))
+            yield from (Observation(id, 0) for id in islice(ids, max(0, CONTROLS - done)))
 
     def trials(self, least: float, seed: int) -> Iterator[Observation]:
         """Yield the episodes to run, the most telling first."""
@@ -289,7 +301,7 @@ class Evidence:
             round_E,
             promise_E,
             log_odds_E,
-            is_stalled=self._memory.idle_reflections >= 3,
+            self._is_stalled,
         )
 
     def _likeness(self, text: str) -> Array:

@@ -114,6 +114,7 @@ class Planner:
         has_no_failures = not any(evidence.failures)
         wanted = chain(
             evidence.checks(is_thorough=not memory.may_reflect),
+            evidence.controls(),
             evidence.trials(least, seed_from(self._config.seed, "trials", memory.rounds)),
             evidence.checks(is_thorough=True) if has_no_failures or not is_exploring else (),
         )

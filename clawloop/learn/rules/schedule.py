@@ -6,7 +6,7 @@ FEWEST_EPISODES = 3
 """With less room than this, learning ends."""
 FEWEST_COMPARED = 8
 SMALLEST_ROUND, LARGE_ROUND = 6, 64
-SMALLEST_STEP, LARGEST_STEP = 16, 256
+SMALLEST_STEP, LARGEST_STEP = 24, 256
 EPISODES_PER_REFLECTION = 24
 TRIALS_PER_PRACTICE = 2
 """Where `episodes_per_iter` is given, a step may run this many times as many episodes to test edits."""
