@@ -87,8 +87,9 @@ def test_retries_that_use_up_the_final_tests_margin_leave_a_partial_score_and_a_
     def respond(body):
         if PhaseStarted("Final", 10) in events and next(calls) % 3:
             raise TransientError("503")
-        return "Follow rule 1." if body["model"] == "reflector" else world.respond(body)
+        return world.respond(body)
 
+    world._ideas = lambda report, luck: [f"Follow rule {kind}." for kind in range(6)]
     settings = {"env_config": {"tasks": 40}, "max_concurrency": 1}
     cut = train_in(respond, events=events, budget={"max_calls": 70}, **settings)
     assert (cut.partial, 0 < cut.final.n < 10) == (True, True)

@@ -48,7 +48,9 @@ def test_a_step_keeps_only_what_helps_and_a_restart_goes_on(serve, upstream):
         "version": 1,
     }
     assert reply.items() >= expected.items()
-    verdicts = [(edit["text"], edit["verdict"]) for edit in read_lines("live/edits.jsonl")]
+    verdicts = [
+        (edit["text"], edit["verdict"]) for edit in read_lines("live/edits.jsonl") if "evidence" in edit
+    ]
     assert verdicts == [("Be vague.", "rejected"), (RULE, "kept")]
     result = json.loads(Path("live/result.json").read_text())
     assert result["usage"]["calls"] == len(upstream.bodies) - 10  # all but the user's own
