@@ -31,7 +31,7 @@ def test_events_carry_the_runs_figures_and_its_lines():
 
 def test_a_step_that_only_tries_edits_has_no_train_reward():
     heard = []
-    train_in(World().respond, events=heard, n_iterations=8, episodes_per_iter=8, env_config={"tasks": 24})
+    train_in(World().respond, events=heard, env_config={"tasks": 40}, budget={"max_calls": 70})
     first, *later = [event for event in heard if isinstance(event, events.StepFinished)]
     only_trials = [step for step in later if step.metrics["train_reward"] is None and step.metrics["trials"]]
     assert first.metrics["train_reward"] is not None

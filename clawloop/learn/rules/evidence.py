@@ -40,7 +40,7 @@ class Evidence:
 
     def __init__(self, memory: PlaybookMemory, pool: TaskPool, base: Policy, config: PlaybookConfig) -> None:
         self._memory, self._pool, self._candidates = memory, pool, [*memory.candidates]
-        self._is_stalled = memory.idle_reflections >= 3
+        self._is_stalled = memory.idle_reflections >= 6 or memory.reflector.nothing_new_in_a_row >= 3
         self._positions = range(len(self._candidates))
         self.base, self._times_shown = base, dict(memory.times_shown)
         self._choices = Choices(self.base.playbook, self._candidates, config)
@@ -96,16 +96,16 @@ class Evidence:
         return self._memory.policy_with(self.base, edits)
 
     def checks(self, *, is_thorough: bool) -> Iterator[Observation]:
-        """Yield episodes that each leave out an edit that the model is sure of, or if thorough any edit."""
+        """Yield episodes that each leave out one edit that may not be trusted, or if thorough any edit."""
         if not (stakes := self.stakes):
             return
         unsettled: set[int] = set()
         rewrites = {each.round for each in self._candidates if each.edit.op == "replace"}
         for edit in sorted(self.active & self._checks.balance.keys(), reverse=True):
             candidate, others = self._candidates[edit], self.active - {edit}
-            is_strict = is_thorough or not candidate.may_be_trusted or candidate.round in rewrites
-            is_due = is_strict or stakes.works_E[edit] > PROVEN
-            misses = 3 if candidate.round in rewrites else 1 + is_strict  # one miss could be a slip
+            is_due = is_thorough or not candidate.may_be_trusted or candidate.round in rewrites
+            misses = 3 if candidate.round in rewrites else 1 + is_due  # one miss could be a slip
+            is_due |= self.is_proven(edit) and (self._checks.balance[edit] > 0 or self._checks.has_twin(edit))
             if not (is_due and self._checks.is_open(edit, misses)):
                 continue
             # A later rule for the same failures may be standing in for a fix to the user's own text.
@@ -120,9 +120,10 @@ class Evidence:
                 order = np.argsort(-need_N * (1 - 0.9 * is_done_N))
                 order = order[need_N[order] >= 0.4 * need_N.max()]  # no other would miss it anyway
                 ids = (id for task in order if self._checks.has_run_with(edit, id := self.task_ids[task]))
-                # One check settles most edits, and the rest need several.
-                count = 3 if self._checks.balance[edit] > 0 else misses
-                yield from (Observation(id, bits(others), checks=edit) for id in islice(ids, count))
+                yield from (
+                    Observation(id, bits(others), checks=edit)
+                    for id in islice(ids, 3 if self._checks.balance[edit] > 0 else misses)
+                )
 
     def controls(self) -> Iterator[Observation]:
         """Yield open failures to run with no edit, once advice has stalled: an edit may be their cause."""
@@ -174,9 +175,7 @@ class Evidence:
         return self._above_half(self.stakes.breaks_NE[:, edit]) if self.stakes else []
 
     def is_proven(self, edit: int) -> bool:
-        return bool(self.stakes and edit in self._checks.balance and self.stakes.works_E[edit] > PROVEN) and (
-            self._checks.balance[edit] < 0 or self._checks.is_needed(edit)
-        )
+        return bool(self.stakes and self.stakes.works_E[edit] > PROVEN)
 
     def is_written_off(self, edit: int) -> bool:
         is_dud = bool(self.stakes and self.stakes.works_E[edit] < 1 - PROVEN)

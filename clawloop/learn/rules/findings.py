@@ -33,7 +33,8 @@ def verdict_on(
     )
     finding: Finding = "worse" if len(broke) > len(fixed) else "unproven" if fixed else "no gain"
     if kept:
-        finding = "better" if evidence.is_proven(edit) and len(fixed) > len(broke) else "on trust"
+        has_helped = len(fixed) > len(broke) and sum(map(_difference, alone)) > 0
+        finding = "better" if has_helped and evidence.is_proven(edit) else "on trust"
     episodes = sum(each.edits >> edit & 1 for each in runs)
     verdict = Verdict(
         finding=finding, episodes=episodes, wins=len(fixed), losses=len(broke), mended=fixed, broke=broke

@@ -111,12 +111,12 @@ class Planner:
         memory, evidence = self._memory, self._evidence
         is_exploring = may_explore and memory.may_reflect
         least = schedule.least_worth(self._horizon, is_exploring=is_exploring)
-        has_no_failures = not any(evidence.failures)
+        is_all_well = not any(evidence.failures) and len(self._runs) == len(self._pool.tasks)
         wanted = chain(
             evidence.checks(is_thorough=not memory.may_reflect),
             evidence.controls(),
             evidence.trials(least, seed_from(self._config.seed, "trials", memory.rounds)),
-            evidence.checks(is_thorough=True) if has_no_failures or not is_exploring else (),
+            evidence.checks(is_thorough=True) if is_all_well or not is_exploring else (),
         )
         is_free = begins_step or not self._experience.is_step_size_fixed  # else practice opens the step
         practice = max(2, round(schedule.LEAST_PRACTICE * size)) * (is_exploring and is_free)

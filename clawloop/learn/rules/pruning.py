@@ -48,6 +48,12 @@ class Checks:
         missed = {run.task_id for run in runs if self._is_missed(edit, run)}
         return len(missed) >= max(2, 0.4 * len(tried)) and (len(missed) > 3 or len(missed) == len(tried))
 
+    def has_twin(self, edit: int) -> bool:
+        """Return whether another active edit was on in just the same passes, and so shares its credit."""
+        passes = [run.edits for runs in self._by_task.values() for run in runs if self._scale.share(run)]
+        others = self._active - self.spare - {edit}
+        return any(all(on >> edit & 1 == on >> other & 1 for on in passes) for other in others)
+
     def has_run_with(self, edit: int, task_id: str) -> bool:
         return any(run.edits >> edit & 1 for run in self._by_task.get(task_id, ()))
 

@@ -34,4 +34,4 @@ def step_size(*, room: float, steps_left: float, round: int, n_tasks: int, pract
 
 def least_worth(horizon: float, *, is_exploring: bool) -> float:
     """Return the regret that a trial must save. While exploring, it competes with finding new edits."""
-    return (0.1 if is_exploring else 0.02) / horizon
+    return (0.06 if is_exploring else 0.02) / horizon

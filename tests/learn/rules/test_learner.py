@@ -111,7 +111,7 @@ def test_an_edit_that_breaks_more_than_it_mends_is_dropped():
 @pytest.mark.slow
 def test_a_rule_that_mends_only_its_own_row_is_dropped():
     def reflect(body):
-        number = re.search(r"Task (\d+) of kind [1-5]", body["messages"][-1]["content"])[1]
+        number = re.search(r"Task (\d\d+) of kind [1-5]", body["messages"][-1]["content"])[1]
         return adds(f"Task {number} is right.", "Follow rule 0.")(body)
 
     def solves(prompt, number, kind):
