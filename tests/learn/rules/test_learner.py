@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -246,3 +247,56 @@ def test_long_traces_are_shortened_to_fit_and_keep_their_ends():
     prompt = build_prompt(briefing, PlaybookConfig(), room=8000)[-1]["content"]
     assert len(prompt) < 10_000
     assert prompt.count("START") >= prompt.count("END") == prompt.count("WHY") >= 10
+
+
+@pytest.mark.slow
+def test_faults_that_show_one_at_a_time_are_fixed_one_after_another():
+    assert run_clawloop("one error at a time", seed=0, calls=100).share > 0.8
+
+
+@pytest.mark.slow
+def test_a_grader_that_gives_10_or_2_and_no_feedback_teaches_as_well():
+    class Marks:
+        async def run_episode(self, task, agent):
+            reply = await agent.chat([{"role": "user", "content": task.input}])
+            return clawloop.Outcome(10 if reply.content == "right" else 2)
+
+    clawloop.register_env("marks")(lambda config, clients: (Marks(), build_quiz(config, clients)[1]))
+    settings = {"env_type": "marks", "budget": {"max_calls": 300}, "playbook": NO_EXAMPLES}
+    assert train_in(with_reflector(adds(*RULES)), **settings).final.reward == 10
+
+
+@pytest.mark.slow
+def test_another_order_of_the_same_rules_takes_over_if_it_does_better():
+    def solves(prompt, number, kind):
+        return f"rule {kind}" in prompt or 0 <= prompt.find("rule 2") < prompt.find("rule 0")
+
+    result = train_in(by_prompt(adds(*RULES[:3]), solves), budget={"max_calls": 500}, playbook=NO_EXAMPLES)
+    assert (sorted(kept_rules()), result.final.reward) == (RULES[:3], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("merged", "is_kept"), [("Follow rule 0, rule 1, rule 2.", True), ("Follow rule 0, 1, 2.", False)]
+)
+def test_a_shorter_playbook_takes_over_only_if_it_scores_the_same(merged, is_kept):
+    def reflect(body):
+        return merged if "shorter list" in body["messages"][0]["content"] else adds(*RULES[:3])(body)
+
+    respond = by_prompt(reflect, lambda prompt, number, kind: f"rule {kind}" in prompt)
+    train_in(respond, budget={"max_calls": 500}, playbook=NO_EXAMPLES)
+    assert sorted(kept_rules()) == ([merged] if is_kept else RULES[:3])
+    assert ("on trust" in Page("run/report.html")["learned"].partition(merged)[2]) == is_kept
+
+
+@pytest.mark.slow
+def test_settled_edits_stay_and_are_reported_when_the_model_starts_afresh(monkeypatch):
+    monkeypatch.setattr("clawloop.learn.rules.planner.MAX_CANDIDATES", 2)
+
+    def reflect(body):
+        kinds = dict.fromkeys(re.findall(r"It needed rule (\d)", body["messages"][-1]["content"]))
+        return adds(*(RULES[int(kind)] for kind in [*kinds][:2]))(body)
+
+    result = train_in(with_reflector(reflect), budget={"max_calls": 400}, playbook=NO_EXAMPLES)
+    assert json.loads(Path("run/checkpoints/state.json").read_text())["learners"]["playbook"]["settled"]
+    assert (sorted(kept_rules()), result.edits.kept, result.final.reward) == (RULES, 6, 1)
