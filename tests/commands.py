@@ -1,9 +1,11 @@
 """Running the command line as a user does."""
 
 import json
+import secrets
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 REPO = Path(__file__).parent.parent
@@ -26,5 +28,8 @@ def read_lines(path):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the system hands to clients, so that none takes it before the server starts."""
+    while True:
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := 20_000 + secrets.randbelow(10_000)))
+            return port

@@ -49,7 +49,12 @@ def test_the_index_lists_every_page():
     assert set(index.parent.glob("*.md")) - {file for file, _ in links_of(index)} <= {index}
 
 
-SHIPPED = [*PAGES, *REPO.glob("configs/*.*"), *REPO.glob("examples/**/*.yaml"), *REPO.glob("examples/**/*.py")]
+SHIPPED = [
+    *PAGES,
+    *REPO.glob("configs/*.*"),
+    *REPO.glob("examples/**/*.yaml"),
+    *REPO.glob("examples/**/*.py"),
+]
 
 
 def test_every_openai_model_that_is_shown_is_a_current_one():
