@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from clawloop.agent.playbook import Playbook, Rule
@@ -44,9 +45,12 @@ class Closing:
         self._config, self._state, self._memory, self._pool = config, state, memory, pool
         self._experience, self._evidence = experience, evidence
         self._baseline = replace(evidence.base, playbook=memory.start or evidence.base.playbook)
-        self.learned = evidence.policy_with(evidence.kept)
 
-    @property
+    @cached_property
+    def learned(self) -> Policy:
+        return self._evidence.policy_with(self._evidence.kept)
+
+    @cached_property
     def own_rules(self) -> list[Rule]:
         """The rules of this run that go to every stage. Only those are merged."""
         start = self._baseline.playbook.entries
@@ -104,8 +108,7 @@ class Closing:
         verdict = verdict_of(pairs, math.inf)
         name = "all its rules" if winner.playbook is whole else "its rules in another order"
         name = "its rules merged" if winner.playbook is merged else name
-        score = f"won {verdict.wins} and lost {verdict.losses} in {counted(len(pairs), 'pair')} of episodes"
-        self._state.emit(Notice(f"The playbook with {name} {score}, and takes over."))
+        self._state.emit(Notice(f"The playbook with {name} {_score(verdict)}, and takes over."))
         verdict.finding = "on trust"  # the race says little of one rule
         return winner, kept, [(each, verdict) for each in merges if winner.playbook is merged]
 
@@ -137,10 +140,7 @@ class Closing:
         if verdict.episodes < FIRST_PAIRS and verdict.wins >= verdict.losses:  # the budget cut it short
             is_kept |= bool(self._memory.start) or any(map(self._evidence.is_proven, self._evidence.kept))
         outcome = "it is kept" if is_kept else "that is not enough, so it is dropped"
-        score = (
-            f"won {verdict.wins} and lost {verdict.losses} in {counted(verdict.episodes, 'pair')} of episodes"
-        )
-        self._state.emit(Notice(f"Beside the baseline, the playbook {score}: {outcome}."))
+        self._state.emit(Notice(f"Beside the baseline, the playbook {_score(verdict)}: {outcome}."))
         return is_kept
 
     def _verdicts(self, kept: Collection[int]) -> list[tuple[Candidate, Verdict]]:
@@ -156,3 +156,7 @@ class Closing:
     def _record(self, candidate: Candidate, verdict: Verdict, policy: Policy) -> None:
         edit = candidate.edit.model_dump(exclude_none=True) | ({"id": candidate.id} if verdict.kept else {})
         self._state.record_edit(candidate.edit.describe(100), edit, policy, verdict, candidate.step)
+
+
+def _score(verdict: Verdict) -> str:
+    return f"won {verdict.wins} and lost {verdict.losses} in {counted(verdict.episodes, 'pair')} of episodes"

@@ -41,7 +41,6 @@ class Evidence:
     def __init__(self, memory: PlaybookMemory, pool: TaskPool, base: Policy, config: PlaybookConfig) -> None:
         self._memory, self._pool, self._candidates = memory, pool, [*memory.candidates]
         self._is_stalled = memory.idle_reflections >= 6 or memory.reflector.nothing_new_in_a_row >= 3
-        self._positions = range(len(self._candidates))
         self.base, self._times_shown = base, dict(memory.times_shown)
         self._choices = Choices(self.base.playbook, self._candidates, config)
         self.scale = Scale(memory.observations)
@@ -68,7 +67,8 @@ class Evidence:
         """The edits to return if learning ends now. Only new rules and merges may be kept on trust."""
         if not self.stakes:
             return set()
-        return self._allowed((self.stakes.value_E > 0) & np.array([*map(self._may_keep, self._positions)]))
+        may_keep_E = np.array([self._may_keep(edit) for edit in range(len(self._candidates))])
+        return self._allowed((self.stakes.value_E > 0) & may_keep_E)
 
     @cached_property
     def harmless(self) -> set[int]:
@@ -184,13 +184,13 @@ class Evidence:
     @cached_property
     def odds_of_a_gain(self) -> float:
         """The odds that the edits help, from each task's first episode alone, since nothing picked those."""
+        if self._memory.start:  # the baseline's episodes are gone
+            return 1.0
         firsts = [runs[0] for runs in self._by_task.values() if runs[0].is_practice]
         firsts = [each for each in firsts if each.weights == self.base.weights]
         before, after = (
             [self.scale.share(o) for o in firsts if bool(o.edits) == is_on] for is_on in (False, True)
         )
-        if self._memory.start:  # the baseline's episodes are gone
-            return 1.0
         odds = HOPE * odds_of_a_rise(before, after[len(after) // 3 :] if self.kept else [])
         return max(odds, math.sqrt(odds))  # a few lucky first episodes must not outweigh the comparison
 

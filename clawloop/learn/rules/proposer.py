@@ -242,8 +242,7 @@ class Proposer:
             self._state.log_edit(edit.model_dump(exclude_none=True), "skipped", reason=objection)
             return
         memory.entries_made += edit.adds_entry
-        memory.candidates.append(self._candidate(edit, playbook, written_for))
-        memory.candidates[-1].hinted = [*hinted]
+        memory.candidates.append(self._candidate(edit, playbook, written_for, hinted))
         self._state.checkpoint.edits.tried += 1
 
     def _objection(self, edit: Edit) -> str | None:
@@ -260,7 +259,9 @@ class Proposer:
             return f"the playbook would pass its limit of {self._config.playbook.max_tokens} tokens"
         return None
 
-    def _candidate(self, edit: Edit, playbook: Playbook, written_for: list[str]) -> Candidate:
+    def _candidate(
+        self, edit: Edit, playbook: Playbook, written_for: list[str], hinted: Sequence[str] = ()
+    ) -> Candidate:
         new_id = f"{'e' if edit.messages else 't' if edit.old else 'r'}{self._memory.entries_made}"
         replaces = [entry for entry in playbook.entries if entry.id in edit.affected]
         id, step = edit.id or new_id, self._state.steps + 1
@@ -269,6 +270,7 @@ class Proposer:
             id=id,
             replaces=replaces,
             written_for=written_for,
+            hinted=[*hinted],
             step=step,
             round=self._memory.rounds,
             promise=self._round.promise,

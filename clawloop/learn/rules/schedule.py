@@ -2,8 +2,6 @@
 
 import math
 
-FEWEST_EPISODES = 3
-"""With less room than this, learning ends."""
 FEWEST_COMPARED = 8
 SMALLEST_ROUND, LARGE_ROUND = 6, 64
 SMALLEST_STEP, LARGEST_STEP = 24, 256
