@@ -4,6 +4,7 @@ from os import PathLike
 from typing import Any
 
 from clawloop.config.check import as_data
+from clawloop.config.constraints import limits_of
 from clawloop.config.draft import Draft
 from clawloop.config.llm import DEFAULT_MODEL
 from clawloop.config.train import TrainConfig
@@ -46,16 +47,20 @@ def check(
     rows: Any,
     metric: Function,
     *,
-    min_reward: float,
+    min_reward: float | None = None,
     split: Selection = "test",
     on_event: Listener = print_event,
     **config: Any,
 ) -> Evaluation:
-    """Score an agent as it is, and raise `AssertionError` unless it reaches `min_reward`. For tests and CI.
+    """Score an agent as it is, and raise `AssertionError` unless it holds `min_reward` and `constraints`.
 
     The arguments are those of `optimize`. With the same rows and seed, so are the test rows.
     """
     agent = _config(program, rows, metric, config)
+    if min_reward is None and not agent.constraints:
+        raise ConfigError("min_reward: there is nothing to check; give it, or constraints")
+    if limit := next((each for each in limits_of(agent.constraints) if each.is_relative), None):
+        raise ConfigError(f"constraints.{limit.metric}.{limit.side}: a check has no baseline; give a number")
     evaluation = evaluate(agent, split=split, min_reward=min_reward, on_event=on_event)
     if evaluation.status != "completed":
         raise AssertionError(evaluation.message)

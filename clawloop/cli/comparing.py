@@ -57,6 +57,7 @@ def summarise_comparison(comparison: Comparison) -> str:
         rows.append(("Gain", f"{format_gain(comparison.gain)}. {HEADLINES[comparison.verdict].text}."))
         if comparison.check:
             rows.append(("Check", describe_check(comparison.check, comparison.a.n)))
+        rows += [("Limit", str(score)) for score in comparison.constraints]
         rows += _flips("Worse in B", [flip for flip in comparison.flipped if flip.b < flip.a])
         rows += _flips("Better in B", [flip for flip in reversed(comparison.flipped) if flip.b > flip.a])
     rows += [("Note", note) for note in comparison.notes]

@@ -250,6 +250,7 @@ def summarise_evaluation(evaluation: Evaluation) -> str:
     score = _score(evaluation, evaluation.split) if evaluation.n else None
     rows = {
         "Reward": score,
+        "Limit": evaluation.constraints,
         **_context(evaluation),
         "Grader": evaluation.grader,
         "Hint": evaluation.hint,
@@ -264,6 +265,8 @@ def title_of(result: R) -> str:
     title = f"Stopped: {result.message}." if was_stopped else f"{result.status.title()}."
     if isinstance(result, Result) and result.obstacle:
         title = f"Learning was held up: {result.obstacle}."
+    if isinstance(result, Result):
+        title += "".join(f" Like its baseline, the agent breaks the limit {e}." for e in result.broken_limits)
     if result.dry_run:
         title += " This was a dry run: the models were mocks, and the scores mean nothing."
     return title
@@ -274,7 +277,9 @@ def format_gain(gain: Gain) -> str:
 
 
 def _rows(result: R, rows: dict[str, Any]) -> str:
-    return "\n".join(["", title_of(result), *(f"  {name:<12}{text}" for name, text in rows.items() if text)])
+    listed = {name: row if isinstance(row, list) else [row] for name, row in rows.items() if row}
+    lines = [f"  {name:<12}{text}" for name, texts in listed.items() for text in texts]
+    return "\n".join(["", title_of(result), *lines])
 
 
 def _score(score: Score, split: str) -> str:

@@ -96,6 +96,8 @@ def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> It
         yield "no gain has been measured for this run."
     elif result.gain.high < 0:
         yield f"this agent scored below its baseline on {result.split}, by more than noise."
+    for limit in result.broken_limits if result else ():
+        yield f"this agent breaks the limit {limit}."
     for each in misfits(policy):
         yield f"the edit {each.id} is skipped, as {each.misfit}."
     if form == "diff" and not (policy.playbook.rules or policy.playbook.replacements):

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from clawloop.config.budget import BudgetConfig
+from clawloop.config.constraints import Constraints
 from clawloop.config.fields import MAY_CHANGE, PLANNED, InputPath, OutputPath, PositiveInt, Section, Text
 from clawloop.config.llm import DEFAULT_MODEL, EMBEDDER, LLMClientConfig, Role
 from clawloop.config.serve import ServeConfig
@@ -199,6 +200,8 @@ class TrainConfig(AgentConfig):
     episodes_per_iter: Annotated[PositiveInt, PLANNED] = 16
     """Practice episodes in a round. Left unset beside a budget, a playbook plans them from that."""
     splits: SplitsConfig = Field(default_factory=SplitsConfig)
+    constraints: Annotated[Constraints, MAY_CHANGE] = Field(default_factory=dict)
+    """Limits that the returned agent must hold, by metric: one of the grader's, output_tokens or usd."""
     routing: RoutingConfig | None = None
     """Set it to learn a router, after all other learning."""
     trackers: Annotated[list[Literal["tensorboard", "mlflow", "wandb"]], MAY_CHANGE] = Field(

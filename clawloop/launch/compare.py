@@ -2,13 +2,16 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from clawloop.config.draft import Overrides, listed
+from clawloop.config.check import check
+from clawloop.config.constraints import Constraint, Constraints, Limit, limits_of
+from clawloop.config.draft import Draft, Override, Overrides, apply_override, listed
+from clawloop.config.fields import Section
 from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.events import Listener, Notice, print_event
@@ -27,6 +30,7 @@ from clawloop.launch.loaded import LoadedAgent, Selection, Source, task_key
 from clawloop.launch.resume import stored_setup
 from clawloop.llm.ledger import Ledger
 from clawloop.measure.comparison import Comparison, check_drop, error_note, flips, side_of, verdict_on
+from clawloop.measure.constraints import failure_of, score_limit
 from clawloop.report import check_page_path
 from clawloop.report.pair import SideData, grading_notes, write_pair
 from clawloop.report.stored_test import StoredTest, has_stored_test
@@ -48,6 +52,7 @@ class LoadedSide:
     agent: LoadedAgent | SavedEvaluation
     tasks: dict[str, Task] = field(default_factory=dict)
     """All the tasks that it can be compared on, by key."""
+    constraints: Mapping[str, Constraint] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path | None:
@@ -90,8 +95,8 @@ def compare(
     """Run two agents on the same tasks. `gain` is B less A. Works inside a running event loop too.
 
     Each is a config, a run directory, or the `output` of `evaluate`, which is not run again. Nor are
-    two finished runs. Bad config or input raises a `ValueError`. A failure, or a drop of more than
-    `max_drop`, has the status `failed`.
+    two finished runs. Bad config or input raises a `ValueError`. A failure, a drop of more than
+    `max_drop` or a constraint that B breaks has the status `failed`.
     """
     comparison, sides = Comparison(), load_sides(a, b, overrides_a, overrides_b, split)
     file = None if page is None else expand_home(page)
@@ -107,33 +112,55 @@ def load_sides(
     split: Selection | None,
     shared: Sequence[str] = (),
 ) -> tuple[LoadedSide, LoadedSide]:
-    """Load both sides. `shared` overrides are for every side that is run, so a saved evaluation ignores them.
+    """Load both sides. `shared` overrides are for every side that is run, or else only set constraints.
 
     Only beside another run does a run stand for its stored test. Beside anything else it is run again, so
     that a check sees today's code.
     """
     paths = [each for each in (a, b) if isinstance(each, str | PathLike)]
     stored = [path for path in paths if has_stored_test(expand_home(path), split or "test")]
-    if len(stored) == 2 and not (overrides_a or overrides_b or shared):
+    if len(stored) == 2 and all(map(_sets_limit, [*listed(overrides_a), *listed(overrides_b), *shared])):
         first, second = (StoredTest(expand_home(path)) for path in stored)
-        return _saved_side("A", stored[0], first), _saved_side("B", stored[1], second)
+        return (
+            _saved_side("A", stored[0], first, [*shared, *listed(overrides_a)]),
+            _saved_side("B", stored[1], second, [*shared, *listed(overrides_b)]),
+        )
     return _load_side("A", a, overrides_a, shared), _load_side("B", b, overrides_b, shared)
 
 
-def _saved_side(letter: str, source: str | PathLike[str], saved: SavedEvaluation) -> LoadedSide:
-    return LoadedSide(letter, fspath(source), saved, {task_key(task): task for task in saved.tasks})
+def _sets_limit(override: Override) -> bool:
+    """Whether it changes only what is checked, and so no episode."""
+    return (override if isinstance(override, str) else override[0]).startswith("constraints")
+
+
+class _Limits(Section):
+    constraints: Constraints
+
+
+def _saved_side(
+    letter: str, source: str | PathLike[str], saved: SavedEvaluation, overrides: Sequence[Override]
+) -> LoadedSide:
+    draft = Draft({"constraints": saved.config.get("constraints")})
+    for override in filter(_sets_limit, overrides):
+        apply_override(draft, override)
+    if (limits := check(_Limits, draft.data, draft)) is None or draft.problems:
+        raise ConfigError(*draft.problems)
+    tasks = {task_key(task): task for task in saved.tasks}
+    return LoadedSide(letter, fspath(source), saved, tasks, limits.constraints)
 
 
 def _load_side(letter: str, source: Source, overrides: Overrides, shared: Sequence[str]) -> LoadedSide:
     try:
-        if not isinstance(source, str | PathLike):
-            agent = LoadedAgent.load(source, overrides)
-            return LoadedSide(letter, agent.setup.config.llm_clients["task"].model, agent)
-        if not is_evaluation(path := expand_home(source)):
-            return LoadedSide(letter, fspath(source), LoadedAgent.load(source, [*shared, *listed(overrides)]))
-        if overrides:
-            raise ConfigError(f"{path} is a saved evaluation, which no override can change; name a config")
-        return _saved_side(letter, source, SavedEvaluation(path))
+        both = [*shared, *listed(overrides)]
+        if isinstance(source, str | PathLike) and is_evaluation(path := expand_home(source)):
+            if not all(map(_sets_limit, listed(overrides))):
+                raise ConfigError(
+                    f"{path} is a saved evaluation, which no override can change; name a config"
+                )
+            return _saved_side(letter, source, SavedEvaluation(path), both)
+        config = (agent := LoadedAgent.load(source, both)).setup.config
+        name = fspath(source) if isinstance(source, str | PathLike) else config.llm_clients["task"].model
+        return LoadedSide(letter, name, agent, constraints=config.constraints)
     except ConfigError as error:
         raise ConfigError(*(f"{letter}: {problem}" for problem in error.problems)) from None
 
@@ -149,12 +176,14 @@ async def compare_into(
 ) -> None:
     """Fill in the comparison. The sides take turns, so they can share a server or a GPU at full speed."""
     _check_options(sides, split, max_drop, page)
+    limits = limits_of({**sides[0].constraints, **sides[1].constraints})
+    checked_by = "--max-drop" if max_drop is not None else "constraints" if limits else None
     with recording_stops(comparison), TemporaryDirectory() as scratch:
         for side in sides:
             await _list_tasks(side)
         keys, wanted = _shared_tasks(sides, split, comparison.notes)
-        if max_drop is not None:
-            _refuse_few(len(keys), wanted, comparison.notes)
+        if checked_by:
+            _refuse_few(checked_by, len(keys), wanted, comparison.notes)
         ledger = _shared_ledger(sides, len(keys))
         sides_data: list[SideData] = []
         tasks = [task for key, task in sides[0].tasks.items() if key in keys]
@@ -165,9 +194,10 @@ async def compare_into(
             sides_data.append(SideData(saved, tasks))
         else:
             _conclude(comparison, sides, sides_data, max_drop)
+            _check_limits(comparison, sides_data, limits)
             if page:
                 _write_page(comparison, sides_data, page)
-    if max_drop is not None and comparison.status == "budget_exhausted":
+    if checked_by and comparison.status == "budget_exhausted":
         comparison.status, comparison.message = "failed", f"no gain to check: {comparison.message}"
 
 
@@ -244,11 +274,9 @@ def _shared_ledger(sides: Sequence[LoadedSide], tasks: int) -> Ledger | None:
     return Ledger(budgets[0]) if is_shared else None
 
 
-def _refuse_few(shared: int, wanted: int, notes: Sequence[str]) -> None:
+def _refuse_few(key: str, shared: int, wanted: int, notes: Sequence[str]) -> None:
     if shared < (least := max(FEWEST_CHECKED, math.ceil(wanted / 2))):
-        problem = (
-            f"--max-drop: A and B share {counted(shared, 'task')} to check, and a drop elsewhere would pass"
-        )
+        problem = f"{key}: A and B share {counted(shared, 'task')} to check, and a drop elsewhere would pass"
         raise ConfigError(
             " ".join([f"{problem}; give both the same tasks, at least {least:,} of them.", *notes])
         )
@@ -301,14 +329,22 @@ def _conclude(
                 "no gain to check: the judge was not shown to agree with users better than chance"
             )
     if max_drop is not None:
-        comparison.check = check = check_drop(a, b, max_drop)
-        if not check.passed:
+        comparison.check = drop = check_drop(a, b, max_drop)
+        if not drop.passed:
             comparison.status = "failed"
             comparison.message = (
-                f"B is worse than A by {-check.gain.mean:.4g}, and at most {max_drop:g} is allowed"
+                f"B is worse than A by {-drop.gain.mean:.4g}, and at most {max_drop:g} is allowed"
             )
             if errors := comparison.a.errors + comparison.b.errors:
                 comparison.message += f"; that counts {counted(errors, 'errored episode')} against B"
+
+
+def _check_limits(comparison: Comparison, sides_data: Sequence[SideData], limits: Sequence[Limit]) -> None:
+    a, b = (side.measurement for side in sides_data)
+    comparison.constraints = [] if comparison.dry_run else [score_limit(limit, b, a) for limit in limits]
+    if failure := failure_of(comparison.constraints):
+        comparison.status = "failed"
+        comparison.message = "; and ".join(filter(None, [comparison.message, failure]))
 
 
 def _agreement(side: LoadedSide) -> Agreement | None:

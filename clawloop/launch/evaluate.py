@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from clawloop.config.constraints import limits_of
 from clawloop.config.draft import Overrides
 from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError
@@ -22,6 +23,7 @@ from clawloop.llm.default_budget import default_budget_notice
 from clawloop.llm.ledger import Ledger
 from clawloop.llm.local.torchrun import join_process_group
 from clawloop.measure.comparison import reward_range, with_errors_as
+from clawloop.measure.constraints import failure_of, score_limit
 from clawloop.measure.scores import Measurement, measure
 from clawloop.rollout.engine import Engine
 from clawloop.runs.episodes import episode_key
@@ -43,7 +45,7 @@ def evaluate(
     """Score the agent that a config starts from, or that a run learned. Works inside an event loop too.
 
     `output` is a folder that keeps the episodes, so that none is paid for twice. Bad config or input raises
-    a `ValueError`. A failure, or a reward below `min_reward`, is returned with the status `failed`.
+    a `ValueError`. A failure, a reward below `min_reward` or a broken constraint has the status `failed`.
     """
     check_split(split)
     evaluation, agent = Evaluation(split=split), LoadedAgent.load(source, overrides)
@@ -84,6 +86,8 @@ async def evaluate_into(
                 raise ConfigError(f"--split: there are no {evaluation.split} tasks{why}; {ON_NEW_TASKS}")
             folder = output or Path(invocation.enter_context(TemporaryDirectory()))
             measured = await _score(evaluation, agent, tasks, invocation, engine, folder, program.digest)
+    if isinstance(selection, str) and evaluation.status != "failed":  # `compare` has its own checks
+        _check_limits(evaluation, agent, measured)
     if min_reward is not None and evaluation.status != "failed":
         _check_min_reward(evaluation, measured, min_reward)
 
@@ -144,6 +148,18 @@ async def _score(
                 setattr(evaluation, name, value)
             return measured
     return None
+
+
+def _check_limits(evaluation: Evaluation, agent: LoadedAgent, measured: Measurement | None) -> None:
+    if not (limits := limits_of(agent.setup.config.constraints)) or evaluation.dry_run:
+        return
+    failure: str | None = f"no metric to check: {evaluation.message}"
+    if measured:
+        baseline = agent.stored_baseline(measured.tasks)
+        evaluation.constraints = [score_limit(limit, measured, baseline) for limit in limits]
+        failure = failure_of(evaluation.constraints)
+    if failure:
+        evaluation.status, evaluation.message = "failed", failure
 
 
 def _check_min_reward(evaluation: Evaluation, measured: Measurement | None, min_reward: float) -> None:

@@ -15,6 +15,7 @@ from clawloop.config.llm import LLMClientConfig, Role
 from clawloop.config.stored import fixed_settings
 from clawloop.config.train import TrainConfig
 from clawloop.core.digest import digest
+from clawloop.core.episode import BASELINE, Episode
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.files import expand_home
 from clawloop.core.imports import loaded_function, source_of
@@ -25,8 +26,10 @@ from clawloop.launch.resume import as_built, changed_keys, stored_setup
 from clawloop.launch.settling import settle_dtypes, settle_grader
 from clawloop.launch.splitting import learned_from, new_splits, read_tasks
 from clawloop.launch.validation import Setup, load_config, set_up
+from clawloop.measure.scores import EpisodeSummary, Measurement
 from clawloop.runs.directory import RunDir
-from clawloop.runs.journal import encode
+from clawloop.runs.journal import encode, read_as
+from clawloop.runs.layout import EPISODES
 from clawloop.runs.starting import check_embedder, starting_policy
 
 Selection = Split | Literal["all"]
@@ -124,6 +127,15 @@ class LoadedAgent:
 
     def trained_on(self, tasks: Sequence[Task]) -> list[str]:
         return learned_from(self._start, tasks)
+
+    def stored_baseline(self, tasks: Sequence[Task]) -> Measurement | None:
+        """Return what its run measured of the baseline, if that was on these very tasks."""
+        if not (self.run and self.has_stored_tasks):
+            return None
+        stored = (episode for _, episode in read_as(self.run.path / EPISODES, Episode.model_validate))
+        last = {(e.task_id, e.sample): EpisodeSummary.of(e) for e in stored if e.purpose == BASELINE}
+        baseline = Measurement([], [*last.values()]).on(tasks)
+        return baseline if baseline.episodes else None
 
     def conditions(self, tasks: Iterable[Task], program: str | None) -> dict[str, str]:
         """Return a hash for each task of all that can change its episode. Paths, keys and budgets cannot."""

@@ -60,8 +60,9 @@ def refuse_changes(run: RunWriter, setup: Setup) -> None:
         keys.append("system_prompt")  # it was edited in the stored config
     allowed = tuple(prefix for learner in all_learners() for prefix in learner.may_change(run))
     keys = [key for key in keys if not key.startswith(allowed)]
-    if stored.config.n_iterations != setup.config.n_iterations and (run.path / FOLDS).exists():
-        keys.append("n_iterations")  # the folds measure what so many iterations give
+    if (run.path / FOLDS).exists():  # the folds measure what these settings give
+        fixed = ("n_iterations", "constraints")
+        keys += [key for key in fixed if getattr(stored.config, key) != getattr(setup.config, key)]
     with suppress(MissingFile):  # the checkpoint has it
         if starting_playbook(setup.config.playbook) != run.checkpoint().start.playbook:
             keys.append("playbook.start_from")

@@ -35,6 +35,8 @@ class Budget:
     """The baseline's test, which predicts the final test's cost. None where there is no test."""
     closing_episodes: int = 0
     """The episodes that the learners' `finish` will run before that test."""
+    last_episodes: int = 0
+    """The episodes of the last `finish`, which are kept from the other learners' too."""
     held_back: Cost = field(default_factory=Cost)
     """The budget that is kept for later work, like later folds."""
 
@@ -104,10 +106,8 @@ class Budget:
         if self.baseline:
             test = self.cost_of_test(self.baseline, policy, margin=margin, measured=measured)
             each = self._episode_cost(self.baseline, policy, measured)
-        amounts = zip(test, each, self.held_back, strict=True)
-        self.ledger.reserve = Cost(
-            *(final + episode * self.closing_episodes + later for final, episode, later in amounts)
-        )
+        episodes = self.closing_episodes + self.last_episodes
+        self.ledger.reserve = test.plus(Cost(*(amount * episodes for amount in each))).plus(self.held_back)
 
     def _episode_cost(self, baseline: Measurement, policy: Policy, measured: Cost | None) -> Cost:
         """Return the baseline's episode cost plus what the policy adds, or the measured cost if more."""

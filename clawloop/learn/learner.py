@@ -131,7 +131,10 @@ class Tested(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A learner's part of the summary that `clawloop run` prints. Rows without a value are left out."""
+    """A learner's part of the summary that `clawloop run` prints. A row without a value is left out.
+
+    A list has a line for each item.
+    """
 
     scores: Mapping[str, object] = {}
     """The rows that follow the gain."""
@@ -298,6 +301,9 @@ class Learner(TestParticipant):
 
     async def explain(self, test: HeldOutTest, parts: Sequence[Tested]) -> None:
         """Add to `test.result` what explains the gain, which is known by now. Decides nothing."""
+
+    def after_learning(self, result: Result) -> None:
+        """Record in `result` what `finish` found."""
 
     @staticmethod
     def describe(policy: Policy, result: Result) -> None:

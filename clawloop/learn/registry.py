@@ -12,6 +12,7 @@ from clawloop.learn.examples.learner import ExamplesLearner
 from clawloop.learn.experience import Expert
 from clawloop.learn.form.learner import FormLearner
 from clawloop.learn.learner import AddOn, Learner
+from clawloop.learn.limits.learner import LimitsLearner
 from clawloop.learn.routing.learner import InheritedRouter, RouterLearner
 from clawloop.learn.rules.learner import PlaybookLearner
 from clawloop.learn.sources.learner import SourcesLearner
@@ -25,6 +26,7 @@ LEARNERS: dict[str, list[type[Learner]]] = {
 }
 """The learners of each mode, in the order in which they take turns."""
 ADD_ONS: list[type[AddOn]] = [
+    LimitsLearner,
     TeacherLearner,
     ExamplesLearner,
     FormLearner,

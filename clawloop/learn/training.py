@@ -102,6 +102,7 @@ async def _improve(
     result.weights = policy.weights
     for learner in learners:
         learner.describe(policy, result)
+        learner.after_learning(result)
     result.obstacle = next(filter(None, (learner.obstacle for learner in learners)), None)
     result.message = result.message or result.obstacle
     return policy

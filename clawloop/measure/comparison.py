@@ -15,7 +15,7 @@ from clawloop.core.messages import counted, shorten, text_of
 from clawloop.core.task import FULL_REWARD, Task
 from clawloop.measure.intervals import paired_interval
 from clawloop.measure.scores import Measurement
-from clawloop.runs.result import FORMAT, Gain, Score, Status, Stored
+from clawloop.runs.result import FORMAT, ConstraintScore, Gain, Score, Status, Stored
 
 
 class Latency(Stored):
@@ -68,6 +68,8 @@ class Comparison(Stored):
     verdict: Literal["better", "worse", "unclear"] | None = None
     """Whether B is better or worse. Neither side wins if its lead could come from its errors."""
     check: DropCheck | None = None
+    constraints: list[ConstraintScore] = Field(default_factory=list)
+    """Each limit of either side's config, for B. A is the baseline."""
     flipped: list[Flip] = Field(default_factory=list)
     """The tasks whose rewards differ, with B's largest losses first."""
     notes: list[str] = Field(default_factory=list)

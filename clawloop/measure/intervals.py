@@ -35,14 +35,17 @@ def t_975(degrees: int) -> float:
     return _EXACT_T.get(degrees) or z + sum(term / degrees**power for power, term in enumerate(terms, 1))
 
 
-def paired_interval(clusters: Sequence[Sequence[float]], widening: float = 1.0) -> Interval:
+def paired_interval(
+    clusters: Sequence[Sequence[float]], widening: float = 1.0, scale: float = 0.0
+) -> Interval:
     """Return the mean difference, with a 95% interval in which a cluster counts as one observation.
 
     A plain t interval has no width when all differences agree, and covers too seldom near there. So one
-    win and one loss are added (Bonett and Price's adjustment). `widening` multiplies the margin.
+    win and one loss are added (Bonett and Price's adjustment). `widening` multiplies the margin. They are
+    the size of the largest difference, or `scale` if that is more.
     """
     values = [value for cluster in clusters for value in cluster]
-    mean, scale = fmean(values), max(map(abs, values)) or 1.0
+    mean, scale = fmean(values), max(scale, *map(abs, values)) or 1.0
     size = len(values) / len(clusters)
     n = len(clusters) + 2
     centre = mean * len(clusters) / n
@@ -51,3 +54,12 @@ def paired_interval(clusters: Sequence[Sequence[float]], widening: float = 1.0) 
     margin = widening * t_975(n - 2) * math.sqrt(squares) / n
     bound = max(1.0, scale)
     return Interval(mean, max(-bound, min(mean, centre - margin)), min(bound, max(mean, centre + margin)))
+
+
+def mean_interval(clusters: Sequence[Sequence[float]], lowest: float, highest: float) -> Interval:
+    """Return the mean of values from `lowest` to `highest`, with a 95% interval as in `paired_interval`."""
+    middle, half = (lowest + highest) / 2, (highest - lowest) / 2
+    scaled = [[(value - middle) / (half or 1) for value in cluster] for cluster in clusters]
+    _, low, high = paired_interval(scaled, scale=1.0)
+    mean = fmean(value for cluster in clusters for value in cluster)
+    return Interval(mean, min(mean, middle + half * low), max(mean, middle + half * high))

@@ -156,6 +156,8 @@ class RunData:
         for _, edit in read_as(self.path / names.EDITS, EditRecord.model_validate):
             if edit.reason == ALREADY_PROPOSED:  # the first proposal has the verdict, and may be kept
                 continue
+            if edit.verdict == "dropped":  # after it was kept
+                self.kept = [each for each in self.kept if (each.id, each.weights) != (edit.id, edit.weights)]
             (self.kept if edit.verdict == "kept" else self.rejected).append(edit)
             self.n_rejected += edit.verdict != "kept"
             self.n_judged += edit.evidence is not None

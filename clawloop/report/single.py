@@ -27,6 +27,10 @@ def tone_of(gain: Gain) -> str:
 def headline(run: RunData) -> Headline:
     if run.result is None:
         return Headline("plain", "This run has not finished")
+    if run.result.broken_limits:
+        return Headline("bad", "The agent breaks a limit, as its baseline does")
+    if any(score.is_conclusive and not score.holds for score in run.result.constraints):
+        return Headline("bad", f"The agent breaks a limit on {run.split}")
     if run.result.obstacle and not run.changed:
         return Headline("bad", f"Nothing was learned: {run.result.obstacle}")
     if (gain := run.result.gain) is None:

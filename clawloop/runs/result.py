@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from clawloop.config.constraints import Limit
 from clawloop.core.episode import Usage
 from clawloop.core.messages import counted
 
@@ -113,6 +114,46 @@ class Gain(Stored):
     mean: float
     low: float
     high: float
+
+
+def format_metric(value: float) -> str:
+    return f"{value:z,.0f}" if abs(value) >= 1000 else f"{value:z#.3g}".rstrip(".")
+
+
+class ConstraintScore(Stored):
+    """One floor or ceiling of `constraints`, on the tasks that report its metric."""
+
+    metric: str
+    side: Literal["min", "max"]
+    bound: float | str
+    holds: bool | None = False
+    """Whether the mean is within the bound, even with errors at their worst. None if there is no baseline."""
+    n: int = 0
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+    baseline: float | None = None
+    margin: Gain | None = None
+    """How far the mean is on the safe side of the bound. Paired by task, if the bound is relative."""
+    problem: str | None = None
+    """What kept it from being checked."""
+
+    def __str__(self) -> str:
+        limit = Limit(self.metric, self.side, self.bound)
+        verdict = "is not checked" if self.problem else "holds" if self.holds else "is broken"
+        verdict += "" if self.problem or self.is_conclusive else ", within noise"
+        figures = []
+        if self.mean is not None and self.low is not None and self.high is not None:
+            mean, low, high = map(format_metric, (self.mean, self.low, self.high))
+            figures.append(f"{mean} (95% interval {low} to {high}) on {counted(self.n, 'task')}")
+        if self.baseline is not None:
+            figures.append(f"the baseline has {format_metric(self.baseline)}")
+        return f"{limit} {verdict}: {'; '.join(filter(None, [*figures, self.problem]))}"
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the whole interval is on one side of the bound."""
+        return bool(self.margin and not self.problem and not self.margin.low < 0 <= self.margin.high)
 
 
 class NoModel(Stored):
@@ -239,6 +280,10 @@ class Result(Stored):
     final: Score | None = None
     gain: Gain | None = None
     """The gain. It is None also if `judge_agreement` has a warning: the judge may not beat chance."""
+    constraints: list[ConstraintScore] = Field(default_factory=list)
+    """Each limit, for the final agent on the tasks that the gain is measured on."""
+    broken_limits: list[str] = Field(default_factory=list)
+    """The limits that the baseline breaks on train and val, and that learning did not meet."""
     sources: dict[str, float] | None = None
     """The gain from each of examples, held_answers, edits, rules and weights, added in that order."""
     sources_val_tasks: int = 0
@@ -306,5 +351,6 @@ class Evaluation(Score):
     split: str
     grader: str | None = None
     usage: Usage = Usage()
+    constraints: list[ConstraintScore] = Field(default_factory=list)
     reused: int = 0
     """Episodes that the output folder had already. `usage` is without them."""

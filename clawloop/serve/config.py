@@ -49,6 +49,11 @@ def load_live_config(path: Path, overrides: Sequence[str] = ()) -> LiveConfig:
     data = {key: value for key, value in draft.data.items() if key not in unread}
     if (config := check(LiveConfig, data | {"serve": _section(draft)}, draft)) is not None:
         draft.problems += [*agent_conflicts(config, list(config.clients)), *_conflicts(config)]
+    if draft.data.get("constraints"):
+        draft.problems.append(
+            "constraints: a server cannot hold what it learns to them, since live traffic has no metrics; "
+            "to serve without them, add constraints=null"
+        )
     if draft.problems or config is None:
         raise ConfigError(*dict.fromkeys(draft.problems))
     return config

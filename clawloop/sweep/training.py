@@ -176,6 +176,8 @@ def _score(run: Run, result: Result) -> RunScore:
         raise RunFailed(
             f"{run}: {final.errors} val episodes errored, too many to rank it; see {result.run_dir}"
         )
+    if result.split == "val" and result.broken_limits:
+        raise RunFailed(f"{run}: it is not ranked, since it breaks the limit {result.broken_limits[0]}")
     return RunScore(
         **run._asdict(),
         baseline=baseline.reward,

@@ -1,0 +1,1 @@
+"""Holding the returned agent to `constraints`, whichever learners made it."""

@@ -1,0 +1,163 @@
+"""Finding the changes that break a limit, so that the others can be kept."""
+
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from statistics import fmean
+from typing import NamedTuple
+
+from clawloop.agent.policy import Policy
+from clawloop.config.constraints import Limit
+from clawloop.core.errors import BudgetExhausted
+from clawloop.learn.limits.changes import Change, changes_between, without
+from clawloop.learn.limits.checking import FIRST_BATCH, PURPOSE, Checker, Finding
+from clawloop.measure.constraints import value_of
+from clawloop.measure.scores import EpisodeSummary
+from clawloop.rollout.engine import Job
+
+PAIRS_PER_ROUND = 8
+FIRST_SAMPLE = 1000
+"""The first draw of the search. The luck that cleared a set of changes must not also pass its check."""
+CLEAR_LEAD = 6
+"""The lead over the next suspect, in typical differences, at which a change is the cause."""
+SUSPECT, GUILTY = 1.5, 2.5
+"""The standard errors of harm from which a change is worth a check without it, and gets no second chance."""
+MAX_SECOND_CHANCES = 4
+
+
+class Harm(NamedTuple):
+    """What a change takes from the margin, on the tasks where the limit broke."""
+
+    mean: float
+    z: float
+
+
+class Selection(NamedTuple):
+    dropped: Mapping[Change, str]
+    """The changes that go, and why each does."""
+    unmet: Sequence[Finding] = ()
+    """The limits that the others still break, though by no more than the baseline does."""
+
+
+class Search:
+    def __init__(self, checker: Checker, limits: Sequence[Limit], final: Policy) -> None:
+        self._checker, self._limits, self._final = checker, limits, final
+        self.changes = changes_between(checker.baseline, final)
+        self.stop: BudgetExhausted | None = None
+        """The error, if the budget ended before any set of changes had passed."""
+
+    def without(self, dropped: Collection[Change]) -> Policy:
+        baseline = self._checker.baseline
+        return baseline if len(dropped) == len(self.changes) else without(dropped, baseline, self._final)
+
+    async def select(self) -> Selection:
+        """Drop the changes that do most harm until the rest pass a check. Nothing is kept unchecked."""
+        dropped: dict[Change, str] = {}
+        doubted: list[Change] = []
+        no_worse: Selection | None = None
+        try:
+            for attempt in count():
+                if not (kept := [change for change in self.changes if change not in dropped]):
+                    break
+                if not (broken := await self._broken(dropped)):
+                    return await self._restored(dropped, doubted)
+                harms = await self._harms(kept, dropped, broken[0])
+                if broken[0].is_inherited:  # these changes are returned, unless fewer meet the limit
+                    no_worse = no_worse or Selection({**dropped}, broken)
+                    if max(harm.z for harm in harms.values()) < SUSPECT:
+                        break
+                culprits = _culprits(harms, broken[0], fewest=2**attempt // 2)
+                doubted += [change for change in culprits if harms[change].z < GUILTY and len(kept) > 1]
+                dropped |= dict.fromkeys(culprits, f"with it, the agent broke the limit {broken[0]}")
+        except BudgetExhausted as stop:
+            self.stop = None if no_worse else stop
+        unchecked = dict.fromkeys(self.changes, "the budget ended before it was checked against the limits")
+        return no_worse or Selection(unchecked | dropped)
+
+    async def _broken(self, dropped: Collection[Change]) -> list[Finding]:
+        """Return the first limit that the changes break, or else all that the baseline breaks too."""
+        policy, inherited = self.without(dropped), []
+        for limit in self._limits:
+            if (finding := await self._checker.check(policy, limit)).holds:
+                continue
+            if not finding.is_inherited:
+                return [finding]
+            inherited.append(finding)
+        return inherited
+
+    async def _restored(self, dropped: dict[Change, str], doubted: Sequence[Change]) -> Selection:
+        """Bring back each change that was blamed on little evidence, if the limits hold with it."""
+        with suppress(BudgetExhausted):
+            for change in doubted[:MAX_SECOND_CHANCES]:
+                others = {each: why for each, why in dropped.items() if each is not change}
+                if others and not await self._broken(others):
+                    dropped = others
+        return Selection(dropped)
+
+    async def _harms(
+        self, kept: Sequence[Change], dropped: Collection[Change], broken: Finding
+    ) -> dict[Change, Harm]:
+        """Return each change's harm, the greatest first.
+
+        A pair of episodes has half of the changes in one and the rest in the other, so it is evidence on all
+        of them. Changes that are as suspect as each other so far are put on opposite sides.
+        """
+        checker, readings, limit = self._checker, broken.readings, broken.readings.limit
+        failed = [e.task for e, margin in zip(readings.each, readings.margins, strict=True) if margin < 0]
+        tasks, rng = failed or checker.tasks[limit.metric], random.Random(len(dropped))
+        totals, losses = dict.fromkeys(reversed(kept), 0.0), list[float]()
+        with suppress(BudgetExhausted):
+            while len(kept) > 1 and 2 * len(losses) < checker.most and not _has_clear_lead(totals, losses):
+                ranked = sorted(totals, key=lambda change: -totals[change])
+                halves = [_half_of(ranked, rng) for _ in range(PAIRS_PER_ROUND)]
+                jobs = [
+                    Job(
+                        tasks[n % len(tasks)],
+                        self.without({*dropped, *off}),
+                        FIRST_SAMPLE + n,
+                        purpose=PURPOSE,
+                    )
+                    for n, half in enumerate(halves, len(losses))
+                    for off in (half, set(kept) - half)
+                ]
+                episodes = await checker.run(jobs, spared=2 * FIRST_BATCH)
+                for half, *pair in zip(halves, episodes[::2], episodes[1::2], strict=True):
+                    losses.append(loss := _loss(limit, *pair))
+                    for change in kept:
+                        totals[change] += loss if change in half else -loss
+        spread = math.hypot(*losses) or 1.0
+        ranked = sorted(totals, key=lambda change: -totals[change])
+        return {each: Harm(totals[each] / (len(losses) or 1), totals[each] / spread) for each in ranked}
+
+
+def _half_of(ranked: Sequence[Change], rng: random.Random) -> set[Change]:
+    """Return one of each two neighbours. Half the time the first stands alone, so it can join the second."""
+    places: list[Change | None] = [*[None] * (len(ranked) > 2 and rng.random() < 0.5), *ranked, None]
+    return set(filter(None, (rng.choice(two) for two in zip(places[::2], places[1::2], strict=False))))
+
+
+def _loss(limit: Limit, without_half: EpisodeSummary, with_half: EpisodeSummary) -> float:
+    """Return how much worse the second episode is. One that lacks the metric is worse by a whole point."""
+    before, after = (value_of(limit.metric, each) for each in (without_half, with_half))
+    if before is None or after is None:
+        return ((after is None) - (before is None)) * (abs(before or after or 0) or 1.0)
+    return limit.sign * (before - after)
+
+
+def _has_clear_lead(totals: Mapping[Change, float], losses: Sequence[float]) -> bool:
+    *_, second, first = sorted(totals.values())
+    decided = [loss**2 for loss in losses if loss]
+    return bool(decided) and first - second >= CLEAR_LEAD * math.sqrt(fmean(decided))
+
+
+def _culprits(harms: Mapping[Change, Harm], broken: Finding, fewest: int) -> list[Change]:
+    """Return the most harmful changes: `fewest`, and any more that the shortfall clearly takes."""
+    shortfall, culprits = -fmean(broken.readings.margins or [0]), list[Change]()
+    for change, harm in harms.items():
+        if len(culprits) >= max(1, fewest) and (shortfall <= 0 or harm.z < GUILTY):
+            break
+        culprits.append(change)
+        shortfall -= harm.mean
+    return culprits
