@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clawloop.agent.embedding import embed_request
+from clawloop.agent.files import note_sightings
 from clawloop.agent.passages import name_of
 from clawloop.agent.policy import Policy, turns_of
-from clawloop.agent.schemas import schema_of
+from clawloop.agent.schemas import SCHEMA_FIELDS, output_of, schema_of
 from clawloop.agent.stages import MAX_STAGES, find_stages, leading_system, prompt_of
 from clawloop.config.llm import LLMClientConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Turn
 from clawloop.core.errors import ConfigError
 from clawloop.core.messages import Json, Message, Tool
+from clawloop.core.sighting import Sighting
 from clawloop.llm.client import EpisodeUsage, LLMClient
 from clawloop.llm.protocol import NativeRequest, Reply, Request
 
@@ -42,6 +44,8 @@ class Agent:
         self.messages: list[Message] = []
         self.earlier_prompts: list[Message] = []
         self.tools: list[Tool] | None = None
+        self.outputs: list[Tool] = []
+        self.files_seen: dict[str, Sighting] = {}
         self.turns: list[Turn] = []
         self.finish_reason: str | None = None
         self._task_client, self._teacher, self._embedder = client, teacher, embedder
@@ -98,9 +102,13 @@ class Agent:
         if request.tools:
             names = set(map(name_of, request.tools))
             self.tools = [*(tool for tool in self.tools or () if name_of(tool) not in names), *request.tools]
+        extra_body = self.client_config.extra_body
+        output = output_of(request.options | {"extra_body": extra_body})
+        if output and output not in self.outputs and len(self.outputs) < MAX_STAGES:
+            self.outputs.append(output)
+        note_sightings(self.files_seen, self.policy.files, [{"content": self.policy.system_prompt}, *history])
         try:
             with self.spent.open():
-                extra_body = self.client_config.extra_body
                 sent = with_policy(request, self.policy, self._run_dir, self._task_id, extra_body)
                 reply = as_read(await self._client.send(sent), sent, self.policy)
         finally:
@@ -165,8 +173,12 @@ def with_policy(
     }
     sent = policy.apply_request(fields, task_id)
     examples = turns_of(policy.playbook.examples, schema_of(fields))
+    before, after = (each | (each["extra_body"] or {}) for each in (fields, sent))
     return replace(
         request,
+        described={
+            name: after[name] for name in SCHEMA_FIELDS if name in before and after[name] != before[name]
+        },
         messages=sent["messages"],
         tools=sent["tools"],
         adapter=run_dir / policy.weights if policy.weights else None,

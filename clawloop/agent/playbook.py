@@ -14,7 +14,7 @@ RULES_TITLE = "Follow these rules:"
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
-    """One of the user's texts: a stage's prompt, a description in a tool, or else `system_prompt`."""
+    """One of the user's texts: a stage's prompt, a description, a file, or else `system_prompt`."""
 
     name: str
     """The name that users are shown."""
@@ -23,11 +23,15 @@ class Place:
     is_only_prompt: bool = False
     """Whether the agent had no other stage."""
     tool: str | None = None
+    """The tool, or the output schema, that has the description."""
     parameter: str = ""
+    file: str | None = None
+    heading: str = ""
+    """In a file, the heading that a rule goes under."""
 
     @property
     def is_system_prompt(self) -> bool:
-        return not (self.marks or self.tool)
+        return not (self.marks or self.tool or self.file)
 
 
 @dataclass
@@ -157,7 +161,9 @@ class Playbook:
 
     @property
     def version(self) -> str:
-        placed = ({k: v for k, v in asdict(each).items() if k not in ("id", "lines")} for each in self.placed)
+        placed = [{k: v for k, v in asdict(each).items() if k not in ("id", "lines")} for each in self.placed]
+        for place in (each["place"] for each in placed if not each["place"]["file"]):
+            del place["file"], place["heading"]  # stored episodes are keyed on the version without them
         return digest(self.text, self.turns, *placed)
 
 

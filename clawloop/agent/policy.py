@@ -9,14 +9,23 @@ from functools import cached_property
 from typing import Any, Literal
 
 from clawloop.agent.embedder import Embedder
+from clawloop.agent.files import SourceFile, revised_text, with_revisions
 from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Playbook
-from clawloop.agent.rewriting import rewrite, rewrite_message, rewrite_tools, watch_prompt, watch_tools
+from clawloop.agent.rewriting import (
+    rewrite,
+    rewrite_message,
+    rewrite_output,
+    rewrite_tools,
+    watch_prompt,
+    watch_tools,
+)
 from clawloop.agent.router import Router
 from clawloop.agent.schemas import fitted, schema_of
 from clawloop.agent.signed import without_thinking
 from clawloop.agent.stages import leading_system, prompt_of
+from clawloop.agent.views import Revision
 from clawloop.core.digest import digest
 from clawloop.core.messages import Json, Message, Tool, text_of
 
@@ -38,6 +47,8 @@ class Policy:
     """The form that replies are held to."""
     settings: Mapping[AgentRole, Json] = field(default_factory=dict, compare=False)
     """The request fields that each model was measured with. They come from the run's config."""
+    files: tuple[SourceFile, ...] = ()
+    """The user's files that the playbook may edit, wherever a request shows them."""
 
     @cached_property
     def playbook_version(self) -> str:
@@ -49,7 +60,7 @@ class Policy:
         teacher = ["teacher"] if self.by_teacher else []
         router = [self.router.version] if self.router else []
         form = [self.form.version] if self.form else []
-        parts = [*nearest, *teacher, *router, *form]
+        parts = [*nearest, *teacher, *router, *form, *(file.text for file in self.files)]
         return digest(self.system_prompt, self.playbook_version, self.weights, *parts)
 
     @property
@@ -85,7 +96,7 @@ class Policy:
     def teacher(self) -> "Policy":
         """The policy for the teacher. It has nothing that was learned for the task's model."""
         playbook = self.router.teacher_playbook if self.router else self.playbook
-        return Policy(self.system_prompt, playbook, by_teacher=True)
+        return Policy(self.system_prompt, playbook, by_teacher=True, files=self.files)
 
     def route(self, messages: Sequence[Message]) -> "Policy":
         """Return the policy, with no router, that answers this conversation."""
@@ -105,11 +116,18 @@ class Policy:
 
     @cached_property
     def own_prompt(self) -> str:
-        """The system prompt, with the playbook's replacements."""
-        return rewrite(self.system_prompt, self.playbook.for_system_prompt)
+        """The system prompt, with the playbook's edits."""
+        prompt = rewrite(self.system_prompt, self.playbook.for_system_prompt)
+        return revised_text(prompt, self.revisions) if self.revisions else prompt
+
+    @cached_property
+    def revisions(self) -> list[Revision]:
+        """Each file's text without and with the playbook, or nothing if none changes."""
+        revisions = [Revision(file.text, file.edited(self.playbook)) for file in self.files]
+        return revisions if any(each.old != each.new for each in revisions) else []
 
     def apply_request(self, request: Mapping[str, Any], task_id: str | None = None) -> Json:
-        """Return a chat completions request with the learned messages and tools, and the router's model.
+        """Return a chat completions request with the learned texts, and the router's model.
 
         A request for the teacher has the teacher's settings in place of the task's.
         If replies are held to a form, it has the field for that; pass the reply's text to `read_reply`.
@@ -124,7 +142,8 @@ class Policy:
         hold = self.hold_for(request, task_id)
         if hold and self.form and self.form.is_bare:  # OpenAI's SDK has no such parameter
             hold = {"extra_body": {**(request.get("extra_body") or {}), **hold}}
-        return {**request, "messages": self.apply(messages, task_id, schema_of(request)), **tools, **hold}
+        changed = {**tools, **rewrite_output(request, self.playbook), **hold}
+        return {**request, "messages": self.apply(messages, task_id, schema_of(request)), **changed}
 
     def hold_for(self, request: Mapping[str, Any], task_id: str | None = None) -> Json:
         """Return the body fields that hold a request's reply to the learned form, if there are any."""
@@ -156,12 +175,15 @@ class Policy:
         The first two have the playbook's replacements, and the caller's own says which stage's rules follow.
         Neither the prompt nor the rules are added where the caller's own already holds them.
         The playbook's examples follow, and then the nearest, so that a prefix cache holds up to those.
+        Wherever a message shows one of `files`, it shows the edited file.
         `task_id` keeps a train task from being its own nearest example.
         `schema` is the JSON schema that the reply must fit. Examples that cannot fit it are left out.
         With a router, they are the messages for the model that `model_for` names.
         """
         if self.router:
             return self.route(messages).apply(messages, task_id, schema)
+        if self.revisions:
+            messages = with_revisions(messages, self.revisions)
         playbook, head, prompt = self.playbook, leading_system(messages), ""
         start = len(head)
         if playbook.placed and messages:

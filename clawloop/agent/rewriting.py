@@ -1,14 +1,15 @@
 """Making a playbook's replacements in one request, and saying which of its edits no longer fit."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from clawloop.agent.passages import descriptions_of, name_of, replaced, with_descriptions
 from clawloop.agent.playbook import Playbook, Replacement, Rule
+from clawloop.agent.schemas import output_of, with_output
 from clawloop.agent.stages import has_marks
-from clawloop.core.messages import Message, Tool
+from clawloop.core.messages import Json, Message, Tool
 
 PATIENCE = 50
 """How many requests pass before an edit whose stage or tool never came is reported, as it may be rare."""
@@ -21,17 +22,23 @@ def rewrite(text: str, replacements: Sequence[Replacement]) -> str:
 
 
 def rewrite_message(message: Message, replacements: Sequence[Replacement]) -> Message:
+    return with_texts(message, partial(rewrite, replacements=replacements)) if replacements else message
+
+
+def with_texts(message: Message, change: Callable[[str], str]) -> Message:
+    """Return the message with each of its texts passed through `change`."""
+
     def changed(part: Any) -> Any:
         match part:
             case str():
-                return rewrite(part, replacements)
+                return change(part)
             case {"text": str(text)}:  # servers refuse an empty part
-                return part | {"text": new} if (new := rewrite(text, replacements)) or not text else None
+                return part | {"text": new} if (new := change(text)) or not text else None
             case list():
                 return [new for each in part if (new := changed(each)) is not None] or ""
         return part
 
-    return message | {"content": changed(message.get("content"))} if replacements else message
+    return message | {"content": changed(message["content"])} if message.get("content") else message
 
 
 def rewrite_tools(tools: Sequence[Tool], playbook: Playbook) -> list[Tool]:
@@ -45,9 +52,18 @@ def rewrite_tools(tools: Sequence[Tool], playbook: Playbook) -> list[Tool]:
     ]
 
 
+def rewrite_output(request: Mapping[str, Any], playbook: Playbook) -> Json:
+    """Return the fields of a request that change with the descriptions in its output schema."""
+    if not (playbook.replacements and (output := output_of(request))):
+        return {}
+    watch_tools(playbook, [output])
+    [edited] = rewrite_tools([output], playbook)
+    return {} if edited == output else with_output(request, edited)
+
+
 def watch_prompt(playbook: Playbook, system_prompt: str, prompt: str) -> None:
     for entry in playbook.placed:
-        if entry.watch.is_settled or not (place := entry.place) or place.tool:
+        if entry.watch.is_settled or not (place := entry.place) or place.tool or place.file:
             continue
         is_its_text = has_marks(prompt, place.marks) or place.is_only_prompt or place.is_system_prompt
         if isinstance(entry, Rule):

@@ -1,4 +1,4 @@
-"""Fits worked examples to a request's response schema.
+"""Finds a request's output schema, and fits worked examples to it.
 
 An export needs no dependency, so the check is our own. It knows the keywords that providers enforce,
 and a schema with any other constraint fits nothing.
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
-from clawloop.core.messages import Json, Message, json_or, text_of
+from clawloop.core.messages import Json, Message, Tool, json_or, text_of
 
 _TYPES = {
     "object": (dict,),
@@ -38,25 +38,65 @@ _NOTES = re.compile(
 )
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 _NO_JSON = object()
+_SCHEMA_PATHS = (
+    ("response_format", "json_schema", "schema"),
+    ("response_format", "schema"),
+    ("output_config", "format", "schema"),
+    ("output_format", "schema"),
+    ("text", "format", "schema"),
+    ("structured_outputs", "json"),
+    ("guided_json",),
+)
+
+SCHEMA_FIELDS = frozenset(path[0] for path in _SCHEMA_PATHS)
+OUTPUT = "output:"
+"""The start of the name of an output schema that stands among tools. No tool's name has a colon."""
 
 
 def schema_of(request: Mapping[str, Any]) -> Json | None:
     """Return the JSON schema that the reply to a request must fit, in whichever API's field it stands."""
+    if path := _schema_path(request):
+        return dict(_at(request, path))
     match {**request, **(request.get("extra_body") or {})}:
-        case (
-            {"response_format": {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}}
-            | {"output_config": {"format": {"schema": dict(schema)}}}
-            | {"output_format": {"schema": dict(schema)}}
-            | {"text": {"format": {"schema": dict(schema)}}}
-            | {"structured_outputs": {"json": dict(schema)}}
-            | {"guided_json": dict(schema)}
-        ):
-            return schema
         case {"response_format": {"type": "json_object" | "json_schema"}} | {
             "text": {"format": {"type": "json_object"}}
         }:
             return {"type": "object"}
     return None
+
+
+def output_of(request: Mapping[str, Any]) -> Tool | None:
+    """Return a request's output schema in the shape of a tool, so that its descriptions are edited alike.
+
+    It is known by its title, since only some APIs give it a name.
+    """
+    if not (path := _schema_path(request)):
+        return None
+    schema, description = _at(request, path), _at(request, (*path[:-1], "description"))
+    function = {"name": f"{OUTPUT}{schema.get('title') or 'reply'}", "parameters": schema}
+    return {"type": "function", "function": function | ({"description": description} if description else {})}
+
+
+def with_output(request: Mapping[str, Any], output: Tool) -> Json:
+    """Return the field of the request that holds its output schema, with `output` in its place."""
+    *holders, key = _schema_path(request)
+    function = output["function"]
+    changed = {key: function["parameters"]} | {k: v for k, v in function.items() if k == "description"}
+    for depth in reversed(range(len(holders))):
+        changed = {holders[depth]: _at(request, holders[: depth + 1]) | changed}
+    return changed
+
+
+def _schema_path(request: Mapping[str, Any]) -> tuple[str, ...]:
+    extra = request.get("extra_body") or {}
+    paths = (("extra_body", *path) if path[0] in extra else path for path in _SCHEMA_PATHS)
+    return next((path for path in paths if isinstance(_at(request, path), dict)), ())
+
+
+def _at(value: Any, path: Sequence[str]) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
 
 
 def fitted(example: Sequence[Message], schema: Json) -> list[Message]:

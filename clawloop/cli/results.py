@@ -14,7 +14,7 @@ from clawloop.core.files import expand_home
 from clawloop.report import check_page_path
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export import formats as exports
-from clawloop.runs.export.diff import as_diff, misfits
+from clawloop.runs.export.diff import as_diff, misfits, with_files_as_they_are
 from clawloop.runs.export.formats import MESSAGES_FILE, PACKAGE, Format, refuse_partial
 from clawloop.runs.layout import REPORT, VERSIONS
 from clawloop.runs.versions import RunAtVersion
@@ -24,7 +24,7 @@ commands = typer.Typer()
 
 _FORMATS = (
     "prompt: one system prompt. messages: the JSON to send ahead of a conversation. "
-    "diff: the changes to your own prompts and tool descriptions. skill: an Agent Skills folder. "
+    "diff: a patch for playbook.files, or else the changes to your own texts. skill: an Agent Skills folder. "
     "python: a package that needs no clawloop. peft: the LoRA adapter. merged: the model with it."
 )
 _AS_TEXT = {"prompt": exports.as_prompt, "messages": exports.as_messages, "diff": as_diff}
@@ -52,7 +52,9 @@ def export(
         raise ConfigError("--description: only a skill has one; add --format skill")
     refuse_partial(policy := run.policy(), form, run_dir)
     target = expand_home(output) if output else exports.default_folder(run, form)
-    printed = str(target)
+    printed, measured = str(target), policy
+    if form == "diff":
+        policy = with_files_as_they_are(policy, run.settings().files)
     if form == "skill":
         exports.export_skill(run, policy, target, description)
     elif form == "python":
@@ -71,8 +73,16 @@ def export(
         print(printable(printed))
     else:  # the bytes that --output would write, whatever the locale
         typer.echo(printed.encode(errors="backslashreplace"))
-    for note in _notes(run, policy, form, version):
+    for note in (*_notes(run, policy, form, version), *_changed_files(measured, policy)):
         print(printable(f"Note: {note}"), file=sys.stderr)
+
+
+def _changed_files(measured: Policy, now: Policy) -> Iterator[str]:
+    for before, after in zip(measured.files, now.files, strict=True):
+        if before != after and after.text == before.edited(measured.playbook):
+            yield f"{after.name} has been patched already."
+        elif before != after:
+            yield f"{after.name} has changed since it was measured; the patch is for its present text."
 
 
 def _live_gain(run: RunDir, version: int | None) -> str:

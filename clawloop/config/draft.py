@@ -166,7 +166,7 @@ def _resolve_references(draft: Draft, stored: dict[str, str]) -> None:
 
     prepared = map_strings(draft.data, prepare)
     try:
-        resolver = Resolver(prepared)
+        resolver = Resolver(prepared, draft.origin)
     except OmegaConfBaseException as error:
         fail((str(error.full_key or "config"),), f"{str(error).splitlines()[0]}; use plain keys and values")
     else:
@@ -181,6 +181,10 @@ def checksum_of(value: object) -> str:
 def _explain(text: str, error: Exception) -> str:
     if unset := _UNSET_VARIABLE.search(str(error)):
         return f"the variable {unset[1]} is not set; export {unset[1]}=…"
+    if unread := re.search(
+        r"(?:MissingFile|ConfigError) raised while resolving interpolation: (.*)", str(error)
+    ):
+        return unread[1]
     references = re.findall(r"(?<!\\)\$\{[^{}]*\}", text)
     culprit = next((found for found in references if found[2:-1] in str(error)), (references or ["${"])[0])
     remedy = _HOW_TO_ESCAPE.format(culprit)

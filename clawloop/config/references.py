@@ -8,12 +8,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from clawloop.config.document import MAX_BYTES, MAX_NODES
+from clawloop.config.fields import Origin
 from clawloop.config.tree import KeyPath, leaves, map_strings, value_at
+from clawloop.core.files import expand_home, read_text
 from clawloop.core.hiding import hide_variable
 
 PAST_LIMIT = (
@@ -22,6 +25,7 @@ PAST_LIMIT = (
 )
 
 _VARIABLE = re.compile(r"""(?<!\\)(?:\\\\)*\$\{\s*oc\.env\s*:\s*["']?(\w*)""")
+_FILE = re.compile(r"((?<!\\)\$\{\s*)file\s*:")
 _KEY_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 
 _active: ContextVar["Resolver"] = ContextVar("resolver")
@@ -44,7 +48,8 @@ class _Text:
 class Resolver:
     """A resolver that expands each text with a `${…}` once, on first use, within a size limit."""
 
-    def __init__(self, data: dict[str, Any]) -> None:
+    def __init__(self, data: dict[str, Any], origin: Origin | None = None) -> None:
+        self._origin = origin
         self._texts: list[_Text] = []
         self._by_path: dict[tuple[str, ...], _Text] = {}
         self._open: list[_Text] = []
@@ -105,6 +110,12 @@ class Resolver:
             self._open[-1].reads_environment |= text.reads_environment
         return text.value
 
+    def read(self, name: str) -> str:
+        """Return the text of a `${file:…}`. The path is from the config, or in an override from the cwd."""
+        origin = self._origin
+        folder = origin.folder if origin and self._open[-1].written not in origin.overridden else Path()
+        return read_text(folder / expand_home(name), MAX_BYTES)
+
     def _resolve(self, number: int) -> None:
         text = self._texts[number]
         for name in _VARIABLE.findall(text.written):
@@ -114,7 +125,7 @@ class Resolver:
         counted = self._values, self._characters
         self._open.append(text)
         try:
-            parent[text.path[-1]] = text.written
+            parent[text.path[-1]] = _FILE.sub(r"\g<1>clawloop.file:", text.written)
             text.value = parent[text.path[-1]]
             found = [leaf for _, leaf in leaves(_plain(text.value))]
         finally:
@@ -137,3 +148,4 @@ def _plain(value: Any) -> Any:
 
 
 OmegaConf.register_resolver("clawloop.text", lambda number: _active.get().use(number), replace=True)
+OmegaConf.register_resolver("clawloop.file", lambda name: _active.get().read(str(name)), replace=True)

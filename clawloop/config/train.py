@@ -107,10 +107,12 @@ class PlaybookConfig(Section):
 
     start_from: InputPath | None = None
     """The baseline: a run's whole agent, a playbook.json, or a text file with one rule a line."""
+    files: Annotated[list[InputPath], MAY_CHANGE] = Field(default_factory=list)
+    """A SKILL.md, an AGENTS.md or prompt templates. Edits and rules go into them, and export as a patch."""
     max_tokens: PositiveInt = 2000
     """The most that rules and examples may add to a prompt, at 4 bytes a token."""
     max_examples: Annotated[NonNegativeInt, PLANNED] = 3
-    """Worked examples from train tasks. 0 keeps your rows out of the prompt, as unset does for logs."""
+    """Worked examples from train tasks. 0 keeps your rows out, as unset does with logs or `files`."""
     nearest_examples: Annotated[ExampleCount, PLANNED] = "auto"
     """Show each request this many rows that are most like it, with their answers. auto chooses on val."""
     hold_answers: bool = True
@@ -123,6 +125,13 @@ class PlaybookConfig(Section):
     """The most edits that are tried from one reply of the reflector."""
     trace_tokens: PositiveInt = 6000
     """The most tokens of transcripts in the reflector's prompt."""
+
+    @model_validator(mode="after")
+    def _learns_what_a_patch_holds(self) -> Self:
+        for name, value in (("max_examples", 0), ("hold_answers", False)):
+            if self.files and name not in self.model_fields_set:
+                setattr(self, name, value)
+        return self
 
     @property
     def fixed_nearest(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, FiniteFloat
 
 from clawloop.core.messages import Message, Tool
+from clawloop.core.sighting import Sighting
 from clawloop.core.task import FULL_REWARD, Split
 
 BASELINE, FINAL = "baseline", "final"
@@ -82,6 +83,10 @@ class Episode(BaseModel):
     """The system messages of stages that handed the conversation on, and so are not in `messages`."""
     tools: list[Tool] | None = None
     """All the tools that the environment offered."""
+    outputs: list[Tool] = Field(default_factory=list, exclude_if=lambda outputs: not outputs)
+    """The output schemas of its requests, each in the shape of a tool."""
+    files_seen: dict[str, Sighting] = Field(default_factory=dict, exclude_if=lambda seen: not seen)
+    """What its requests showed of each of `playbook.files`. `messages` may leave some out."""
     turns: list[Turn] = Field(default_factory=list)
     """The tokens of each call. They are kept only for episodes that weights are trained on."""
 

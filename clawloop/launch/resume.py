@@ -10,6 +10,7 @@ from clawloop.config.stored import differences
 from clawloop.config.tree import KeyPath, map_leaves
 from clawloop.core.errors import ConfigError, MissingFile
 from clawloop.core.task import Task
+from clawloop.data.own_files import read_files
 from clawloop.data.splits import Splits, by_split
 from clawloop.grading.config import AUTO
 from clawloop.launch.settling import settle_examples
@@ -19,7 +20,7 @@ from clawloop.learn.registry import all_learners
 from clawloop.runs.directory import RunDir
 from clawloop.runs.journal import encode
 from clawloop.runs.layout import CONFIG, FOLDS, TASKS
-from clawloop.runs.starting import starting_playbook
+from clawloop.runs.starting import for_files, starting_playbook
 from clawloop.runs.writer import RUNS_FOLDER, RunWriter
 
 
@@ -63,9 +64,20 @@ def refuse_changes(run: RunWriter, setup: Setup) -> None:
     if (run.path / FOLDS).exists():  # the folds measure what these settings give
         fixed = ("n_iterations", "constraints")
         keys += [key for key in fixed if getattr(stored.config, key) != getattr(setup.config, key)]
+    start = run.checkpoint().start
     with suppress(MissingFile):  # the checkpoint has it
-        if starting_playbook(setup.config.playbook) != run.checkpoint().start.playbook:
+        named = start.files if stored.config.playbook.files else ()
+        if for_files(starting_playbook(setup.config.playbook), named) != start.playbook:
             keys.append("playbook.start_from")
+    if bool(setup.config.playbook.files) != bool(stored.config.playbook.files):
+        keys.append("playbook.files")
+    with suppress(MissingFile):
+        now = read_files(setup.config.playbook.files)
+        if now and [file.text for file in now] != [file.text for file in start.files]:
+            raise ConfigError(
+                "playbook.files: their text has changed since this run began; restore it, "
+                f"or start a new run with playbook.start_from={run.path}"
+            )
     if keys:
         remedy = f"restore the value in {run.path / CONFIG}, or start a new run"
         raise ConfigError(

@@ -33,6 +33,7 @@ from clawloop.launch.splitting import folds_of, learned_from, new_splits, read_t
 from clawloop.launch.validation import Setup, fold_conflicts, set_up
 from clawloop.learn.budget import Budget
 from clawloop.learn.experience import Experience, Expert, logged_failures
+from clawloop.learn.files.editing import refuse_unseen
 from clawloop.learn.learner import Learner, Workload
 from clawloop.learn.plan import Plan, dollar_estimate
 from clawloop.learn.registry import LEARNERS, first_policy, has_expert, learners_of
@@ -195,6 +196,8 @@ def _begin(
             learner.check_tasks(plan.workload)
         plan.check_budget()
         check_protect(config, chain(*splits.values()))
+        if config.playbook.files and config.env_type in _SEND_ONLY_THEIR_TASKS:
+            refuse_unseen(start, tasks=chain(*splits.values()))
     text = f"{NOTICE}\n{plan}" if uses_mocks(setup) else str(plan)
     text = "\n".join(filter(None, [text, setup.grader_line, dollar_estimate(plan)]))
     emit(Planned(text, dict(plan.workload.sizes), plan.expected_calls))

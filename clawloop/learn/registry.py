@@ -10,6 +10,7 @@ from clawloop.core.task import Task
 from clawloop.envs.protocol import Needs
 from clawloop.learn.examples.learner import ExamplesLearner
 from clawloop.learn.experience import Expert
+from clawloop.learn.files.learner import FilesLearner
 from clawloop.learn.form.learner import FormLearner
 from clawloop.learn.learner import AddOn, Learner
 from clawloop.learn.limits.learner import LimitsLearner
@@ -27,6 +28,7 @@ LEARNERS: dict[str, list[type[Learner]]] = {
 """The learners of each mode, in the order in which they take turns."""
 ADD_ONS: list[type[AddOn]] = [
     LimitsLearner,
+    FilesLearner,
     TeacherLearner,
     ExamplesLearner,
     FormLearner,

@@ -79,7 +79,9 @@ class ApiBackend(Backend):
             body["tools"] = request.tools
         overruled = LENGTH_OPTIONS if self._config.max_tokens else ()
         options = {key: value for key, value in request.options.items() if key not in overruled}
-        asked = self._capped(options | request.hold | body | self._extra_body, request.cap)
+        asked = self._capped(
+            options | request.hold | body | self._extra_body | request.described, request.cap
+        )
         required, quirks = self._required(request), self._quirks[model]
         chat = quirks.adapt(asked, required)
         native = request.native if request.native and request.native.api in self._config.protocols else None
@@ -145,7 +147,7 @@ class ApiBackend(Backend):
         """
         if api == "chat_completions":
             return chat
-        own = {key: value for key, value in self._extra_body.items() if key not in _TRANSLATED}
+        own = {key: chat.get(key, value) for key, value in self._extra_body.items() if key not in _TRANSLATED}
         format = UPSTREAM_FORMATS[api]
         chat = format.with_cache_markers(chat, shared)
         return format.render_request({key: chat[key] for key in chat if key not in own}) | own
@@ -155,7 +157,7 @@ class ApiBackend(Backend):
 
         Only the fields that the config overrides, or that the server refuses, are translated.
         """
-        own = request.options
+        own = request.options | {k: v for k, v in request.described.items() if k not in self._extra_body}
         bare = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": request.max_tokens}
         dropped = {name: value for name, value in own.items() if name not in chat and name != "stop"}
         overrides = {k: v for k, v in chat.items() if k not in ("messages", "tools") and v != own.get(k)}

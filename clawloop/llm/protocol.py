@@ -53,6 +53,8 @@ class Request:
     """A limit on the reply that the client sets, in place of any other."""
     hold: dict[str, Any] = field(default_factory=dict)
     """The fields that hold the reply to a learned form. They are left out for a server that refuses them."""
+    described: dict[str, Any] = field(default_factory=dict)
+    """The field with the output schema, if its descriptions were edited. It wins over `extra_body`."""
 
     @property
     def max_tokens(self) -> int | None:

@@ -221,7 +221,8 @@ def request_of(body: Json) -> Request:
 
 def body_of(request: Request, original: Json) -> Json:
     """Return the chat request `original`, with what a policy has changed in `request_of` it."""
-    return original | {"messages": request.messages} | ({"tools": request.tools} if request.tools else {})
+    tools = {"tools": request.tools} if request.tools else {}
+    return original | {"messages": request.messages} | tools | request.described
 
 
 def completion_of(reply: Reply, model: object, id_prefix: str = "") -> Json:

@@ -77,6 +77,8 @@ class LocalEngine:
             messages=agent.messages,
             earlier_prompts=agent.earlier_prompts,
             tools=agent.tools,
+            outputs=agent.outputs,
+            files_seen=agent.files_seen,
             turns=agent.turns if job.keep_turns else [],
         )
 

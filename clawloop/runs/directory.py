@@ -80,6 +80,7 @@ class Settings(Stored):
     env_type: str | None = None
     """The environment. A served directory has none."""
     start_from: str | None = Field(None, validation_alias=AliasPath("playbook", "start_from"))
+    files: list[str] = Field([], validation_alias=AliasPath("playbook", "files"))
 
 
 def refuse_if_served(path: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 
+from clawloop.agent.files import SourceFile
 from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import NearestExamples
 from clawloop.agent.playbook import Playbook
@@ -29,6 +30,7 @@ class PolicyRecord(Stored):
     nearest_file: str | None = None
     router_file: str | None = None
     form: AnswerForm | None = Field(default=None, exclude_if=lambda form: form is None)
+    files: tuple[SourceFile, ...] = Field(default=(), exclude_if=lambda files: not files)
 
 
 def part_file(part: NearestExamples | Router) -> str:
@@ -50,6 +52,7 @@ class PolicyStore:
             nearest_file=policy.nearest and self._put(policy.nearest),
             router_file=policy.router and self._put(policy.router),
             form=policy.form,
+            files=policy.files,
         )
 
     def get(self, record: PolicyRecord) -> Policy:
@@ -61,6 +64,7 @@ class PolicyStore:
             self._get(record.nearest_file, NearestExamples),
             router=self._get(record.router_file, Router),
             form=record.form,
+            files=record.files,
         )
 
     def _put(self, part: NearestExamples | Router) -> str:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from clawloop.agent.files import SourceFile
 from clawloop.agent.playbook import RULES_TITLE, Playbook, Rule
 from clawloop.agent.policy import Policy
 from clawloop.agent.protection import changes_protected
 from clawloop.config.llm import Role
-from clawloop.config.train import AgentConfig, PlaybookConfig
+from clawloop.config.train import AgentConfig, PlaybookConfig, TrainConfig
 from clawloop.core.errors import ConfigError, require_extra
 from clawloop.core.files import read_text
 from clawloop.core.task import Task
+from clawloop.data.own_files import read_files
 from clawloop.llm.vectors import LOCAL_PACKAGES
 from clawloop.runs.directory import RunDir
 from clawloop.runs.layout import EARLIER_TASKS, PLAYBOOK, is_run
@@ -27,7 +29,26 @@ _NO_RULE = re.compile(rf"#(?!\d).*|[-*+•–_=\s]*|```\w*|{re.escape(RULES_TITL
 
 
 def starting_policy(config: AgentConfig) -> Policy:
-    """Return the config's agent. If it sets a system prompt, that replaces the earlier run's."""
+    """Return the config's agent. Any system prompt or files that it sets replace the earlier run's."""
+    policy = _inherited_policy(config)
+    if policy.files and not isinstance(config, TrainConfig):  # a server's clients may have either text
+        return policy
+    files = read_files(config.playbook.files)
+    return replace(policy, files=files, playbook=for_files(policy.playbook, files)) if files else policy
+
+
+def for_files(playbook: Playbook, files: Sequence[SourceFile]) -> Playbook:
+    """Return the playbook without the entries that would not change these files, as once they are patched."""
+    by_name, spent = {file.name: file for file in files}, []
+    for entry in playbook.placed if files else ():
+        if name := entry.place and entry.place.file:
+            if (file := by_name.get(name)) is None:
+                raise ConfigError(f"playbook.files: the agent of start_from edits {name}; name that file too")
+            spent += [entry] if file.edited(Playbook(entries=(entry,))) == file.text else []
+    return Playbook(entries=tuple(entry for entry in playbook.entries if entry not in spent))
+
+
+def _inherited_policy(config: AgentConfig) -> Policy:
     path = config.playbook.start_from
     if path is None or not Path(path).is_dir():
         return Policy(config.system_prompt, starting_playbook(config.playbook))
@@ -122,6 +143,9 @@ def _check(playbook: Playbook, config: PlaybookConfig, path: Path) -> None:
         raise ConfigError(f"playbook.start_from: the rule {blank[0]} of {path} has no text; remove it")
     if len({entry.id for entry in playbook.entries}) < len(playbook.entries):
         raise ConfigError(f"playbook.start_from: two entries of {path} share an id; give each its own")
+    edited = [each.place.file for each in playbook.placed if each.place and each.place.file]
+    if edited and not (config.files or path.is_dir()):
+        raise ConfigError(f"playbook.files: {path} edits {edited[0]}; name that file, or start from its run")
     for each in playbook.replacements:
         if changes_protected(each, config.protect):
             raise ConfigError(

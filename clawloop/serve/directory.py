@@ -18,6 +18,7 @@ from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Notice
 from clawloop.core.files import expand_home, write_atomically
+from clawloop.data.own_files import read_files
 from clawloop.launch.invocation import Invocation
 from clawloop.learn.state import RunState
 from clawloop.learn.weights.learner import WeightsLearner
@@ -92,7 +93,7 @@ def adopt_start(state: RunState, config: LiveConfig, *, is_first: bool) -> bool:
     state.checkpoint.start = start
     state.run.remember_earlier([*state.run.tasks(name=EARLIER_TASKS), *earlier_tasks(path, [])])
     if not path.is_dir():  # a file holds only a playbook, so the other parts stay as they are
-        state.adopt(replace(state.policy, playbook=start.playbook))
+        state.adopt(replace(state.policy, playbook=start.playbook, files=start.files))
         return True
     state.adopt(start)
     WeightsLearner.on_rollback(state, start)  # the adapter in training began from other weights
@@ -130,9 +131,9 @@ class ServeDirectory:
         self._config, self._ledger = config, invocation.ledger
         self.run = invocation.claim(path, resume=True)
         is_first = not self.run.has_versions
-        self.state = RunState(
-            self.run, self.run.begin(_for_restarts(config), [], Policy(config.system_prompt)), invocation.emit
-        )
+        files = read_files(config.playbook.files) if is_first and not config.playbook.start_from else ()
+        start = Policy(config.system_prompt, files=files)
+        self.state = RunState(self.run, self.run.begin(_for_restarts(config), [], start), invocation.emit)
         self.memory = self.state.memory("serve", ServeMemory)
         self._episode_count = self.run.episodes.count
         traffic_room = int(config.serve.max_stored_mb * 2**20) - self._episodes_room

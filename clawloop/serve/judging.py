@@ -6,7 +6,7 @@ from statistics import fmean
 from clawloop.agent.agent import Agent
 from clawloop.agent.playbook import Rule
 from clawloop.agent.policy import Policy
-from clawloop.agent.rewriting import rewrite
+from clawloop.agent.schemas import output_of
 from clawloop.agent.signed import without_thinking
 from clawloop.core.concurrency import gather
 from clawloop.core.digest import digest
@@ -150,6 +150,7 @@ def as_episode(sample: LiveSample, versions: Versions, model: str) -> Episode:
         finish_reason=turn.finish_reason,
         messages=[*map(_without_attachments, as_said(turn.messages)), turn.reply],
         tools=turn.tools,
+        outputs=[*filter(None, [output_of(turn.options)])],
     )
 
 
@@ -181,9 +182,9 @@ async def doubt_about(
 
 
 def _operators_texts(policy: Policy, experience: Experience) -> list[str]:
-    texts = Texts(policy.system_prompt, experience.recorded).all
+    texts = Texts(policy.system_prompt, experience.recorded, files=policy.files).all
     rules = [rule.text for rule in policy.playbook.rules if rule in experience.protected]
-    return [*(rewrite(text.versions[0], text.replacements_in(policy.playbook)) for text in texts), *rules]
+    return [*(text.edited(policy.playbook) for text in texts), *rules]
 
 
 async def _countermand(rules: Sequence[Rule], orders: Sequence[str], judge: LiveJudge) -> str | None:

@@ -9,6 +9,8 @@ from clawloop.core.messages import SYSTEM_ROLES, Json, Message
 from clawloop.wire.chat_completions import ChatCompletions
 from clawloop.wire.format import malformed
 
+_TEXT_KEYS = ("content", "output", "text", "source", "data")
+
 
 @contextmanager
 def reading(place: str) -> Iterator[None]:
@@ -74,12 +76,14 @@ class Changes(NamedTuple):
     """Turns that go before the dialogue."""
     functions: dict[str, Json]
     model: Json
+    texts: dict[str, str]
+    """The new wording of each text of the dialogue that shows one of the user's files."""
 
     @classmethod
     def between(cls, before: Json, after: Json) -> "Changes":
         """Return the changes from one request to the other.
 
-        A policy rewrites system messages in place, and adds messages only at the front.
+        A policy rewrites messages in place, and adds messages only at the front.
         """
         (old, dialogue), (new, longer) = (_split(chat["messages"]) for chat in (before, after))
         added = len(new) - len(old)
@@ -88,7 +92,27 @@ class Changes(NamedTuple):
         tools = [] if (now := after.get("tools") or []) is same else [t for t in now if t not in same]
         functions = {tool["function"]["name"]: tool["function"] for tool in tools}
         model = {"model": after["model"]} if "model" in after else {}
-        return cls(prompts, new[:added], longer[: len(longer) - len(dialogue)], functions, model)
+        examples, rewritten = longer[: (count := len(longer) - len(dialogue))], longer[count:]
+        texts = {
+            was: text
+            for first, second in zip(dialogue, rewritten, strict=True)
+            if first is not second and first["role"] != "assistant"
+            for was, text in zip(_texts(first.get("content")), _texts(second.get("content")), strict=False)
+            if was != text
+        }
+        return cls(prompts, new[:added], examples, functions, model, texts)
+
+    def applied_to_content(self, content: Any) -> Any:
+        """Return a native message, or a part of one, with the new wording of its texts."""
+        if isinstance(content, list):
+            return [*map(self.applied_to_content, content)]
+        if not isinstance(content, dict):
+            return self.texts.get(content, content) if isinstance(content, str) else content
+        if not self.texts or content.get("role") == "assistant":
+            return content
+        return content | {
+            name: self.applied_to_content(content[name]) for name in _TEXT_KEYS if name in content
+        }
 
     def applied_to_tool(self, tool: Json, name: object, schema_key: str | None) -> Json:
         """Return a native tool with the new descriptions of the function `name`."""
@@ -103,6 +127,10 @@ def _string(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(value)
     return value
+
+
+def _texts(content: Any) -> list[str]:
+    return [content] if isinstance(content, str) else [p["text"] for p in content or () if "text" in p]
 
 
 def _split(messages: list[Message]) -> tuple[list[Message], list[Message]]:

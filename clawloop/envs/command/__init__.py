@@ -14,4 +14,4 @@ def build(config: TrainConfig, llm_clients: Clients) -> Built:
     from clawloop.envs.command.tasks import load_tasks
 
     settings = CommandConfig.model_validate(config.env_config or {}).settled()
-    return CommandAdapter(settings, llm_clients), load_tasks(settings)
+    return CommandAdapter(settings, llm_clients, config.playbook.files), load_tasks(settings)

@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 from clawloop.agent.agent import Agent
@@ -11,6 +12,7 @@ from clawloop.core.errors import ConfigError, EpisodeError
 from clawloop.core.messages import Message, shorten
 from clawloop.core.processes import Finished, unproxied, which
 from clawloop.core.task import Outcome, Task
+from clawloop.data.own_files import in_workspace
 from clawloop.data.rows import as_text
 from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
 from clawloop.envs.command.tasks import as_graded
@@ -58,7 +60,14 @@ class ProgramAdapter(ABC):
     always_calls_model = False
     """Whether the program always calls the model, so that no call means it failed to start."""
 
-    def __init__(self, config: ProgramConfig, clients: Clients, bubblewrap: Bubblewrap | None = None) -> None:
+    def __init__(
+        self,
+        config: ProgramConfig,
+        clients: Clients,
+        bubblewrap: Bubblewrap | None = None,
+        files: Sequence[str] = (),
+    ) -> None:
+        """Each workspace starts with a copy of `files`, which are those of `playbook.files`."""
         if isinstance(config.sandbox, list):
             find_program(config.sandbox[0], "sandbox")
         if unset := [name for name in config.pass_env if name not in os.environ]:
@@ -67,6 +76,7 @@ class ProgramAdapter(ABC):
             )
         self.max_concurrency = config.max_concurrency
         self._config, self._bubblewrap = config, bubblewrap
+        self._own_files = in_workspace(files)
         self._has_called_model = False
         self._grader, self._criteria = config.make_grader(clients), config.make_criteria(clients)
         self._secrets = secrets_among({name: os.environ[name] for name in config.pass_env})
@@ -81,7 +91,7 @@ class ProgramAdapter(ABC):
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
         async with open_workspace(self._config, self._bubblewrap) as workspace:
-            await in_thread(workspace.add, task.input["files"])
+            await in_thread(workspace.add, self._own_files | task.input["files"])
             try:
                 async with open_endpoint(agent, self._config.max_calls, connection_for(agent)) as endpoint:
                     finished = await endpoint.until_halt(
@@ -159,13 +169,13 @@ class ProgramAdapter(ABC):
 
 
 class CommandAdapter(ProgramAdapter):
-    def __init__(self, config: CommandConfig, clients: Clients) -> None:
+    def __init__(self, config: CommandConfig, clients: Clients, files: Sequence[str] = ()) -> None:
         self._words = [find_program(config.command[0], "command"), *config.command[1:]]
         is_confined = config.sandbox == "bubblewrap"
         bubblewrap = (
             Bubblewrap(self._words[:1], config.entry_files(), config.answer_paths) if is_confined else None
         )
-        super().__init__(config, clients, bubblewrap)
+        super().__init__(config, clients, bubblewrap, files)
 
     async def run(self, instruction: str, workspace: Workspace, endpoint: Endpoint) -> Finished:
         env = {

@@ -14,5 +14,5 @@ async def build(config: TrainConfig, llm_clients: Clients) -> Built:
     from clawloop.envs.openclaw.program import OpenClawAdapter, find_install
 
     settings = OpenClawConfig.model_validate(config.env_config or {}).settled()
-    adapter = OpenClawAdapter(await find_install(settings), settings, llm_clients)
+    adapter = OpenClawAdapter(await find_install(settings), settings, llm_clients, config.playbook.files)
     return adapter, load_tasks(settings)

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,12 +91,14 @@ class OpenClawAdapter(ProgramAdapter):
     _config: OpenClawConfig
     always_calls_model = True
 
-    def __init__(self, install: Install, config: OpenClawConfig, clients: Clients) -> None:
+    def __init__(
+        self, install: Install, config: OpenClawConfig, clients: Clients, files: Sequence[str] = ()
+    ) -> None:
         is_confined = config.sandbox in ("auto", "bubblewrap")
         bubblewrap = (
             Bubblewrap([install.program, install.node], [], config.answer_paths) if is_confined else None
         )
-        super().__init__(config, clients, bubblewrap)
+        super().__init__(config, clients, bubblewrap, files)
         self._install = install
         self._max_tokens = clients["task"].config.max_tokens or DEFAULT_MAX_TOKENS
         self._cache = tempfile.TemporaryDirectory(prefix="clawloop-node-", ignore_cleanup_errors=True)
@@ -150,13 +153,14 @@ class OpenClawAdapter(ProgramAdapter):
             "models": [model],
         }
         off = {"enabled": False}
+        skills = [path.parent.name for path in map(Path, self._own_files) if path.name == "SKILL.md"]
         return {
             "update": {"checkOnStart": False},
             "telemetry": off,
             "plugins": off,
             "memory": {"search": off},
             "models": {"mode": "replace", "catalogRefresh": off, "providers": {"clawloop": provider}},
-            "agents": {"defaults": {"model": {"primary": f"clawloop/{MODEL}"}, "skills": []}},
+            "agents": {"defaults": {"model": {"primary": f"clawloop/{MODEL}"}, "skills": skills}},
             "tools": {"allow": self._config.tools, "toolSearch": False},
         }
 

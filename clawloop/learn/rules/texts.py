@@ -1,18 +1,31 @@
 """The user's own texts as their requests show them, and finding the one that an edit means."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
 
-from clawloop.agent.passages import descriptions_of, lines_around, name_of, overlap, replaced, spans_of
+from clawloop.agent.files import SourceFile, note_sightings
+from clawloop.agent.passages import (
+    descriptions_of,
+    lines_around,
+    name_of,
+    overlap,
+    replaced,
+    spans_of,
+    with_descriptions,
+)
 from clawloop.agent.playbook import Place, Playbook, Replacement, Rule
 from clawloop.agent.protection import touches_protected
-from clawloop.agent.rewriting import rewrite
+from clawloop.agent.rewriting import rewrite, with_texts
+from clawloop.agent.schemas import OUTPUT
 from clawloop.agent.stages import find_stages, has_marks, prompt_of
+from clawloop.agent.views import Revision, views_in
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.messages import SYSTEM_ROLES, Message, Tool
+from clawloop.learn.files.editing import heading_for, problems_with, sightings_in
 from clawloop.learn.rules.edits import Edit
 
 SYSTEM_PROMPT = "system_prompt"
@@ -31,19 +44,35 @@ class UserText(NamedTuple):
     """Each wording that was sent. The reflector is shown the first."""
 
     def replacements_in(self, playbook: Playbook) -> list[Replacement]:
-        if self.place.tool:
+        if self.place.file:
+            found = [each for each in playbook.replacements if each.place.file == self.place.file]
+        elif self.place.tool:
             found = playbook.for_tool(self.place.tool, self.place.parameter)
         else:
             found = playbook.for_prompt(self.versions[0]) if self.place.marks else playbook.for_system_prompt
         return [each for each in found if self.holding(each.old)]
+
+    def edited(self, playbook: Playbook) -> str:
+        """Return its first wording, with the playbook's replacements."""
+        return rewrite(self.versions[0], self.replacements_in(playbook))
 
     def holding(self, passage: str) -> str | None:
         return next((text for text in self.versions if spans_of(passage, text)), None)
 
 
 class Texts:
-    def __init__(self, system_prompt: str, episodes: Sequence[Episode], unrated: Sequence[str] = ()) -> None:
+    """The texts that edits may go into. With `files`, only those, since a patch holds no other."""
+
+    def __init__(
+        self,
+        system_prompt: str,
+        episodes: Sequence[Episode],
+        unrated: Sequence[str] = (),
+        files: Sequence[SourceFile] = (),
+    ) -> None:
         """The stages of `unrated` prompts are told from the others, and then left alone."""
+        self._files, self._seen = {file.name: file for file in files}, sightings_in(episodes, files)
+        note_sightings(self._seen, files, [{"content": system_prompt}])
         sent = [prompts_in(episode) for episode in episodes]
         stages, rated = find_stages([*sent, *([each] for each in unrated)]), set(chain(*sent))
         self.stages: list[UserText] = []
@@ -60,9 +89,43 @@ class Texts:
         is_apart = system_prompt.strip() and not (
             self.stages and all(text.holding(system_prompt) for text in self.stages)
         )
-        self.tools = {name_of(tool): tool for episode in episodes for tool in episode.tools or ()}
+        self.tools = {
+            name_of(t): t for episode in episodes for t in (*(episode.tools or ()), *episode.outputs)
+        }
         self.all = [UserText(SYSTEM_PROMPT, Place(name=SYSTEM_PROMPT), [system_prompt])] if is_apart else []
         self.all += [*self.stages, *self._descriptions()]
+        if files:
+            self.stages, self.tools = [], {}
+            self.all = [UserText(f.name, Place(name=f.name, file=f.name), [f.text]) for f in files]
+
+    def shown(self, playbook: Playbook) -> Iterator[str]:
+        """Yield what the reflector is shown: each prompt or file, and each schema with its descriptions."""
+        for text in self.all:
+            if not text.place.tool:
+                yield f"[{text.label}]\n{text.edited(playbook)}"
+        for name, tool in self.tools.items():
+            if name:
+                bare = with_descriptions(tool, lambda parameter, text: "")["function"].get("parameters", {})
+                schema = re.sub(
+                    r'"description": "", |(, )?"description": ""', "", json.dumps(bare, default=str)
+                )
+                title = (
+                    "The reply has the schema"
+                    if name.startswith(OUTPUT)
+                    else f"Tool {name}, with the parameters"
+                )
+                lines = (f"[{t.label}] {t.edited(playbook)}" for t in self.all if t.place.tool == name)
+                yield "\n".join([f"{title} {schema}", *lines])
+
+    def abridged(self, message: Message) -> Message:
+        """Return the message with a file's label in place of each long stretch of that file."""
+        names, texts = [*self._files], [file.text for file in self._files.values()]
+
+        def abridge(text: str) -> str:
+            views = views_in(text, texts, is_result=message.get("role") == "tool")
+            return replaced(text, [(each, f"[{names[n]}]") for n, view in views for each in view.stretches])
+
+        return with_texts(message, abridge) if texts and message.get("role") != "assistant" else message
 
     def stage_of(self, prompt: str) -> UserText | None:
         known = (text for text in self.stages if prompt in text.versions)
@@ -82,9 +145,11 @@ class Texts:
         if edit.op == "revise" and isinstance(entry, Replacement):
             edit = Edit(op="replace", old=entry.old, new=edit.text, target=self.label_of(entry.place))
         if edit.op == "replace":
-            return self._replacement(edit, playbook, config)
+            return self._fitting_file(self._replacement(edit, playbook, config))
         if edit.op == "remove":
             return edit
+        if self._files:
+            return self._rule_in_file(edit, entry.place if isinstance(entry, Rule) else None, failures)
         known = _placeholders(" ".join(version for text in self.all for version in text.versions))
         if known and not known >= _placeholders(edit.text):  # then the prompt is a template
             raise Unplaceable("it invents a placeholder")
@@ -96,6 +161,33 @@ class Texts:
             place = named[0].place
         return edit.model_copy(update={"place": place})
 
+    def _rule_in_file(self, edit: Edit, place: Place | None, failures: Sequence[Episode]) -> Edit:
+        """Place a rule in the file that it names, or else in the one that its failures showed most of."""
+        target, shown = edit.target or "", sightings_in(failures, [*self._files.values()]) or self._seen
+
+        def fit(name: str) -> tuple[int, ...]:
+            is_named = [each in target for each in (name, name.rpartition("/")[2])]
+            return *is_named, sum(end - start for start, end in shown[name].spans) if name in shown else 0
+
+        if not self._seen:
+            raise Unplaceable("no request has shown any of playbook.files")
+        if not (place and place.file in self._seen):
+            name = max(self._seen, key=fit)
+            heading = heading_for(edit.text, target, self._files[name].text, self._seen[name])
+            place = Place(name=name, file=name, heading=heading)
+        return self._fitting_file(edit.model_copy(update={"place": place}))
+
+    def _fitting_file(self, edit: Edit) -> Edit:
+        """Return a placed edit, unless it is for a file that cannot take it."""
+        if (name := edit.place and edit.place.file) and (entry := edit.entry("")):
+            if name not in self._seen:
+                raise Unplaceable(f"no request has shown {name}")
+            file = self._files[name]
+            revision = Revision(file.text, file.edited(Playbook(entries=(entry,))))
+            if problem := next(problems_with(revision, edit.old, self._seen[name]), None):
+                raise Unplaceable(problem)
+        return edit
+
     def _stages_in(self, episodes: Sequence[Episode]) -> list[UserText]:
         seen = [self.stage_of(prompt) for episode in episodes for prompt in prompts_in(episode)]
         return [text for text in self.stages if text in seen]
@@ -106,7 +198,7 @@ class Texts:
         changes = {t.label: change for t in self.all if (change := _against_original(edit, t, playbook))}
         holders = [text for text in self.all if text.label in changes]
         if not holders:
-            raise Unplaceable("no prompt or tool description holds that passage")
+            raise Unplaceable(f"no {'file' if self._files else 'prompt or description'} holds that passage")
         meant = holders if len(holders) == 1 else [t for t in self._named(edit.target) if t in holders]
         if len(meant) != 1:
             raise Unplaceable(f"the passage is in {' and '.join(changes)}, and it targets no one of them")
@@ -130,7 +222,8 @@ class Texts:
             target=text.label,
             place=text.place,
             lines=lines_around(old, original),
-            is_unique=len(holders) == 1 and not any(spans_of(old, each) for each in self._left_alone),
+            is_unique=len(holders) == 1
+            and not (self._files or any(spans_of(old, t) for t in self._left_alone)),
             merges=[each.id for each in superseded] or None,
         )
 
@@ -141,6 +234,11 @@ class Texts:
         labels = word, word.removeprefix("tool:").strip(), f"prompt{word.removeprefix('prompt').strip(' _')}"
         return (
             [text for text in self.all if text.label.casefold() in labels]
+            or [
+                text
+                for text in self.all
+                if text.place.file and text.place.file.casefold().endswith(word.partition("#")[0].strip())
+            ]
             or [text for text in self.all if (text.place.tool or "").casefold() in labels]
             or [text for text in self.all if spans_of(word, text.versions[0].casefold())]
         )
@@ -150,6 +248,8 @@ class Texts:
             for parameter, text in descriptions_of(tool).items() if name else ():
                 label = f"{name}.{parameter}" if parameter else str(name)
                 where = f"the parameter {label}" if parameter else f"the tool {name}"
+                if label.startswith(OUTPUT):
+                    where = f"the output {'field' if parameter else 'schema'} {label.removeprefix(OUTPUT)}"
                 yield UserText(label, Place(name=where, tool=name, parameter=parameter), [text])
 
 

@@ -1,19 +1,31 @@
-"""What a playbook does to the user's own texts, as a diff to paste from."""
+"""What a playbook does to the user's own texts, as a patch for their files, or else a diff to paste from."""
 
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from difflib import unified_diff
 from itertools import islice
+from pathlib import Path
 
+from clawloop.agent.files import SourceFile
 from clawloop.agent.playbook import Replacement, listed
 from clawloop.agent.policy import Policy
 from clawloop.agent.rewriting import rewrite
+from clawloop.core.errors import ConfigError
 from clawloop.core.stats import grouped
+from clawloop.data.own_files import read_source, repository_of
 
 EVERY_PROMPT = "every system prompt"
 
 
 def as_diff(policy: Policy) -> str:
-    """Return a section for each text, with the lines that change and the rules to put at its end."""
+    """Return a section for each text, with the lines that change and the rules to put at its end.
+
+    For an agent with files, return a patch that `git apply` takes.
+    """
+    if policy.files:
+        return "".join(_patch(file, file.edited(policy.playbook)) for file in policy.files).removesuffix("\n")
     playbook, skipped = policy.playbook, misfits(policy)
     changes = grouped((each.place.name, each) for each in playbook.replacements if each not in skipped)
     rules = grouped((rule.place.name if rule.place else EVERY_PROMPT, rule) for rule in playbook.rules)
@@ -24,6 +36,45 @@ def as_diff(policy: Policy) -> str:
             lines += ["@@ at the end @@", *(f"+{line}" for line in ["", *listed(rules[name]).splitlines()])]
         sections.append("\n".join(lines))
     return "\n\n".join(sections)
+
+
+def _patch(file: SourceFile, new: str) -> str:
+    a, b = (_quoted(f"{side}/{file.name}") for side in "ab")
+    lines = [*unified_diff(*(re.findall(r".*\n|.+", text) for text in (file.text, new)))][2:]
+    hunks = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+    tab = "\t" * (" " in file.name)  # it tells `patch` where the name ends
+    return f"diff --git {a} {b}\n--- {a}{tab}\n+++ {b}{tab}\n{''.join(hunks)}" if lines else ""
+
+
+def _quoted(name: str) -> str:
+    """Return a path as git writes it."""
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % ord(byte[0]), os.fsencode(name)).decode()
+    return name if escaped == name else f'"{escaped}"'
+
+
+def with_files_as_they_are(policy: Policy, paths: Sequence[str]) -> Policy:
+    """Return the policy with each file's present text, so that its patch applies.
+
+    A file is looked for at the run's own `paths`, and then in the repository of the cwd.
+    Raises `ConfigError` if one has lost a passage that an edit replaces.
+    """
+    files = []
+    for file in policy.files:
+        own = [each for path in paths if (each := Path(path).resolve()).as_posix().endswith(f"/{file.name}")]
+        places = [
+            *sorted(own, key=lambda each: len(each.parts)),
+            (repository_of(Path.cwd()) or Path()) / file.name,
+        ]
+        if path := next(filter(Path.is_file, places), None):
+            file = replace(file, text=read_source(path))
+        for each in file.entries_in(policy.playbook):
+            if isinstance(each, Replacement) and each.new and not each.fits(file.text):
+                raise ConfigError(
+                    f"{path}: has changed since the run, so its edit {each.id} has no place: {each.misfit}; "
+                    "restore that passage, or start a new run from this one"
+                )
+        files.append(file)
+    return replace(policy, files=tuple(files))
 
 
 def misfits(policy: Policy) -> list[Replacement]:

@@ -27,7 +27,7 @@ MAX_NAME = 64
 MAX_DESCRIPTION = 1024
 
 # Some hosts run !`command` and a block fenced by ```! in a shell, as they load the skill.
-_RUN_ON_LOAD = re.compile(r"(?<=!)(?=`)|(?<=`{3})(?=!)")
+RUN_ON_LOAD = re.compile(r"(?<=!)(?=`)|(?<=`{3})(?=!)")
 
 
 def skill_name(text: str, suffix: str = "") -> str:
@@ -54,7 +54,7 @@ def skill_file(policy: Policy, name: str, description: str | None) -> str:
     )
     sections = [f"# {name}", policy.own_prompt, policy.playbook.text]
     body = "\n\n".join(filter(None, sections))
-    return f"---\n{head}---\n\n{_RUN_ON_LOAD.sub(' ', body)}\n"
+    return f"---\n{head}---\n\n{RUN_ON_LOAD.sub(' ', body)}\n"
 
 
 def _default_description(policy: Policy, name: str) -> str:
@@ -69,18 +69,22 @@ Format = Literal["prompt", "messages", "diff", "skill", "python", "peft", "merge
 
 _WITH_WEIGHTS: tuple[Format, ...] = ("peft", "merged")
 _WITH_CODE: tuple[Format, ...] = ("python", *_WITH_WEIGHTS)
+_BESIDES_A_PATCH: tuple[Format, ...] = ("prompt", "messages", "skill", *_WITH_CODE)
 
 
 def left_out(policy: Policy, form: Format) -> list[str]:
     """Name the parts of the policy that this format cannot carry."""
     playbook, router = policy.playbook, policy.router
     in_requests = [each for each in playbook.placed if each.place and not each.place.is_system_prompt]
+    in_files = [each for file in policy.files for each in file.entries_in(playbook)]
+    elsewhere = [each for each in (*playbook.rules, *playbook.replacements) if each not in in_files]
     carriers: list[tuple[str, object, tuple[Format, ...]]] = [
         ("weights", policy.weights, _WITH_WEIGHTS),
         ("router", router and router.uses_teacher, _WITH_CODE),
         ("nearest examples", policy.nearest, _WITH_CODE),
         ("hold on its replies", policy.form, _WITH_CODE),
         ("edits to your own prompts and tools", in_requests, ("diff", *_WITH_CODE)),
+        ("rules and edits outside playbook.files", policy.files and elsewhere, _BESIDES_A_PATCH),
         ("examples as chat turns", playbook.examples, ("messages", *_WITH_CODE)),
     ]
     return [name for name, part, formats in carriers if part and form not in formats]

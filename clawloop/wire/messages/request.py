@@ -18,7 +18,8 @@ from clawloop.wire.translation import (
 )
 
 _SAME = ("model", "max_tokens", "temperature", "top_p", "top_k", "stream")
-_ANTHROPICS_OWN = ("thinking", "output_config", "output_format", MARKER)
+_OUTPUT_FIELDS = ("output_config", "output_format")
+_ANTHROPICS_OWN = ("thinking", *_OUTPUT_FIELDS, MARKER)
 _TRANSLATED = ("messages", "system", "tools", "tool_choice", "stop_sequences")
 _HINTS = ("metadata", "service_tier", "speed", "context_management", "diagnostics")
 _KNOWN = frozenset((*_SAME, *_ANTHROPICS_OWN, *_TRANSLATED, *_HINTS))
@@ -51,7 +52,8 @@ class MessagesRequest:
 
     def with_changes(self, changed: Json) -> Json:
         changes = Changes.between(self.chat, changed)
-        body, messages = self._body | changes.model, list(self._body["messages"])
+        body, messages = self._body | changes.model, changes.applied_to_content(self._body["messages"])
+        body |= {name: changed[name] for name in _OUTPUT_FIELDS if name in body and changed.get(name)}
         if changes.functions and body.get("tools"):
             body["tools"] = [changes.applied_to_tool(t, t.get("name"), "input_schema") for t in body["tools"]]
         places: list[int | None] = [None] if body.get("system") else []

@@ -55,7 +55,9 @@ class ResponsesRequest:
             raise malformed("input must be a string or a list of items")
         self._earlier = self._history(histories)
         self.conversation = [*self._earlier, *self._input()]
-        messages = self.conversation if target == "messages" else with_text_only_results(self.conversation)
+        messages = (
+            with_text_only_results(self.conversation) if target == "chat_completions" else self.conversation
+        )
         head = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
         if not (head or messages):
             if not (self.untranslatable or body.get("previous_response_id")):
@@ -78,6 +80,10 @@ class ResponsesRequest:
 
         body = described(self._body) | changes.model
         items = [described(item) if item.get("type") in _WITH_TOOLS else item for item in self._items]
+        items = changes.applied_to_content(items)
+        match changed.get("response_format"), body.get("text"):
+            case {"json_schema": dict(schema)}, {"format": dict(format)}:
+                body["text"] = body["text"] | {"format": format | schema}
         # The upstream's own copy of the history has had the policy applied, examples included.
         places: list[str | int] = ["instructions"] if body.get("instructions") else []
         places += ["history" for message in self._earlier if message["role"] in SYSTEM_ROLES]
@@ -123,7 +129,7 @@ class ResponsesRequest:
             for is_reply, group in groupby(filter(_is_known, self._items), _is_the_models):
                 items = list(group)
                 messages += self._reply(items) if is_reply else map(self._message, items)
-        return _with_one_result_a_call(messages)
+        return _with_one_result_a_call(messages, keeps_apart=self._target == "responses")
 
     def _message(self, item: Json) -> Message:
         if (kind := item.get("type")) in _RESULTS:
@@ -160,7 +166,11 @@ class ResponsesRequest:
         return [message] if message["content"] is not None or "tool_calls" in message else []
 
     def _content(self, content: str | list[Json]) -> str | list[Json]:
-        return content if isinstance(content, str) else flattened(list(map(self._part, content)))
+        """Return chat content. Texts that go back to this API stay apart, since each may be edited."""
+        if isinstance(content, str):
+            return content
+        parts = list(map(self._part, content))
+        return parts if self._target == "responses" and len(parts) > 1 else flattened(parts)
 
     def _part(self, part: Json) -> Json:
         match part:
@@ -223,7 +233,7 @@ def _is_the_models(item: Json) -> bool:
     return item.get("type") in ("reasoning", *CALLS.values()) or item.get("role") == "assistant"
 
 
-def _with_one_result_a_call(messages: list[Message]) -> list[Message]:
+def _with_one_result_a_call(messages: list[Message], *, keeps_apart: bool) -> list[Message]:
     """Return the messages with any further result of a call joined to the first, or said by the user.
 
     Codex's scripts report more than once, and other APIs take one result, right after its call.
@@ -233,6 +243,8 @@ def _with_one_result_a_call(messages: list[Message]) -> list[Message]:
     adjacent: dict[str, int] = {}
     for message in messages:
         if (id := message.get("tool_call_id")) in adjacent:
+            if keeps_apart and isinstance(message["content"], str):
+                message = message | {"content": [text_part(message["content"])]}
             kept[adjacent[id]] = joined(kept[adjacent[id]], message)
         elif id and id not in answered:
             answered.add(id)

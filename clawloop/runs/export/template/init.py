@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from clawloop.agent.embedder import Embedder
+from clawloop.agent.files import SourceFile
 from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Place, Playbook, Replacement, Rule
@@ -49,6 +50,7 @@ def _policy(data: dict[str, Any]) -> Policy:
         }
         data["router"] = Router(**router | parts)
     data["form"] = data["form"] and AnswerForm(**data["form"])
+    data["files"] = tuple(SourceFile(**each) for each in data["files"])
     return Policy(**data)
 
 

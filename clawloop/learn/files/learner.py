@@ -1,0 +1,35 @@
+"""Stops a run early if a file never reaches the model, and warns if a patch cannot hold the agent."""
+
+from clawloop.config.train import TrainConfig
+from clawloop.learn.files.editing import refuse_unseen
+from clawloop.learn.learner import AddOn, Estimate, Extras, Workload
+from clawloop.measure.held_out import HeldOutTest
+from clawloop.runs.export.formats import left_out
+
+
+class FilesLearner(AddOn):
+    name = "files"
+
+    @staticmethod
+    def is_on(config: TrainConfig) -> bool:
+        return bool(config.playbook.files)
+
+    @staticmethod
+    def extras(workload: Workload, learning: Estimate) -> Extras:
+        config = workload.config
+        asked = {
+            "weights": config.mode != "harness_learning",
+            "router": config.routing,
+            "examples": config.playbook.max_examples or config.playbook.fixed_nearest,
+            "hold on its replies": config.playbook.hold_answers,
+        }
+        parts = dict.fromkeys([*filter(asked.get, asked), *left_out(workload.policy, "diff")])
+        line = (
+            f"A patch cannot hold the agent's {' or '.join(parts)}; if it keeps any, `--format diff` refuses."
+        )
+        return Extras(lines=[line] * bool(parts))
+
+    async def after_baseline(self, test: HeldOutTest) -> None:
+        is_dry_run = self.clients["task"].config.dry_run_role is not None  # which may not run the agent
+        if not (is_dry_run or self.state.steps):
+            refuse_unseen(self.state.checkpoint.start, test.baseline.episodes)
