@@ -21,15 +21,16 @@ def write_tasks(*rows):
     return "tasks.jsonl"
 
 
-def play(env_type, client, row, **settings):
+def play(env_type, client, row, policy=POLICY, files=(), **settings):
     settings["path"] = write_tasks(row)
-    setup = set_up(TrainConfig(env_type=env_type, env_config=settings, llm_clients={"task": client}))
+    agent = {"llm_clients": {"task": client}, "playbook": {"files": [*files]}}
+    setup = set_up(TrainConfig(env_type=env_type, env_config=settings, **agent))
 
     async def main():
         async with (
             open_clients(setup.config.clients_for(setup.needs.roles), Ledger(setup.config.budget)) as clients,
             open_local_engine(setup.builder, setup.config, clients, Path()) as engine,
         ):
-            return await engine.run(Job(next(iter(engine.tasks)), POLICY))
+            return await engine.run(Job(next(iter(engine.tasks)), policy))
 
     return asyncio.run(main())

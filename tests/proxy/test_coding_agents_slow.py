@@ -40,8 +40,8 @@ model_providers.clawloop = {name = "clawloop", base_url = "$OPENAI_BASE_URL", en
 SUM = "echo sum-$((40 + 2))"
 
 
-def two_turns(client, model=None):
-    """A shell script that asks for the sum, and then asks again in the same conversation."""
+def starting(client, model=None):
+    """The shell's words that prepare a client, and those that start it."""
     folder = Path(os.environ.get("CLAWLOOP_TEST_CODING_AGENTS", "missing"), "node_modules")
     if not (program := next(folder.glob(PROGRAMS[client]), None)):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
@@ -49,11 +49,18 @@ def two_turns(client, model=None):
         )
     run = shlex.quote(str(program))
     if client == "claude":
-        run = f"{' '.join(CLAUDE_SETTINGS)} {run} --permission-mode default --allowedTools Bash -p"
-        return f"exec </dev/null; {run} First && {run} --continue Second"
-    run += " exec --skip-git-repo-check" + (f" -m {model}" if model else "")
+        flags = "--permission-mode default --allowedTools Bash,Skill -p"
+        return "exec </dev/null;", f"{' '.join(CLAUDE_SETTINGS)} {run} {flags}"
     settings = f'mkdir "$HOME/.codex"; cat >"$HOME/.codex/config.toml" <<END{CODEX_SETTINGS}END\n'
-    return f"{settings}exec </dev/null; {run} First && {run} resume --last Second"
+    return f"{settings}exec </dev/null;", f"{run} exec --skip-git-repo-check" + (
+        f" -m {model}" if model else ""
+    )
+
+
+def two_turns(client, model=None):
+    """A shell script that asks for the sum, and then asks again in the same conversation."""
+    prepare, run = starting(client, model)
+    return f"{prepare} {run} First && {run} {'--continue' if client == 'claude' else 'resume --last'} Second"
 
 
 def scripted(api, *calls):
@@ -79,10 +86,10 @@ def call(name, **arguments):
     return {"name": name, "arguments": json.dumps(arguments)}
 
 
-def shell_call(client, api):
+def shell_call(client, api, command=SUM):
     if client == "claude":
-        return call("Bash", command=SUM)
-    code = f"text(await tools.exec_command({json.dumps({'cmd': SUM})}))"
+        return call("Bash", command=command)
+    code = f"text(await tools.exec_command({json.dumps({'cmd': command})}))"
     own = {"type": "custom_tool_call", "name": "exec", "input": code}
     return own if api == "responses" else call("exec", input=code)
 

@@ -54,21 +54,27 @@ def test_replacements_reach_a_request_that_is_not_translated(serve, upstream, ap
         Replacement(
             id="t2", old="name", new="code", place=Place(name="it", tool="weather", parameter="city")
         ),
+        Replacement(
+            id="t3", old="name", new="code", place=Place(name="it", tool="output:reply", parameter="city")
+        ),
     )
     start = write_config(asdict(Playbook(entries=entries)), "playbook.json")
     upstream.respond = getattr(stand_ins, api)
     server, tool = serve(task={"api": api}, playbook={"start_from": start}), {"name": "weather"}
+    format = {"type": "json_schema", "schema": stand_ins.SCHEMA}
     body = {
         "messages": {
             "system": [{"type": "text", "text": SORTER, "cache_control": {"type": "ephemeral"}}],
             "messages": [user("Hi")],
             "tools": [tool | {"input_schema": stand_ins.SCHEMA}],
             "max_tokens": 9,
+            "output_config": {"effort": "low", "format": format},
         },
         "responses": {
             "instructions": SORTER,
             "input": "Hi",
             "tools": [tool | {"type": "function", "parameters": stand_ins.SCHEMA}],
+            "text": {"verbosity": "low", "format": format | {"name": "place"}},
         },
     }[api] | {"model": "m"}
     assert server.call(f"/v1/{api}", body).status == 200

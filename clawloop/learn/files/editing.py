@@ -39,11 +39,14 @@ def sightings_in(episodes: Iterable[Episode], files: Sequence[SourceFile]) -> di
 
 def refuse_unseen(policy: Policy, episodes: Iterable[Episode] = (), tasks: Iterable[Task] = ()) -> None:
     """Raise `ConfigError` for each file that no request shows, since no edit to it could be measured."""
-    seen = sightings_in(episodes, files := policy.files)
-    for messages in chain([[{"content": policy.system_prompt}]], map(asking, tasks)):
+    files, seen = policy.files, dict[str, Sighting]()
+    for each in chain([[{"content": policy.system_prompt}]], map(asking, tasks), episodes):
         if len(seen) == len(files):
             return
-        note_sightings(seen, files, messages)
+        if isinstance(each, Episode):
+            seen |= sightings_in([each], files)
+        else:
+            note_sightings(seen, files, each)
     problem = (
         "playbook.files: the text of {0} is in none of the agent's requests; have the agent read it, "
         "send it with system_prompt: ${{file:PATH}}, or take it off the list"

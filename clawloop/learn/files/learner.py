@@ -32,4 +32,4 @@ class FilesLearner(AddOn):
     async def after_baseline(self, test: HeldOutTest) -> None:
         is_dry_run = self.clients["task"].config.dry_run_role is not None  # which may not run the agent
         if not (is_dry_run or self.state.steps):
-            refuse_unseen(self.state.checkpoint.start, test.baseline.episodes)
+            refuse_unseen(self.state.checkpoint.start, self.state.run.episodes)
