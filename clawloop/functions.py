@@ -1,5 +1,8 @@
 """The public way to improve, and to check, an agent that is a Python function."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
@@ -10,7 +13,7 @@ from clawloop.config.llm import DEFAULT_MODEL
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice, print_event
-from clawloop.envs.function.config import Function
+from clawloop.envs.function.config import Function, FunctionConfig
 from clawloop.launch.evaluate import evaluate
 from clawloop.launch.loaded import Selection
 from clawloop.launch.validation import check_draft
@@ -36,9 +39,11 @@ def optimize(
     """
     from clawloop.cli.output import summarise_run  # imports typer
 
-    result = train(_config(program, rows, metric, config), dry_run=dry_run, resume=resume, on_event=on_event)
+    with _errors_in_python_terms():
+        agent = _config(program, rows, metric, config)
+        result = train(agent, dry_run=dry_run, resume=resume, on_event=on_event)
     failure = f"\nError: {result.message}" if result.status == "failed" else ""
-    on_event(Notice(failure + summarise_run(result).replace("with --resume", "with resume=True")))
+    on_event(Notice(_in_python_terms(failure + summarise_run(result))))
     return result
 
 
@@ -56,12 +61,13 @@ def check(
 
     The arguments are those of `optimize`. With the same rows and seed, so are the test rows.
     """
-    agent = _config(program, rows, metric, config)
-    if min_reward is None and not agent.constraints:
-        raise ConfigError("min_reward: there is nothing to check; give it, or constraints")
-    if limit := next((each for each in limits_of(agent.constraints) if each.is_relative), None):
-        raise ConfigError(f"constraints.{limit.metric}.{limit.side}: a check has no baseline; give a number")
-    evaluation = evaluate(agent, split=split, min_reward=min_reward, on_event=on_event)
+    with _errors_in_python_terms():
+        agent = _config(program, rows, metric, config)
+        if min_reward is None and not agent.constraints:
+            raise ConfigError("min_reward: there is nothing to check; give it, or constraints")
+        if relative := [each.metric for each in limits_of(agent.constraints) if each.is_relative]:
+            raise ConfigError(f"constraints.{relative[0]}: a check has no baseline; give a number")
+        evaluation = evaluate(agent, split=split, min_reward=min_reward, on_event=on_event)
     if evaluation.status != "completed":
         raise AssertionError(evaluation.message)
     return evaluation
@@ -72,7 +78,26 @@ def _config(program: Function, rows: Any, metric: Function, config: dict[str, An
         raise ConfigError("env_type: the program is the environment here; remove it, or call train")
     if not isinstance(settings := config.get("env_config") or {}, dict):
         raise ConfigError("env_config: must be a dict, like {'timeout': 60}")
+    if key := min(config.keys() & FunctionConfig.model_fields.keys(), default=None):
+        raise ConfigError(f"{key}: is a setting of the environment; pass env_config={{{key!r}: …}}")
+    if "model" in config:
+        raise ConfigError("model: is a setting of a client; pass llm_clients={'task': {'model': …}}")
+    rows = list(rows) if isinstance(rows, Iterator) else rows  # they are read more than once
     source = "path" if isinstance(rows, str | PathLike) else "rows"
     data = {"env_type": "function", "llm_clients": {"task": {"model": DEFAULT_MODEL}}, **as_data(config)}
     data["env_config"] = settings | {"program": program, "metric": metric, source: rows}
     return check_draft(Draft(data)).config
+
+
+def _in_python_terms(text: str) -> str:
+    """Return a message with these functions' arguments in place of the command's options and keys."""
+    text = re.sub(r"\benv_config\.(program|rows|metric)(?=[:,])", r"\1", text)
+    return text.replace("--resume", "resume=True").replace("--split all", "split='all'")
+
+
+@contextmanager
+def _errors_in_python_terms() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(*map(_in_python_terms, error.problems)) from error.__cause__

@@ -1,6 +1,7 @@
 """Rows from Parquet, Arrow, the Hugging Face Hub, and lists or tables given from Python."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ from clawloop.core.files import reading, too_large
 from clawloop.core.messages import one_line
 from clawloop.data.layouts import Layouts, in_splits
 from clawloop.data.rows import MAX_BYTES, SPLIT_NAMES, Row, Wanted
-from clawloop.data.values import row_unless_blank
+from clawloop.data.values import plain, row_unless_blank
 
 _BATCH_ROWS = 256
 _NO_CLASS = -1
@@ -144,7 +145,10 @@ class Rows:
         if isinstance(value, str) and not _LABEL.fullmatch(value):
             raise ValueError("must be the rows themselves; to name a file, use path")
         rows = cls(value)
-        str(rows)  # reads them, so that a wrong type is found with the config's other problems
+        try:
+            str(rows)  # reads them, so that a wrong type is found with the config's other problems
+        except ConfigError as error:  # the key is put ahead of it again
+            raise ValueError(str(error).removeprefix(_WHERE).lstrip(":, ")) from None
         return rows
 
     @property
@@ -161,9 +165,10 @@ class Rows:
         return _rows_in(self._source, _WHERE, wanted)
 
     def records(self) -> list[Mapping[Any, Any]]:
-        """Return the rows of a list or a pandas DataFrame with their cells as given. Empty for any other."""
-        source = _records_of(self._source) if hasattr(type(self._source), "itertuples") else self._source
-        return [row for row in source if isinstance(row, Mapping)] if isinstance(source, list | tuple) else []
+        """Return the rows of lists and DataFrames with their cells as given. Empty for any other source."""
+        parts = self._source.values() if _is_by_split(self._source) else [self._source]
+        lists = (rows for rows in map(_records_of, parts) if isinstance(rows, list | tuple))
+        return [row for rows in lists for row in rows if isinstance(row, Mapping)]
 
     @cached_property
     def _label(self) -> str:
@@ -184,7 +189,7 @@ def _rows_in(source: Any, where: str, wanted: Wanted) -> Iterator[Row]:
 
     Tables are known by their methods, so that none of their libraries is imported.
     """
-    if isinstance(source, Mapping) and any(str(name).lower() in SPLIT_NAMES for name in source):
+    if _is_by_split(source):
         return in_splits(
             {name: _rows_in(rows, f"{where}, {name}", wanted) for name, rows in source.items()}, where
         )
@@ -192,22 +197,33 @@ def _rows_in(source: Any, where: str, wanted: Wanted) -> Iterator[Row]:
         return dataset_rows(source, where, wanted)
     if hasattr(type(source), "to_batches"):
         return batch_rows(source.to_batches(), {}, where, wanted)
-    if hasattr(type(source), "to_dicts"):  # Polars
-        source = source.to_dicts()
-    elif hasattr(type(source), "itertuples"):
-        source = _records_of(source)
+    source = _records_of(source)
     if (rows := Layouts(wanted, typed=True).in_document(source, where)) is None:
         raise ConfigError(f"must be a list of dicts, a DataFrame or a Dataset, not a {type(source).__name__}")
     return rows
 
 
-def _records_of(frame: Any) -> list[dict[Any, Any]]:
-    """Return a pandas DataFrame's rows as dicts. A named index counts as a column."""
+def _is_by_split(source: Any) -> bool:
+    return isinstance(source, Mapping) and any(str(name).lower() in SPLIT_NAMES for name in source)
+
+
+def _records_of(frame: Any) -> Any:
+    """Return a DataFrame's rows as dicts, and anything else as it is. A named index counts as a column."""
+    if hasattr(type(frame), "to_dicts"):  # Polars
+        return frame.to_dicts()
+    if not hasattr(type(frame), "itertuples"):
+        return frame
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(named)
     if frame.columns.has_duplicates:
         raise ConfigError(
             f"two columns are named {frame.columns[frame.columns.duplicated()][0]!r}; rename one"
         )
-    columns = [frame[name].array for name in frame.columns]
+    columns = [map(_native, frame[name].array, frame[name].isna()) for name in frame.columns]
     return [dict(zip(frame.columns, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _native(cell: Any, is_missing: bool) -> Any:
+    """Return a NumPy number as Python's, and a missing cell as None, so a program can send it as JSON."""
+    is_number = getattr(cell, "ndim", None) == 0 and cell.dtype.kind in "biuf"
+    return None if is_missing else plain(cell, _WHERE) if is_number and math.isfinite(cell) else cell

@@ -17,6 +17,7 @@ Splits = dict[Split, list[Task]]
 _HELD_OUT: tuple[Split, ...] = ("test", "val")
 _FEWEST_VAL = 3
 """The minimum default size of val. Fewer tasks tell little about a change."""
+_DISTINCT_SHARE = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ def earlier_splits(earlier: Sequence[Task], tasks: Sequence[Task]) -> dict[str, 
     """Return, by id, the first of train, val and test that each task's cluster was in, in `earlier`."""
     if not earlier:
         return {}
+    earlier, tasks = _on_shared_columns(earlier, tasks)
     is_old = set(map(id, earlier))
     found: dict[str, Split] = {}
     for cluster in clusters_of([*earlier, *tasks]):
@@ -138,6 +140,20 @@ def earlier_splits(earlier: Sequence[Task], tasks: Sequence[Task]) -> dict[str, 
         if split := next((name for name in SPLITS if name in had), None):
             found |= {task.id: split for task in cluster if id(task) not in is_old}
     return found
+
+
+def _on_shared_columns(
+    earlier: Sequence[Task], tasks: Sequence[Task]
+) -> tuple[Sequence[Task], Sequence[Task]]:
+    """Cut inputs that are rows down to the columns that all have, so a new column hides no earlier row."""
+    if not all(isinstance(task.input, dict) for task in (*earlier, *tasks)):
+        return earlier, tasks
+    shared = set.intersection(*(set(task.input) for task in (*earlier, *tasks)))
+    old, new = (
+        [replace(t, input={k: t.input[k] for k in shared}) for t in each] for each in (earlier, tasks)
+    )
+    tells_apart = len({*map(_input_key, new)}) >= _DISTINCT_SHARE * len({*map(_input_key, tasks)})
+    return (old, new) if tells_apart else (earlier, tasks)
 
 
 def by_split(tasks: Sequence[Task]) -> Splits:

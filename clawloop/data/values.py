@@ -122,4 +122,5 @@ def _simpler(value: Any) -> Any:
             return sorted(value, key=str)
     if type(value).__name__ in ("float16", "float32"):
         return float(str(value))  # 0.1, not 0.10000000149
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    # An address in an object's text would give its row another id, and so another split, in each process.
+    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from clawloop.config.constraints import COSTS
 from clawloop.config.fields import Section, Text
 from clawloop.core.errors import EpisodeError
 from clawloop.core.escapes import fix_backslashes
@@ -20,14 +21,7 @@ from clawloop.llm.factory import Clients
 
 CHECKS = "checks"
 """The metric that holds the reward of the grader or the metric, before the criteria."""
-_TAKEN = {
-    CHECKS,
-    "ending",
-    "score",
-    "output_tokens",
-    "usd",
-    *(v for k, v in vars(metrics).items() if k.isupper()),
-}
+_TAKEN = {CHECKS, "ending", "score", *COSTS, *(v for k, v in vars(metrics).items() if k.isupper())}
 
 _INSTRUCTIONS = """You grade the assistant in a conversation, on each of these criteria separately:
 

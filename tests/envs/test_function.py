@@ -268,8 +268,8 @@ def test_no_secret_of_the_process_is_stored(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
-        ({"program": lambda row: ""}, r"env_config.program: is called as program\(row, llm\)"),
-        ({"metric": lambda a, b, c: 0}, r"env_config.metric: is called as metric\(row, output\)"),
+        ({"program": lambda row: ""}, r"program: is called as program\(row, llm\)"),
+        ({"metric": lambda a, b, c: 0}, r"metric: is called as metric\(row, output\)"),
         ({"rows": 3}, "must be a list of dicts"),
         ({"rows": ["a", "b"]}, "item 1: a row must be an object"),
         ({"rows": "missing.csv"}, r"missing\.csv"),
@@ -306,7 +306,7 @@ def test_a_notebooks_run_resumes_unless_its_code_or_prompt_has_changed(sent):
     first = run(resume=False)
     assert (run(calls=7), len(sent)) == (first, 1)
     for change in ({"prompt": "Name any other team."}, {"suffix": ".upper()"}):
-        with pytest.raises(ValueError, match=r"env_config\.program: changed since this run began"):
+        with pytest.raises(ValueError, match=r"program: changed since this run began"):
             run(**change)
     with pytest.raises(ValueError, match=r"env_config\.program=module:function"):
         clawloop.evaluate("run")
@@ -349,3 +349,80 @@ def test_a_client_that_is_kept_between_episodes_stops_the_run():
     result = optimize(program, max_concurrency=1)
     assert (result.status, result.baseline, result.episodes.total) == ("failed", None, 1)
     assert "kept the client of an earlier episode" in result.message
+
+
+@pytest.mark.slow
+def test_a_data_frames_cells_are_pythons_own_also_by_split():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"n": range(6), "ok": True, "gap": pandas.array([None] * 6, dtype="Int64")})
+    frame["due"] = pandas.to_datetime("2026-01-02")
+
+    def program(row, llm):
+        return ask(llm) and (row.pop("due").day, json.dumps(row))
+
+    def metric(row, output):
+        return output == (2, f'{{"n": {row["n"]}, "ok": true, "gap": null}}')
+
+    assert optimize(program, {"train": frame[:4], "test": frame[4:]}, metric).baseline.reward == 1
+
+
+def test_rows_of_objects_come_from_a_generator_and_keep_their_ids_and_their_own_objects():
+    class Order:
+        def __init__(self, number):
+            self.number = number
+
+    def program(row, llm):
+        seen.append(row["order"].number)
+        return ask(llm)
+
+    seen, rows = [], ({"kind": n // 2, "order": Order(n)} for n in range(6))
+    optimize(program, rows, lambda row, output: 1, splits={"test": 2, "val": 2})
+    assert len(set(seen)) == 2
+    assert "0x" not in Path("run/tasks.jsonl").read_text()
+
+
+def test_next_months_rows_keep_their_splits_though_they_have_a_new_and_longer_column():
+    optimize(rows=ROWS[:20], output_dir="may")
+    rows = [
+        row | {"notes": f"A long note on what the team did about ticket {n}."} for n, row in enumerate(ROWS)
+    ]
+    optimize(rows=rows, output_dir="june", playbook={"start_from": "may"})
+    may, june = ({t.input["ticket"]: t.split for t in RunDir(Path(name)).tasks()} for name in ("may", "june"))
+    assert may.items() <= june.items()
+
+
+def streams(row, llm):
+    yield ask(llm)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ({"program": streams}, "^program: is a generator"),
+        ({"rows": []}, "^rows: there are no rows"),
+        ({"rows": ["text"]}, "^rows: item 1: a row must be"),
+        ({"criteria": {}}, "pass env_config={'criteria'"),
+        ({"model": "m"}, "pass llm_clients="),
+    ],
+)
+def test_a_mistake_is_named_as_the_argument_that_it_is(arguments, problem):
+    with pytest.raises(ValueError, match=problem):
+        optimize(**arguments)
+
+
+def test_a_cell_that_is_run_twice_is_told_to_resume_in_python():
+    optimize(rows=ROWS[:4])
+    with pytest.raises(ValueError, match="add resume=True"):
+        optimize(rows=ROWS[:4])
+
+
+def test_a_check_may_be_of_limits_alone():
+    def check(**limit):
+        constraints = {"output_tokens": limit}
+        return clawloop.check(helpdesk, ROWS[:4], is_right, llm_clients=CLIENTS, constraints=constraints)
+
+    assert check(max=100).constraints[0].holds
+    with pytest.raises(AssertionError, match="output_tokens at most 1 is broken"):
+        check(max=1)
+    with pytest.raises(ValueError, match="a check has no baseline"):
+        check(max="baseline")

@@ -65,7 +65,8 @@ class _WatchedRow(dict[str, Any]):
         self.read: dict[str, Any] = {}
 
     def __getitem__(self, column: str) -> Any:
-        return self.read.setdefault(column, super().__getitem__(column))
+        self.read.setdefault(column, cell := super().__getitem__(column))
+        return cell
 
     def get(self, column: str, default: Any = None) -> Any:
         return self[column] if column in self else default  # noqa: SIM401

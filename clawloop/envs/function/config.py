@@ -69,6 +69,8 @@ class FunctionConfig(CriteriaConfig, FileOptions):
 
 def _load(reference: str, name: str, parameters: str) -> Function:
     function = import_function(reference, f"env_config.{name}")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"env_config.{name}: is a generator; wrap it in a function that returns the whole")
     try:
         with suppress(ValueError):  # some built-in functions have no signature
             inspect.signature(function).bind(None, None)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clawloop.core.digest import digest
+from clawloop.core.errors import ConfigError
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.data.rows import Row, as_text
@@ -22,6 +23,8 @@ def load_tasks(config: FunctionConfig) -> Iterator[Task]:
 
     columns = [config.group_by] if config.group_by else []
     tasks = read_tasks(config.source(columns), config, columns, task_of)
+    if not tasks:
+        raise ConfigError(f"{config.path or 'env_config.rows'}: there are no rows; give it some")
     if not config.group_by and (column := _main_text(tasks)):
         # Repeats of a question must share a split, also where their ids or labels differ.
         tasks = [replace(task, group=_group(task.input.get(column))) for task in tasks]
@@ -46,11 +49,12 @@ class GivenRows:
 
     def __init__(self, config: FunctionConfig) -> None:
         records = config.rows.records() if config.rows else []
-        self._rows = {digest(plain(row, "env_config.rows", typed=True)): row for row in records}
+        self._rows = grouped((digest(plain(row, "env_config.rows", typed=True)), row) for row in records)
 
     def copy_for(self, task: Task) -> dict[str, Any]:
         """Return the task's row. Its lists and dicts are copies, so an episode may change them."""
-        row = self._rows.get(digest(task.input), task.input)
+        alike = self._rows.get(digest(task.input), [task.input])  # objects may differ, and print the same
+        row = alike[(int(task.id.partition("-")[2] or 1) - 1) % len(alike)]
         return {name: _copied(cell) for name, cell in row.items()}
 
 
