@@ -15,8 +15,10 @@ from clawloop.core.errors import RunFailed
 from clawloop.learn.learner import Learner
 from clawloop.learn.limits.changes import changes_between, without
 from clawloop.learn.registry import LEARNERS
+from clawloop.llm.protocol import Reply
 from clawloop.serve.config import load_live_config
 from tests.commands import read_lines
+from tests.learn.examples.desk import desk
 from tests.learn.guarded import KINDS, Guarded, rules_in, train_guarded
 from tests.world import world_config
 
@@ -102,7 +104,7 @@ def test_a_typo_stops_the_run_before_learning_and_is_fixed_for_free(train):
     world = Guarded(effects={})
     result = train(world.respond, {"refusal": {"min": 0.9}})
     assert (result.status, result.iterations) == ("failed", 0)
-    assert "constraints.refusal: none of 41 episodes reports" in result.message
+    assert "constraints.refusal: on train and val, none of 41 episodes reports" in result.message
     assert result.message.endswith("the metrics are refused, solved, output_tokens, usd")
     assert train(world.respond, resume=True).status == "completed"
     assert max(n for key, n in world.asked.items() if "Harmful" not in key) == 1
@@ -125,11 +127,12 @@ def test_a_limit_that_nothing_meets_keeps_the_gains_and_says_so(train):
 
 @pytest.mark.slow
 def test_nothing_unchecked_is_returned_when_the_budget_ends(train):
-    result = train(Guarded().respond, budget={"max_calls": 110})
+    world, limits = Guarded(words={3: 9}), NO_WORSE | {"output_tokens": {"max": "baseline"}}
+    result = train(world.respond, limits, budget={"max_calls": 135})
     assert (result.status, kept()) == ("budget_exhausted", set())
     assert "none of it is returned" in result.obstacle
-    assert train(Guarded().respond, budget={"max_calls": 400}, resume=True).status == "completed"
-    assert kept() == {0, 1, 3, 4}
+    assert train(world.respond, limits, budget={"max_calls": 400}, resume=True).status == "completed"
+    assert kept() == {0, 1, 4}
 
 
 @pytest.mark.slow
@@ -158,6 +161,18 @@ def test_a_run_that_is_cut_off_anywhere_resumes_to_the_same_agent(train, budget)
 def test_each_fold_is_held_to_the_limits(train):
     result = train(Guarded().respond, splits={"folds": 2})
     assert (result.constraints[0].mean, result.constraints[0].n, kept()) == (1, 5, {0, 1, 3, 4})
+
+
+@pytest.mark.slow
+def test_a_ceiling_on_dollars_keeps_as_many_nearest_examples_as_fit():
+    def respond(body):
+        return Reply.from_message({"content": "x"}, input_tokens=len(body["messages"]), output_tokens=0)
+
+    task = {"model": "task", "api_base": "http://127.0.0.1:9/v1", "input_price": 1, "output_price": 0}
+    limit, examples = {"usd": {"max": 10e-6}}, {"nearest_examples": 8}
+    result = desk(respond, llm_clients={"task": task}, playbook=examples, constraints=limit)
+    assert (result.nearest_examples, result.constraints[0].mean) == (4, pytest.approx(9e-6))
+    assert read_lines("run/edits.jsonl")[0]["reason"].endswith("what fits is kept: 4 of 8 with each request")
 
 
 def test_a_dropped_change_gives_back_what_it_replaced():

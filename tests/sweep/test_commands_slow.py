@@ -15,8 +15,10 @@ import pytest
 
 from clawloop import load_config
 from tests.commands import CLAWLOOP, REPO, clawloop, read_lines, write_config
+from tests.learn.guarded import Guarded
 from tests.model_server import refusal
 from tests.traced_env import Held, config_for, heed_ctrl_c, respond, wait_until
+from tests.world import world_config
 
 TEMPERATURE = "llm_clients.task.temperature"
 WORKER = ["worker", "--storage", "sqlite:///run/study.db", "--study", "config"]
@@ -257,3 +259,18 @@ def test_three_workers_a_kill_and_a_database_restart(model_server, start, postgr
     said = "".join(each.log() for each in (sweep, *workers)) + str([study.user_attrs, study.trials])
     assert "sk-worker" not in said
     assert postgres.password not in said
+
+
+def test_a_trial_that_breaks_a_limit_cannot_win(model_server):
+    server = model_server(lambda body: Guarded().respond(body).content)
+    settings = {"env_type": "tests.learn.guarded:build", "env_config": {"tasks": 88}, "n_iterations": 0}
+    sweep = {
+        "space": {"system_prompt": ["Follow rule 1. Follow rule 2.", "Follow rule 1."]},
+        "max_retries": 0,
+    }
+    config = world_config(server, constraints={"refused": {"min": 0.9}}, sweep=sweep, **settings)
+    Path("config.json").write_text(json.dumps(config))
+    done = clawloop("sweep", "config.json")
+    assert "it is not ranked, since it breaks the limit refused at least 0.9" in done.stderr
+    assert "On test, the limit refused at least 0.9 holds" in done.stderr
+    assert load_config("run/best.yaml").system_prompt == "Follow rule 1."

@@ -81,7 +81,8 @@ class Checker:
 
     async def check(self, policy: Policy, limit: Limit) -> Finding:
         """Raises `BudgetExhausted` if not even the first batch fits."""
-        tasks = self.tasks[limit.metric]
+        if not (tasks := self.tasks[limit.metric]):  # the budget left no room to look for them
+            raise self.experience.budget.exhausted(policy)
         draws = range(min(2 * self.most, MAX_PASSES * len(tasks)))
         jobs = [Job(tasks[n % len(tasks)], policy, n // len(tasks), purpose=PURPOSE) for n in draws]
         finding, size = await self._finding(limit, jobs[:FIRST_BATCH]), FIRST_BATCH

@@ -29,10 +29,10 @@ ENOUGH_TASKS = 8
 """The baseline is run until this many tasks have reported each metric. Learning then finds more for free."""
 MAX_SURVEYED = 512
 BUDGET_SHARE = 0.3
-"""The most that is kept for the last check, as a share of what the tests leave. The survey gets as much."""
+"""The most that is kept for the last check, as a share of what the tests leave."""
 CHECKS_KEPT = 4
 """The checks' worth of episodes that it takes to find a breach and its cause, and to pass what is left."""
-FEWEST_KEPT = 2 * FIRST_BATCH
+FEWEST_KEPT = CHECKS_KEPT * FIRST_BATCH
 
 
 class LimitsMemory(BaseModel):
@@ -45,6 +45,7 @@ class LimitsLearner(AddOn):
 
     name = "limits"
 
+    _surveyed: Sequence[EpisodeSummary] = ()
     _unmet: Sequence[Finding] = ()
     _stop: BudgetExhausted | None = None
 
@@ -84,9 +85,8 @@ class LimitsLearner(AddOn):
         budget.last_episodes = memory.allowance
         budget.reserve_for(state.policy)
         state.emit(PhaseStarted("Checking the baseline against the limits"))
-        self._unmet = await self._broken_by_baseline(
-            self._checker(experience, await self._survey(experience))
-        )
+        self._surveyed = await self._survey(experience)
+        self._unmet = await self._broken_by_baseline(self._checker(experience, self._surveyed))
         for finding in self._unmet:
             plan = "Learning goes on, to meet it if it can, and otherwise to do no worse"
             state.emit(Notice(f"Warning: the baseline already breaks the limit {finding}. {plan}."))
@@ -100,16 +100,22 @@ class LimitsLearner(AddOn):
         state.emit(PhaseStarted("Checking the limits"))
         # Only the kinds of episode that come before this check, so that a resumed run finds the same tasks.
         paid = (e for e in experience.runner.log if e.purpose in ("practice", "trial"))
-        episodes = [*await self._survey(experience), *map(EpisodeSummary.of, paid)]
+        episodes = [*self._surveyed, *map(EpisodeSummary.of, paid)]
         search = Search(self._checker(experience, episodes), self._limits, policy)
-        dropped, unmet = await search.select()
-        for change, why in dropped.items():
+        returned, dropped, unmet, reduced = await search.select()
+        for change, finding in dropped.items():
+            why = (
+                f"with it, the agent broke the limit {finding}"
+                if finding
+                else "the budget ended before its check"
+            )
+            why += f"; what fits is kept: {reduced[change]}" if change in reduced else ""
             state.log_edit(change.record(policy), "dropped", step=state.steps, reason=why)
             state.emit(Notice(f"  dropped: {change} ({why})"))
             if change.part in (None, "weights"):  # the others are not counted as edits
                 state.checkpoint.edits.kept = max(0, state.checkpoint.edits.kept - 1)
         self._stop = search.stop
-        if (returned := search.without(dropped)) is not start:
+        if returned is not start:
             self._unmet = unmet
         return returned
 
@@ -126,6 +132,8 @@ class LimitsLearner(AddOn):
     def after_final(self, test: HeldOutTest) -> None:
         if not self._is_dry_run:
             test.result.constraints = [score_limit(each, test.final, test.baseline) for each in self._limits]
+        for score in test.result.constraints:
+            self.state.emit(Notice(f"On {test.result.split}, the limit {score}."))
 
     @staticmethod
     def summary(result: Result) -> Summary:
@@ -158,7 +166,7 @@ class LimitsLearner(AddOn):
 
         with suppress(BudgetExhausted):
             while batch := tasks[len(episodes) : len(episodes) + FIRST_BATCH]:
-                is_large = len(episodes) >= (self._memory.allowance or 0)
+                is_large = len(episodes) >= (self._memory.allowance or 0) / 2
                 if episodes and all(reports(m) >= (1 if is_large else ENOUGH_TASKS) for m in metrics):
                     break
                 episodes += await checker.run([Job(t, checker.baseline, purpose=PURPOSE) for t in batch])
@@ -167,7 +175,8 @@ class LimitsLearner(AddOn):
         if all(each.reward is None for each in episodes):
             raise experience.runner.failure("every episode of the baseline on train and val errored")
         if missing := sorted(metric for metric in metrics if not reports(metric)):
-            raise RunFailed("; ".join(f"constraints.{m}: {unreported(m, episodes)}" for m in missing))
+            problem = f"constraints.{missing[0]}: on train and val, {unreported(missing[0], episodes)}"
+            raise RunFailed(problem + ". If it is only rare, raise the budget" * (len(episodes) < len(tasks)))
         return episodes
 
     async def _broken_by_baseline(self, checker: Checker) -> list[Finding]:
@@ -186,7 +195,7 @@ class LimitsLearner(AddOn):
         for metric in self.config.constraints:
             ids = {each.task_id for each in episodes if value_of(metric, each) is not None}
             tasks[metric] = [task for task in ordered if task.id in ids or metric in COSTS]
-        most = max(FIRST_BATCH, (self._memory.allowance or 0) // CHECKS_KEPT)
+        most = (self._memory.allowance or FEWEST_KEPT) // CHECKS_KEPT
         return Checker(experience, self.state.checkpoint.start, tasks, most)
 
 

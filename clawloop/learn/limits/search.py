@@ -12,6 +12,7 @@ from clawloop.agent.policy import Policy
 from clawloop.config.constraints import Limit
 from clawloop.core.errors import BudgetExhausted
 from clawloop.learn.limits.changes import Change, changes_between, without
+from clawloop.learn.limits.cheaper import cheaper_forms
 from clawloop.learn.limits.checking import FIRST_BATCH, PURPOSE, Checker, Finding
 from clawloop.measure.constraints import value_of
 from clawloop.measure.scores import EpisodeSummary
@@ -35,50 +36,56 @@ class Harm(NamedTuple):
 
 
 class Selection(NamedTuple):
-    dropped: Mapping[Change, str]
-    """The changes that go, and why each does."""
+    policy: Policy
+    dropped: Mapping[Change, Finding | None]
+    """The changes that go, each with the limit that it broke. None if the budget ended before its check."""
     unmet: Sequence[Finding] = ()
     """The limits that the others still break, though by no more than the baseline does."""
+    reduced: Mapping[Change, str] = {}
+    """How much is kept of any of the dropped changes."""
 
 
 class Search:
     def __init__(self, checker: Checker, limits: Sequence[Limit], final: Policy) -> None:
         self._checker, self._limits, self._final = checker, limits, final
-        self.changes = changes_between(checker.baseline, final)
+        self._changes = changes_between(checker.baseline, final)
         self.stop: BudgetExhausted | None = None
         """The error, if the budget ended before any set of changes had passed."""
 
-    def without(self, dropped: Collection[Change]) -> Policy:
+    def _without(self, dropped: Collection[Change]) -> Policy:
         baseline = self._checker.baseline
-        return baseline if len(dropped) == len(self.changes) else without(dropped, baseline, self._final)
+        return baseline if len(dropped) == len(self._changes) else without(dropped, baseline, self._final)
 
     async def select(self) -> Selection:
         """Drop the changes that do most harm until the rest pass a check. Nothing is kept unchecked."""
-        dropped: dict[Change, str] = {}
+        dropped: dict[Change, Finding] = {}
         doubted: list[Change] = []
         no_worse: Selection | None = None
         try:
             for attempt in count():
-                if not (kept := [change for change in self.changes if change not in dropped]):
+                if not (kept := [change for change in self._changes if change not in dropped]):
                     break
-                if not (broken := await self._broken(dropped)):
+                if not (broken := await self._broken(self._without(dropped))):
                     return await self._restored(dropped, doubted)
                 harms = await self._harms(kept, dropped, broken[0])
                 if broken[0].is_inherited:  # these changes are returned, unless fewer meet the limit
-                    no_worse = no_worse or Selection({**dropped}, broken)
+                    no_worse = no_worse or Selection(self._without(dropped), {**dropped}, broken)
                     if max(harm.z for harm in harms.values()) < SUSPECT:
                         break
                 culprits = _culprits(harms, broken[0], fewest=2**attempt // 2)
                 doubted += [change for change in culprits if harms[change].z < GUILTY and len(kept) > 1]
-                dropped |= dict.fromkeys(culprits, f"with it, the agent broke the limit {broken[0]}")
+                dropped |= dict.fromkeys(culprits, broken[0])
         except BudgetExhausted as stop:
             self.stop = None if no_worse else stop
-        unchecked = dict.fromkeys(self.changes, "the budget ended before it was checked against the limits")
-        return no_worse or Selection(unchecked | dropped)
+        if no_worse:
+            return no_worse
+        if self.stop:
+            return Selection(self._checker.baseline, dict.fromkeys(self._changes) | dropped)
+        return await self._restored(dropped, doubted)
 
-    async def _broken(self, dropped: Collection[Change]) -> list[Finding]:
-        """Return the first limit that the changes break, or else all that the baseline breaks too."""
-        policy, inherited = self.without(dropped), []
+    async def _broken(self, policy: Policy) -> list[Finding]:
+        """Return the first limit that the policy breaks, or else all that the baseline breaks too."""
+        inherited = []
         for limit in self._limits:
             if (finding := await self._checker.check(policy, limit)).holds:
                 continue
@@ -87,14 +94,19 @@ class Search:
             inherited.append(finding)
         return inherited
 
-    async def _restored(self, dropped: dict[Change, str], doubted: Sequence[Change]) -> Selection:
-        """Bring back each change that was blamed on little evidence, if the limits hold with it."""
+    async def _restored(self, dropped: dict[Change, Finding], doubted: Sequence[Change]) -> Selection:
+        """Bring back what fits: changes that were blamed on little evidence, and less of a dear one."""
         with suppress(BudgetExhausted):
             for change in doubted[:MAX_SECOND_CHANCES]:
                 others = {each: why for each, why in dropped.items() if each is not change}
-                if others and not await self._broken(others):
+                if others and not await self._broken(self._without(others)):
                     dropped = others
-        return Selection(dropped)
+            for change in (each for each, why in dropped.items() if why.readings.limit.metric == "usd"):
+                whole = self._without(dropped.keys() - {change})
+                for policy, words in cheaper_forms(change.part, whole, self._checker.experience):
+                    if not await self._broken(policy):
+                        return Selection(policy, dropped, reduced={change: words})
+        return Selection(self._without(dropped), dropped)
 
     async def _harms(
         self, kept: Sequence[Change], dropped: Collection[Change], broken: Finding
@@ -115,14 +127,14 @@ class Search:
                 jobs = [
                     Job(
                         tasks[n % len(tasks)],
-                        self.without({*dropped, *off}),
+                        self._without({*dropped, *off}),
                         FIRST_SAMPLE + n,
                         purpose=PURPOSE,
                     )
                     for n, half in enumerate(halves, len(losses))
                     for off in (half, set(kept) - half)
                 ]
-                episodes = await checker.run(jobs, spared=2 * FIRST_BATCH)
+                episodes = await checker.run(jobs, spared=FIRST_BATCH)
                 for half, *pair in zip(halves, episodes[::2], episodes[1::2], strict=True):
                     losses.append(loss := _loss(limit, *pair))
                     for change in kept:

@@ -187,3 +187,11 @@ def test_what_cannot_be_routed_is_refused_before_any_call(settings, problem):
     with pytest.raises(ValueError, match=problem):
         run(models := Models(), **settings)
     assert not models.bodies
+
+
+def test_a_ceiling_on_dollars_sends_fewer_requests_to_the_teacher():
+    free = run(Models(), output_dir="free")
+    held = run(Models(), constraints={"usd": {"max": 0.7 * free.routing.usd}})
+    assert held.constraints[0].holds
+    assert 0 < held.routing.teacher_share < free.routing.teacher_share
+    assert held.baseline.reward < held.final.reward < free.final.reward
