@@ -166,7 +166,7 @@ def with_policy(
 
     `extra_body` is the client's, and may hold a response schema.
     """
-    fields = request.options | {
+    fields: Json = request.options | {
         "extra_body": extra_body,
         "messages": request.messages,
         "tools": request.tools,

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from clawloop.agent.passages import Span, replaced, spans_of
 from clawloop.agent.playbook import Playbook, Replacement, Rule
+from clawloop.agent.revising import Revision, revised
 from clawloop.agent.rewriting import rewrite, with_texts
-from clawloop.agent.views import FRONT_MATTER, PLACEHOLDER, Revision, revised, views_in
+from clawloop.agent.views import FRONT_MATTER, PLACEHOLDER, views_in
 from clawloop.core.messages import Message, calls_of, text_of
 from clawloop.core.sighting import Sighting
 
@@ -34,6 +35,11 @@ class SourceFile:
     def entries_in(self, playbook: Playbook) -> list[Rule | Replacement]:
         return [each for each in playbook.placed if each.place and each.place.file == self.name]
 
+    def misfits(self, playbook: Playbook) -> list[Replacement]:
+        """Return the replacements whose old and new passage are both gone. A deletion has then been made."""
+        own = (each for each in self.entries_in(playbook) if isinstance(each, Replacement))
+        return [each for each in own if each.new and not each.fits(self.text)]
+
     def edited(self, playbook: Playbook) -> str:
         """Return the text with the playbook's replacements and rules. What it has already is not added."""
         entries = self.entries_in(playbook)
@@ -52,7 +58,7 @@ def note_sightings(
     """Add what the messages show of each file to `seen`, by the file's name."""
     for message in (each for each in messages if files and each.get("role") != "assistant"):
         text, is_result = text_of(message, markers=False), message.get("role") == "tool"
-        for position, view in views_in(text, [file.text for file in files], is_result=is_result):
+        for position, view in views_in(text, tuple(file.text for file in files), is_result):
             seen.setdefault(files[position].name, Sighting()).add([view.span_in_file], [*view.filled])
         for file in files:
             description, span = description_of(file.text)

@@ -13,6 +13,7 @@ from clawloop.agent.files import SourceFile, revised_text, with_revisions
 from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Playbook
+from clawloop.agent.revising import Revision
 from clawloop.agent.rewriting import (
     rewrite,
     rewrite_message,
@@ -25,7 +26,6 @@ from clawloop.agent.router import Router
 from clawloop.agent.schemas import fitted, schema_of
 from clawloop.agent.signed import without_thinking
 from clawloop.agent.stages import leading_system, prompt_of
-from clawloop.agent.views import Revision
 from clawloop.core.digest import digest
 from clawloop.core.messages import Json, Message, Tool, text_of
 

@@ -225,7 +225,7 @@ def _returned_policy(result: Result) -> Policy | None:
 def _how_to_use(result: Result, policy: Policy | None) -> str:
     if not (policy and result.run_dir) or result.status not in ("completed", "budget_exhausted"):
         return ""
-    if policy == Policy(policy.system_prompt):
+    if policy == Policy(policy.system_prompt, files=policy.files):
         return ""
     return f"\n\nTo use it: {export_command(policy, result.run_dir)}"
 

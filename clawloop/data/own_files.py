@@ -41,6 +41,8 @@ def read_source(path: Path) -> str:
         text = "\0"
     if "\0" in text:
         raise ConfigError(f"playbook.files: {path} is not UTF-8 text; save it as UTF-8")
+    if "\r" in text and "\n" not in text:
+        raise ConfigError(f"playbook.files: {path} is one line to git; save it with LF or CRLF line ends")
     if not any(map(str.isalpha, text)):
         raise ConfigError(f"playbook.files: {path} has no words to recognise it by; write a line in it")
     return text

@@ -9,12 +9,14 @@ from tempfile import TemporaryDirectory
 
 from clawloop.agent.policy import Policy
 from clawloop.agent.protection import refuse_unmatched
+from clawloop.agent.schemas import output_of
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError, RunFailed
 from clawloop.core.events import Listener, Notice, Planned
 from clawloop.core.files import expand_home
 from clawloop.core.messages import count_message_tokens, count_tokens, counted
 from clawloop.core.task import Split, Task
+from clawloop.data.own_files import read_files
 from clawloop.data.splits import Splits, target_sizes
 from clawloop.envs.stub import build_stub
 from clawloop.launch.invocation import Invocation, recording_stops
@@ -61,7 +63,10 @@ def check_protect(config: TrainConfig, tasks: Iterable[Task]) -> None:
     """Raise `ConfigError` for a protected passage that no request of the run can hold."""
     if config.env_type in _SEND_ONLY_THEIR_TASKS:
         sent = (own_texts_in(t.input, t.metadata.get("tools") if t.is_logged else None) for t in tasks)
-        refuse_unmatched(config.playbook.protect, chain([config.system_prompt], chain.from_iterable(sent)))
+        output = output_of(config.llm_clients["task"].extra_body)
+        own = [config.system_prompt, *own_texts_in(None, [output] if output else None)]
+        own += [file.text for file in read_files(config.playbook.files if config.playbook.protect else ())]
+        refuse_unmatched(config.playbook.protect, chain(own, chain.from_iterable(sent)))
 
 
 _GUESSED_TASKS = 100

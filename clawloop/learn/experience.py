@@ -9,6 +9,7 @@ from functools import cached_property
 
 from clawloop.agent.playbook import Entry
 from clawloop.agent.policy import Policy
+from clawloop.agent.schemas import output_of
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Episode
 from clawloop.core.task import Task
@@ -119,6 +120,7 @@ def logged_failures(history: History, tasks: Sequence[Task]) -> list[Episode]:
             feedback=logged.outcome.feedback,
             messages=logged.messages,
             tools=logged.tools,
+            outputs=[*filter(None, [output_of(task.metadata.get("options") or {})])],
         )
         for task in tasks
         if not (logged := history.logged(task)).liked

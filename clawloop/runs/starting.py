@@ -1,5 +1,6 @@
 """What a run or a server starts from: another run's whole agent, or a playbook written by hand."""
 
+import logging
 import re
 import textwrap
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ _MARKER = re.compile(r"\s*(?:[-*+•–]|\d+[.)])\s+")
 _NO_RULE = re.compile(rf"#(?!\d).*|[-*+•–_=\s]*|```\w*|{re.escape(RULES_TITLE)}")
 """A heading, a blank or ruled line, a code fence, or the title that an export gives its rules."""
 
+log = logging.getLogger(__name__)
+
 
 def starting_policy(config: AgentConfig) -> Policy:
     """Return the config's agent. Any system prompt or files that it sets replace the earlier run's."""
@@ -34,6 +37,8 @@ def starting_policy(config: AgentConfig) -> Policy:
     if policy.files and not isinstance(config, TrainConfig):  # a server's clients may have either text
         return policy
     files = read_files(config.playbook.files)
+    for each in (each for file in files for each in file.misfits(policy.playbook)):
+        log.warning("Warning: the edit %s is skipped, as %s.", each.id, each.misfit)
     return replace(policy, files=files, playbook=for_files(policy.playbook, files)) if files else policy
 
 

@@ -215,6 +215,10 @@ def test_other_texts_and_the_models_own_replies_stay_as_they_are():
     assert policy.apply(messages) == messages
 
 
+def test_a_result_that_is_all_numbers_and_colons_is_passed_on():
+    assert sent(policy_of(SKILL, *EDITS)[0], "1:" * 5000) == "1:" * 5000
+
+
 def test_a_passage_that_two_files_share_changes_only_in_its_own():
     shared = "You work for Acme, which sells tea.\nNever name a rival.\nAnswer in the customer's language.\n"
     files = SourceFile("a", f"{shared}Sort it.\n"), SourceFile("b", f"{shared}Reply to it.\n")

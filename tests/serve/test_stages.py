@@ -1,9 +1,11 @@
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
 from clawloop.agent.playbook import Place, Playbook, Replacement
+from tests.agent.test_files import EDITS, SKILL, policy_of
 from tests.commands import write_config
 from tests.proxy import stand_ins
 from tests.serve.live import sent_to, user
@@ -81,3 +83,30 @@ def test_replacements_reach_a_request_that_is_not_translated(serve, upstream, ap
     assert upstream.bodies == [
         json.loads(json.dumps(body).replace(WRONG, RIGHT).replace("Its name", "Its code"))
     ]
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+def test_a_files_edits_reach_the_dialogue_of_such_a_request_once(serve, upstream, api):
+    def body(text):
+        kind = "text" if api == "messages" else "input_text"
+        parts = [{"type": kind, "text": each} for each in (text, "Hi", text)]
+        if api == "messages":
+            call = {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "a", "name": "read", "input": {}}],
+            }
+            result = user([{"type": "tool_result", "tool_use_id": "a", "content": text}])
+            return {"model": "m", "max_tokens": 9, "messages": [user(parts), call, result]}
+        call = {"type": "function_call", "call_id": "a", "name": "read", "arguments": "{}"}
+        results = [
+            {"type": "function_call_output", "call_id": "a", "output": each} for each in (text, parts, text)
+        ]
+        return {"model": "m", "input": [user(parts), call, *results]}
+
+    Path("SKILL.md").write_text(SKILL)
+    policy, patched = policy_of(SKILL, *EDITS)
+    playbook = {"start_from": write_config(asdict(policy.playbook), "playbook.json"), "files": ["SKILL.md"]}
+    upstream.respond = getattr(stand_ins, api)
+    server = serve(task={"api": api}, playbook=playbook)
+    assert [server.call(f"/v1/{api}", body(text)).status for text in (SKILL, patched)] == [200, 200]
+    assert upstream.bodies == [body(patched)] * 2

@@ -11,7 +11,8 @@ from clawloop.agent.examples import asking
 from clawloop.agent.files import Section, SourceFile, description_of, note_sightings, sections_of
 from clawloop.agent.passages import spans_of
 from clawloop.agent.policy import Policy
-from clawloop.agent.views import FRONT_MATTER, PLACEHOLDER, Revision, revised
+from clawloop.agent.revising import Revision, revised
+from clawloop.agent.views import FRONT_MATTER, PLACEHOLDER
 from clawloop.core.episode import Episode
 from clawloop.core.errors import ConfigError
 from clawloop.core.sighting import Sighting
@@ -40,13 +41,13 @@ def sightings_in(episodes: Iterable[Episode], files: Sequence[SourceFile]) -> di
 def refuse_unseen(policy: Policy, episodes: Iterable[Episode] = (), tasks: Iterable[Task] = ()) -> None:
     """Raise `ConfigError` for each file that no request shows, since no edit to it could be measured."""
     files, seen = policy.files, dict[str, Sighting]()
-    for each in chain([[{"content": policy.system_prompt}]], map(asking, tasks), episodes):
+    for messages in chain([[{"content": policy.system_prompt}]], map(asking, tasks)):
+        note_sightings(seen, files, messages)
         if len(seen) == len(files):
             return
-        if isinstance(each, Episode):
-            seen |= sightings_in([each], files)
-        else:
-            note_sightings(seen, files, each)
+    for episode in episodes:
+        if len(seen := seen | sightings_in([episode], files)) == len(files):
+            return
     problem = (
         "playbook.files: the text of {0} is in none of the agent's requests; have the agent read it, "
         "send it with system_prompt: ${{file:PATH}}, or take it off the list"
@@ -55,9 +56,14 @@ def refuse_unseen(policy: Policy, episodes: Iterable[Episode] = (), tasks: Itera
         raise ConfigError(*map(problem.format, unseen))
 
 
-def heading_for(rule: str, target: str, text: str, seen: Sighting) -> str:
-    """Return the heading that `target` ends with, or else that of the section most like the rule."""
-    sections = [s for s in sections_of(text) if s.anchor and seen.shows(s.anchor, s.anchor)]
+def heading_for(rule: str, target: str, text: str, seen: Sighting) -> str | None:
+    """Return the heading that `target` ends with, or else that of the section most like the rule.
+
+    Only sections that were seen count. None if there is no such section.
+    """
+    if not (sections := [each for each in sections_of(text) if each.anchor]):
+        return ""
+    sections = [each for each in sections if each.anchor and seen.shows(each.anchor, each.anchor)]
     counts = Counter(stem for each in sections for stem in _stems(f"{each.heading} {each.text}"))
 
     def fit(section: Section) -> tuple[float, ...]:
@@ -71,7 +77,7 @@ def heading_for(rule: str, target: str, text: str, seen: Sighting) -> str:
             bool(section.marker),
         )
 
-    return max(reversed(sections), key=fit).heading if sections else ""
+    return max(reversed(sections), key=fit).heading if sections else None
 
 
 def _stems(text: str) -> set[str]:

@@ -18,10 +18,11 @@ from clawloop.agent.passages import (
 )
 from clawloop.agent.playbook import Place, Playbook, Replacement, Rule
 from clawloop.agent.protection import touches_protected
+from clawloop.agent.revising import Revision
 from clawloop.agent.rewriting import rewrite, with_texts
 from clawloop.agent.schemas import OUTPUT
 from clawloop.agent.stages import find_stages, has_marks, prompt_of
-from clawloop.agent.views import Revision, views_in
+from clawloop.agent.views import views_in
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.messages import SYSTEM_ROLES, Message, Tool
@@ -119,7 +120,7 @@ class Texts:
 
     def abridged(self, message: Message) -> Message:
         """Return the message with a file's label in place of each long stretch of that file."""
-        names, texts = [*self._files], [file.text for file in self._files.values()]
+        names, texts = [*self._files], tuple(file.text for file in self._files.values())
 
         def abridge(text: str) -> str:
             views = views_in(text, texts, is_result=message.get("role") == "tool")
@@ -174,6 +175,8 @@ class Texts:
         if not (place and place.file in self._seen):
             name = max(self._seen, key=fit)
             heading = heading_for(edit.text, target, self._files[name].text, self._seen[name])
+            if heading is None:
+                raise Unplaceable(f"no request has shown a part of {name} that takes a rule")
             place = Place(name=name, file=name, heading=heading)
         return self._fitting_file(edit.model_copy(update={"place": place}))
 

@@ -40,7 +40,8 @@ def as_diff(policy: Policy) -> str:
 
 def _patch(file: SourceFile, new: str) -> str:
     a, b = (_quoted(f"{side}/{file.name}") for side in "ab")
-    lines = [*unified_diff(*(re.findall(r".*\n|.+", text) for text in (file.text, new)))][2:]
+    before, after = (re.findall(r".*\n|.+", text) for text in (file.text, new))
+    lines = [*unified_diff(before, after)][2:]
     hunks = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
     tab = "\t" * (" " in file.name)  # it tells `patch` where the name ends
     return f"diff --git {a} {b}\n--- {a}{tab}\n+++ {b}{tab}\n{''.join(hunks)}" if lines else ""
@@ -60,19 +61,18 @@ def with_files_as_they_are(policy: Policy, paths: Sequence[str]) -> Policy:
     """
     files = []
     for file in policy.files:
-        own = [each for path in paths if (each := Path(path).resolve()).as_posix().endswith(f"/{file.name}")]
-        places = [
-            *sorted(own, key=lambda each: len(each.parts)),
-            (repository_of(Path.cwd()) or Path()) / file.name,
-        ]
+        own = (Path(path).resolve() for path in paths)
+        places = sorted(
+            (p for p in own if p.as_posix().endswith(f"/{file.name}")), key=lambda p: len(p.parts)
+        )
+        places.append((repository_of(Path.cwd()) or Path()) / file.name)
         if path := next(filter(Path.is_file, places), None):
             file = replace(file, text=read_source(path))
-        for each in file.entries_in(policy.playbook):
-            if isinstance(each, Replacement) and each.new and not each.fits(file.text):
-                raise ConfigError(
-                    f"{path}: has changed since the run, so its edit {each.id} has no place: {each.misfit}; "
-                    "restore that passage, or start a new run from this one"
-                )
+        if lost := file.misfits(policy.playbook):
+            raise ConfigError(
+                f"{path}: has changed since the run, so {lost[0].id} has no place: {lost[0].misfit}; "
+                "restore that passage, or start a new run from this one"
+            )
         files.append(file)
     return replace(policy, files=tuple(files))
 

@@ -77,6 +77,11 @@ def test_an_edit_that_would_break_a_file_or_go_unmeasured_is_refused(old, new, r
             placed(op="replace", old=old, new=new)
 
 
+def test_no_rule_goes_into_a_part_that_the_model_never_saw():
+    with pytest.raises(Unplaceable, match=r"no request has shown a part of long\.md"):
+        placed(op="add", text="Use no emoji.", target="long.md")
+
+
 def test_a_transcript_names_a_file_in_place_of_its_text():
     read = {"role": "tool", "content": f"Read:\n{SKILL}"}
     assert Texts("", [EPISODE], files=FILES).abridged(read)["content"] == f"Read:\n[{FILES[0].name}]\n"
