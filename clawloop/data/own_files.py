@@ -7,8 +7,11 @@ from pathlib import Path
 from clawloop.agent.files import SourceFile
 from clawloop.core.errors import ConfigError
 from clawloop.core.files import reading, too_large
+from clawloop.core.imports import CODE_SUFFIXES
 
 MAX_BYTES = 2**18
+_WITH_SYNTAX = (*CODE_SUFFIXES, ".json", ".yaml", ".yml", ".toml", ".ipynb")
+"""A line that is added to a prompt in such a file could break the file."""
 
 
 def read_files(paths: Sequence[str]) -> tuple[SourceFile, ...]:
@@ -31,6 +34,10 @@ def read_files(paths: Sequence[str]) -> tuple[SourceFile, ...]:
 
 def read_source(path: Path) -> str:
     """Return a file's exact text. Only UTF-8 reads the same to git and to every agent."""
+    if path.name.lower().endswith(_WITH_SYNTAX):
+        raise ConfigError(
+            f"playbook.files: {path} is code or data; move its prompt to a text file, and name that"
+        )
     with reading(path), path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
