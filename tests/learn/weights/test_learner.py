@@ -204,3 +204,19 @@ def test_a_dry_run_takes_the_same_steps_without_torch():
     )
     assert done.returncode == 0, done.stderr
     assert "adapter checkpoints/step-0004" in done.stderr
+
+
+@pytest.mark.slow
+def test_an_adapter_that_breaks_a_limit_is_dropped_and_the_playbook_stays():
+    def skill(step, ruled):
+        return 0.25 * ruled + 0.75 * bool(step)
+
+    async def run_episode(self, task, agent):
+        outcome = await examine(self, task, agent)
+        return clawloop.Outcome(outcome.reward, metrics={"safe": agent.policy.weights is None})
+
+    examine = Exam.run_episode
+    with mock.patch.object(Exam, "run_episode", run_episode):
+        result = run(skill, mode="full", n_iterations=2, constraints={"safe": {"min": "baseline"}})
+    assert (result.weights, result.constraints[0].holds, result.edits.kept) == (None, True, 1)
+    assert RULE in clawloop.load("run").playbook.text
