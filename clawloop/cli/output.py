@@ -277,9 +277,12 @@ def format_gain(gain: Gain) -> str:
 
 
 def _rows(result: R, rows: dict[str, Any]) -> str:
-    listed = {name: row if isinstance(row, list) else [row] for name, row in rows.items() if row}
-    lines = [f"  {name:<12}{text}" for name, texts in listed.items() for text in texts]
-    return "\n".join(["", title_of(result), *lines])
+    return "\n".join(["", title_of(result), *_lines(rows)])
+
+
+def _lines(rows: dict[str, Any]) -> Iterator[str]:
+    for name, row in rows.items():
+        yield from (f"  {name:<12}{text}" for text in (row if isinstance(row, list) else [row]) if text)
 
 
 def _score(score: Score, split: str) -> str:
