@@ -16,6 +16,7 @@ from clawloop.core.errors import BudgetExhausted
 from clawloop.core.task import Task
 from clawloop.learn.comparison import ALREADY_PROPOSED
 from clawloop.learn.experience import Experience
+from clawloop.learn.files.editing import refuse_unseen
 from clawloop.learn.rules.candidates import Candidate, fits, playbook_with, positions_in, prerequisites
 from clawloop.learn.rules.edits import Edit, problem_with, with_merges
 from clawloop.learn.rules.examples import from_answers, from_successes
@@ -66,7 +67,7 @@ class Proposer:
                 self._failed([*self._failures]),
             )
         episodes = [*{each.task_id: each for each in (*first, *pressing)}.values()]
-        return Texts(self._policy.system_prompt, episodes, on.unrated_prompts)
+        return Texts(self._policy.system_prompt, episodes, on.unrated_prompts, self._policy.files)
 
     @cached_property
     def _scale(self) -> Scale:
@@ -85,6 +86,8 @@ class Proposer:
         is_dry_run = client.config.dry_run_role is not None  # which may not run the user's agent
         if has_requests and not (is_dry_run or memory.reflector.calls):
             refuse_unmatched(self._config.playbook.protect, self._every_own_text())
+            if self._experience.stores_prompts:  # a run with no test split has had no baseline to check
+                refuse_unseen(self._policy, self._experience.runner.log)
 
         async def ask_about(slot: int) -> None:
             if slot not in memory.reflections:
@@ -200,10 +203,13 @@ class Proposer:
         """Yield the user's texts from every request so far, since a stage may be rare."""
         on = self._experience
         yield from (self._policy.system_prompt, *on.unrated_prompts)
+        yield from (file.text for file in self._policy.files)
         for task in on.readable:
             yield from own_texts_in(task.input, None)
         for episode in chain(on.recorded, on.runner.log):
-            yield from own_texts_in([*episode.earlier_prompts, *episode.messages], episode.tools)
+            yield from own_texts_in(
+                [*episode.earlier_prompts, *episode.messages], [*(episode.tools or ()), *episode.outputs]
+            )
 
     def _rows(self, shown: Sequence[str]) -> Rows:
         """Return the rows that the reflection on these failures read."""

@@ -1,15 +1,11 @@
 """Asking the reflector what would have turned failures into successes."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from clawloop.agent.passages import with_descriptions
 from clawloop.agent.playbook import Entry, Example, Playbook, Rule
 from clawloop.agent.policy import Policy
-from clawloop.agent.rewriting import rewrite
 from clawloop.agent.stages import prompt_of
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
@@ -62,6 +58,10 @@ KEEPING = """\
 TARGETING = """\
 - The agent has several stages, each with its own prompt. Find the stage that is at fault, and give a rule \
 that prompt's label, as in "target": "prompt2". A rule with no target goes to every stage.
+"""
+FILING = """\
+- A rule is written into one of the agent's files. Name that file and the heading that fits, as in \
+"target": "its [label]#its heading". Add no placeholder or brace.
 """
 CONTRASTING = """\
 - Some failures are followed by a stronger model's success on the same task. Find what it did differently, \
@@ -148,6 +148,7 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
     playbook, texts = briefing.policy.playbook, briefing.texts
     may_replace = config.rewrite and bool(texts.all)
     more = (REPLACING if may_replace else KEEPING * bool(texts.all)) + TARGETING * (len(texts.stages) > 1)
+    more += FILING * bool(briefing.policy.files)
     more += CONTRASTING * bool(briefing.contrasts) + REVISING * bool(playbook.entries)
     entries = [f"[{entry.id}] {_entry(entry, texts)}" for entry in playbook.entries]
     entries += [MAKE_ROOM] if playbook.tokens > CROWDED * config.max_tokens else []
@@ -176,18 +177,7 @@ def _entry(entry: Entry, texts: Texts) -> str:
 
 
 def _own_texts(texts: Texts, playbook: Playbook, room: int) -> str:
-    def lines(tool: str | None) -> Iterator[str]:
-        for text in texts.all:
-            if text.place.tool == tool:
-                gap = " " if tool else "\n"
-                yield f"[{text.label}]{gap}{rewrite(text.versions[0], text.replacements_in(playbook))}"
-
-    blocks = [*lines(None)]
-    for name, tool in texts.tools.items():
-        if name:
-            bare = with_descriptions(tool, lambda parameter, text: "")["function"].get("parameters", {})
-            schema = re.sub(r'"description": "", |(, )?"description": ""', "", json.dumps(bare, default=str))
-            blocks.append("\n".join([f"Tool {name}, with the parameters {schema}", *lines(name)]))
+    blocks = [*texts.shown(playbook)]
     share = max(80, _fair_share([*map(len, blocks)], room))
     return shorten("\n\n".join(shorten(block, share) for block in blocks), room + 2 * len(blocks))
 
@@ -200,7 +190,7 @@ def _transcript(episode: Episode, texts: Texts) -> Iterator[str]:
             own = "\n".join(line for line in prompt.splitlines() if line not in shown)
             yield f"system: [{stage.label}]" + (f", here with: {own}" if own else "")
         else:
-            yield from map(render, run)
+            yield from (render(texts.abridged(message)) for message in run)
 
 
 def _listed(lines: Sequence[str], room: int) -> str:
