@@ -108,20 +108,20 @@ class Choices:
         self._base, self._candidates, self._config = base, candidates, config
         self._needs = prerequisites(candidates)
 
-    def playbook(self, positions: Iterable[int]) -> Playbook | None:
+    def _playbook(self, positions: Iterable[int]) -> Playbook | None:
         return playbook_with(self._base, [self._candidates[n] for n in sorted(positions)])
 
     def allowed(self, wanted: Sequence[int], without: Collection[int] = ()) -> set[int]:
         """Return the wanted ones with those that they build on. Where not all fit, the earlier ones stay."""
         wanted = [n for n in wanted if self._needs[n].isdisjoint(without)]
-        if fits(self.playbook(chosen := set(wanted).union(*(self._needs[n] for n in wanted))), self._config):
+        if fits(self._playbook(chosen := set(wanted).union(*(self._needs[n] for n in wanted))), self._config):
             return chosen
         chosen, room = set(), self._config.max_tokens - self._base.tokens - count_tokens(RULES_TITLE)
         for position in wanted:
             added = {position, *self._needs[position]} - chosen
             tokens = sum(self._candidates[n].added_tokens for n in added)
             is_plain = all(self._candidates[n].is_new_rule for n in added)  # then only its length can matter
-            if tokens <= room if is_plain else fits(self.playbook(chosen | added), self._config):
+            if tokens <= room if is_plain else fits(self._playbook(chosen | added), self._config):
                 chosen, room = chosen | added, room - tokens
         return chosen
 

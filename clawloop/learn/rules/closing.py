@@ -123,7 +123,10 @@ class Closing:
         ]
 
     async def _beats_baseline(self, policy: Policy) -> bool:
-        if (odds := self._evidence.odds_of_a_gain) >= CLEAR_ODDS:
+        odds = self._evidence.odds_of_a_gain
+        if policy is not self.learned:  # the odds are the learned playbook's, and a race can be won by luck
+            odds = min(odds, CLEAR_ODDS**0.5)
+        if odds >= CLEAR_ODDS:
             return True
         self._state.emit(PhaseStarted("Comparing the playbook with the baseline"))
         verdict, _ = await compare(

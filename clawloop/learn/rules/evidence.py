@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain
 
 import numpy as np
 
@@ -13,22 +13,18 @@ from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.learn.rules.candidates import Choices, bits, positions_in
 from clawloop.learn.rules.memory import Observation, PlaybookMemory
-from clawloop.learn.rules.model import HISTORY_LENGTH, Array, Edits, Histories, Model
+from clawloop.learn.rules.model import Array, Model
 from clawloop.learn.rules.pool import TaskPool
 from clawloop.learn.rules.pruning import Checks
-from clawloop.learn.rules.regression import Regression, odds_of_a_rise
+from clawloop.learn.rules.regression import odds_of_a_rise
 from clawloop.learn.rules.rewards import Scale
-from clawloop.learn.rules.trials import Stakes
+from clawloop.learn.rules.tables import edits_of, histories_of
+from clawloop.learn.rules.trials import PROVEN, Stakes
 
 TOKEN_PRICE = 0.002 / 15
 """The reward that a token in every prompt must earn."""
-PROVEN = 0.85
-"""From this probability that an edit works, it is no longer kept on trust."""
 HOPE = 1.5
 """The odds that a playbook helps, before its episodes are counted."""
-CONTROLS = 6
-HINT = 4
-"""The weight of a failure that the reflector names for an edit. Small models often name the wrong ones."""
 OPEN_FROM = 0.3
 """The probability of a cause that no active edit fixes, from which a failure is worth a reflection."""
 OUTDATED_FROM = 0.45
@@ -40,19 +36,22 @@ class Evidence:
 
     def __init__(self, memory: PlaybookMemory, pool: TaskPool, base: Policy, config: PlaybookConfig) -> None:
         self._memory, self._pool, self._candidates = memory, pool, [*memory.candidates]
-        self._is_stalled = memory.idle_reflections >= 6 or memory.reflector.nothing_new_in_a_row >= 3
         self.base, self._times_shown = base, dict(memory.times_shown)
         self._choices = Choices(self.base.playbook, self._candidates, config)
         self.scale = Scale(memory.observations)
-        self._scored = [each for each in memory.observations if each.reward is not None or each.is_loss]
-        self._by_task = grouped((each.task_id, each) for each in self._scored)
-        self._recorded_failures = [id for id, each in pool.recorded.items() if not each.is_success]
-        self.task_ids = [*dict.fromkeys([*self._by_task, *self._recorded_failures])]
+        self._recorded_failures = {id: None for id, each in pool.recorded.items() if not each.is_success}
+        scored = (each for each in memory.observations if each.reward is not None or each.is_loss)
+        self._by_task = grouped((each.task_id, each) for each in scored)
+        self._by_task |= {id: [] for id in self._recorded_failures if id not in self._by_task}
+        self.task_ids = [*self._by_task]
         self.model = self.stakes = None
         self.active: set[int] = set()
         if self._candidates and self.task_ids:
-            histories, task_H = self._histories()
-            self.model = Model(histories, self._edits(task_H), memory.beliefs)
+            histories, task_H = histories_of(
+                self._by_task, self.scale, len(self._candidates), self._recorded_failures, base.weights
+            )
+            edits = edits_of(self._candidates, self._by_task, self.scale, pool, task_H)
+            self.model = Model(histories, edits, memory.beliefs)
             cost_E = TOKEN_PRICE * np.array([each.added_tokens for each in self._candidates])
             may_harm_E = np.array([not each.is_merge for each in self._candidates])
             self.stakes = Stakes(self.model, histories.is_latest_H, cost_E, may_harm_E)
@@ -97,48 +96,16 @@ class Evidence:
 
     def checks(self, *, is_thorough: bool) -> Iterator[Observation]:
         """Yield episodes that each leave out one edit that may not be trusted, or if thorough any edit."""
-        if not (stakes := self.stakes):
-            return
-        unsettled: set[int] = set()
-        rewrites = {each.round for each in self._candidates if each.edit.op == "replace"}
-        for edit in sorted(self.active & self._checks.balance.keys(), reverse=True):
-            candidate, others = self._candidates[edit], self.active - {edit}
-            is_due = is_thorough or not candidate.may_be_trusted or candidate.round in rewrites
-            misses = 3 if candidate.round in rewrites else 1 + is_due  # one miss could be a slip
-            is_due |= self.is_proven(edit) and (self._checks.balance[edit] > 0 or self._checks.has_twin(edit))
-            if not (is_due and self._checks.is_open(edit, misses)):
-                continue
-            # A later rule for the same failures may be standing in for a fix to the user's own text.
-            if candidate.edit.op != "replace":
-                unsettled.add(candidate.round)
-            must_wait = candidate.edit.op == "replace" and candidate.round in unsettled
-            if not must_wait and self._choices.allowed([*others], without={edit}) == others:
-                is_done_N = np.isin(self.task_ids, self._checks.done[edit])
-                # A task that another edit explains is less likely to need this one too.
-                rival_N = np.delete(stakes.needs_NE, edit, axis=1).max(1, initial=0)
-                need_N = stakes.needs_NE[:, edit] * (1 - stakes.stuck_N) * (1 - 0.8 * rival_N)
-                order = np.argsort(-need_N * (1 - 0.9 * is_done_N))
-                order = order[need_N[order] >= 0.4 * need_N.max()]  # no other would miss it anyway
-                ids = (id for task in order if self._checks.has_run_with(edit, id := self.task_ids[task]))
-                yield from (
-                    Observation(id, bits(others), checks=edit)
-                    for id in islice(ids, 3 if self._checks.balance[edit] > 0 else misses)
-                )
-
-    def controls(self) -> Iterator[Observation]:
-        """Yield open failures to run with no edit, once advice has stalled: an edit may be their cause."""
-        if self.kept and self._is_stalled:
-            done = sum(
-                not run.edits and run is not runs[0] for runs in self._by_task.values() for run in runs
+        if self.stakes:
+            yield from self._checks.wanted(
+                self._candidates, self.stakes, self._choices, is_thorough=is_thorough
             )
-            ids = (id for id in self.failures[0] if all(run.edits for run in self._by_task.get(id, ())))
-            yield from (Observation(id, 0) for id in islice(ids, max(0, CONTROLS - done)))
 
     def trials(self, least: float, seed: int) -> Iterator[Observation]:
         """Yield the episodes to run, the most telling first."""
         if not self.stakes:
             return
-        runs_N = np.array([len({each.edits for each in self._by_task.get(id, ())}) for id in self.task_ids])
+        runs_N = np.array([len({each.edits for each in runs}) for runs in self._by_task.values()])
         for task, on_E in self.stakes.trials(runs_N, least, np.random.default_rng(seed)):
             yield Observation(self.task_ids[task], bits(self._allowed(on_E, is_trial=True)))
 
@@ -146,8 +113,7 @@ class Evidence:
     def failures(self) -> tuple[dict[str, Observation | None], list[str]]:
         """The open failures, the likeliest first with an episode to show, and the outdated ones."""
         found = []
-        for task, id in enumerate(self.task_ids):
-            runs = self._by_task.get(id, [])
+        for task, (id, runs) in enumerate(self._by_task.items()):
             failed = [each for each in runs if each.reward is not None and not self.scale.is_success(each)]
             if id not in self._pool.readable or not (failed or id in self._recorded_failures):
                 continue
@@ -175,7 +141,7 @@ class Evidence:
         return self._above_half(self.stakes.breaks_NE[:, edit]) if self.stakes else []
 
     def is_proven(self, edit: int) -> bool:
-        return bool(self.stakes and self.stakes.works_E[edit] > PROVEN)
+        return bool(self.stakes and self.stakes.is_proven(edit))
 
     def is_written_off(self, edit: int) -> bool:
         is_dud = bool(self.stakes and self.stakes.works_E[edit] < 1 - PROVEN)
@@ -186,7 +152,7 @@ class Evidence:
         """The odds that the edits help, from each task's first episode alone, since nothing picked those."""
         if self._memory.start:  # the baseline's episodes are gone
             return 1.0
-        firsts = [runs[0] for runs in self._by_task.values() if runs[0].is_practice]
+        firsts = [runs[0] for runs in self._by_task.values() if runs and runs[0].is_practice]
         firsts = [each for each in firsts if each.weights == self.base.weights]
         before, after = (
             [self.scale.share(o) for o in firsts if bool(o.edits) == is_on] for is_on in (False, True)
@@ -200,7 +166,9 @@ class Evidence:
         if self.stakes:
             fixed_N = self.stakes.needs_NE[:, sorted(self.kept)].sum(1).clip(0, 1 - self.stakes.stuck_N)
             promise |= dict(zip(self.task_ids, fixed_N.tolist(), strict=True))
-        for each in self._scored:  # at temperature 0 the baseline would only repeat its failure
+        for each in chain(
+            *self._by_task.values()
+        ):  # at temperature 0 the baseline would only repeat its failure
             promise[each.task_id] *= 1 if each.edits else 0.7
         shuffled = np.random.default_rng(seed).permutation(len(promise)).tolist()
         ids = [*promise]
@@ -220,7 +188,8 @@ class Evidence:
             and self._pool.singles_out(candidate.subject, needing[0])
         ):
             return False
-        return candidate.may_be_trusted or (edit in self._checks.balance and self._checks.is_needed(edit))
+        is_proven = bool(needing) and self.is_proven(edit)
+        return candidate.may_be_trusted or self._checks.is_needed(edit, is_proven=is_proven)
 
     def _allowed(self, on_E: Array, *, is_trial: bool = False) -> set[int]:
         """Return as many of these edits as fit, by their value for their length. A trial's own come first."""
@@ -253,71 +222,3 @@ class Evidence:
 
     def _above_half(self, chance_N: Array) -> list[str]:
         return [self.task_ids[task] for task in np.flatnonzero(chance_N > 0.5)]
-
-    def _histories(self) -> tuple[Histories, list[str]]:
-        """Return the histories, each task's latest first, and the task of each."""
-        tasks: list[str] = []
-        masks, passes, fails, lengths, latest = [], [], [], [], []
-        for id in self.task_ids:
-            runs = self._by_task.get(id, [])
-            repeats = grouped(
-                zip(((o.weights, o.edits) for o in runs[::-1]), self.scale.passes(runs)[::-1], strict=True)
-            )
-            if id in self._recorded_failures:
-                repeats.setdefault((self.base.weights, 0), []).append(0.0)
-            first = len(tasks)
-            for same_weights in grouped(
-                (weights, (edits, each)) for (weights, edits), each in repeats.items()
-            ).values():
-                for start in range(0, len(same_weights), HISTORY_LENGTH):
-                    part = same_weights[start : start + HISTORY_LENGTH]
-                    latest.append(len(tasks) == first)
-                    tasks.append(id)
-                    lengths.append(len(part))
-                    for edits, outcomes in [*part, *[(0, [])] * (HISTORY_LENGTH - len(part))]:
-                        # Repeats that agree say less: at temperature 0 they are one episode.
-                        weight = len(outcomes) ** -0.5 if len(set(outcomes)) == 1 else 1
-                        masks.append(edits)
-                        passes.append(weight * sum(outcomes))
-                        fails.append(weight * (len(outcomes) - sum(outcomes)))
-        on_HKE = self._unpacked(masks).reshape(len(tasks), HISTORY_LENGTH, -1)
-        passes_HK, fails_HK = (np.reshape(each, (-1, HISTORY_LENGTH)) for each in (passes, fails))
-        return Histories(on_HKE > 0, passes_HK, fails_HK, np.array(lengths), np.array(latest)), tasks
-
-    def _edits(self, task_H: Sequence[str]) -> Edits:
-        candidates, pool = self._candidates, self._pool
-        likeness, aim = np.zeros((2, len(pool.tasks), len(candidates)))
-        for edit, candidate in enumerate(candidates):
-            likeness[:, edit] = self._likeness(candidate.subject)
-            for ids, weight in (candidate.written_for, 1), (candidate.hinted, HINT):
-                aim[[pool.positions[id] for id in ids if id in pool.tasks], edit] = weight
-        rows = [pool.positions[id] for id in task_H]
-        round_E, promise_E = np.array([(each.round or each.step, each.promise) for each in candidates]).T
-        log_odds_E = self._regression(self._scored).log_odds_E
-        return Edits(
-            aim[rows],
-            likeness[rows],
-            round_E,
-            promise_E,
-            log_odds_E,
-            self._is_stalled,
-        )
-
-    def _likeness(self, text: str) -> Array:
-        """Return how much each task of the pool is like the text. It averages 1, and is never near 0."""
-        if text not in (known := self._pool.likeness_to_edits):
-            scores, shared = np.full(len(self._pool.tasks), 1e-9), self._pool.likeness(text)
-            scores[[*shared]] += [*shared.values()]
-            known[text] = 0.4 + 0.6 * (scores / scores.mean()).clip(0, 12)
-        return np.asarray(known[text])
-
-    def _regression(self, runs: Sequence[Observation]) -> Regression:
-        tasks: dict[tuple[str, str | None], int] = {}
-        task_N = np.array([tasks.setdefault((each.task_id, each.weights), len(tasks)) for each in runs], int)
-        reward_N = np.array([*map(self.scale.share, runs)])
-        return Regression(self._unpacked([each.edits for each in runs]), reward_N, task_N)
-
-    def _unpacked(self, masks: Sequence[int]) -> Array:
-        count, size = len(self._candidates), len(self._candidates) // 8 + 1
-        packed = np.frombuffer(b"".join(mask.to_bytes(size, "little") for mask in masks), np.uint8)
-        return np.unpackbits(packed.reshape(-1, size), axis=1, count=count, bitorder="little")

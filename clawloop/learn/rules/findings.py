@@ -58,11 +58,8 @@ def verdict_on(
 
 def _contrasts(edit: int, keyed: Iterable[tuple[Key, Observation]]) -> dict[Key, Contrast]:
     """Return the episodes of each key that has some with the edit and some without."""
-    return {
-        key: (on, [each for each in runs if each not in on])
-        for key, runs in grouped(keyed).items()
-        if 0 < len(on := [each for each in runs if each.edits >> edit & 1]) < len(runs)
-    }
+    sides = grouped(((key, each.edits >> edit & 1), each) for key, each in keyed)
+    return {key: (runs, sides[key, 0]) for (key, is_on), runs in sides.items() if is_on and (key, 0) in sides}
 
 
 def _difference(contrast: Contrast) -> float:

@@ -146,14 +146,9 @@ class PlaybookMemory(BaseModel):
         return self.settled_episodes + len(self.observations)
 
     @property
-    def idle_reflections(self) -> int:
-        record = self.reflector
-        return max(record.calls - record.calls_at_last_gain, record.nothing_new_in_a_row)
-
-    @property
     def may_reflect(self) -> bool:
         record = self.reflector
-        has_stalled = self.idle_reflections >= MAX_WITHOUT_GAIN
+        has_stalled = record.calls - record.calls_at_last_gain >= MAX_WITHOUT_GAIN
         return (
             record.unusable_in_a_row < MAX_UNUSABLE
             and record.nothing_new_in_a_row < MAX_NOTHING_NEW

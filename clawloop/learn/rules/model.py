@@ -57,8 +57,6 @@ class Edits(NamedTuple):
     """A factor on trust, since advice gets worse as the failures that are left get rarer."""
     log_odds_E: Array
     """Further evidence that the edit works."""
-    is_stalled: bool = False
-    """Whether several reflections in a row have not helped."""
 
 
 class Explanation(NamedTuple):
@@ -189,13 +187,7 @@ class Model:
         likelihood_HE = DAMAGE * if_broken_HE + (1 - DAMAGE) * if_not_HE
         self.breaks_if_breaking_HE = DAMAGE * if_broken_HE / likelihood_HE
         prior = smoothed(self.breaking_E.sum(), len(break_E), BREAKING, 10)
-        # A task that it breaks looks like one that nothing fixes. So once advice stops helping, only tasks
-        # that passed without an edit can clear it.
-        has_passed_HK = self._histories.passes_HK > self._histories.fails_HK
-        passed_without_HE = (has_passed_HK[..., None] & ~self._histories.on_HKE).any(1)
-        logs_HE = np.log(likelihood_HE / if_not_HE) * np.where(
-            passed_without_HE | (not self._edits.is_stalled), 1, 0.1
-        )
+        logs_HE = np.log(likelihood_HE / if_not_HE)
         odds_E = prior / (1 - prior) * np.exp(logs_HE.sum(0).clip(-30, 30))
         return np.asarray(odds_E / (1 + odds_E))
 

@@ -1,12 +1,18 @@
 """Leaving out one edit at a time. The model alone would let edits that do the same share the credit."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 from statistics import fmean
 
+import numpy as np
+
 from clawloop.core.stats import grouped
-from clawloop.learn.rules.candidates import bits
+from clawloop.learn.rules.candidates import Candidate, Choices, bits
 from clawloop.learn.rules.memory import Observation
 from clawloop.learn.rules.rewards import Scale
+from clawloop.learn.rules.tables import ByTask
+from clawloop.learn.rules.trials import Stakes
 
 NOT_MISSED, MISSED, SPARE_AT = 3, -4, 10
 """What a check adds to an edit's balance, and the balance from which the edit goes."""
@@ -16,9 +22,7 @@ MAX_CHECKS = 12
 class Checks:
     """The balance of each active edit. Of two that do the same, the later one is spare."""
 
-    def __init__(
-        self, by_task: Mapping[str, Sequence[Observation]], scale: Scale, active: Collection[int]
-    ) -> None:
+    def __init__(self, by_task: ByTask, scale: Scale, active: Collection[int]) -> None:
         self._by_task, self._scale, self._active = by_task, scale, set(active)
         checks = grouped((run.checks, run) for runs in by_task.values() for run in runs)
         self.spare: set[int] = set()
@@ -32,30 +36,67 @@ class Checks:
             if self.balance[edit] >= SPARE_AT and not self._is_often_missed(edit):
                 self.spare.add(edit)
 
-    def is_open(self, edit: int, misses: int) -> bool:
-        """Return whether the edit needs another check. It needs none once it is this many misses ahead."""
-        return misses * MISSED < self.balance[edit] < SPARE_AT and len(self.done[edit]) < MAX_CHECKS
+    def wanted(
+        self, candidates: Sequence[Candidate], stakes: Stakes, choices: Choices, *, is_thorough: bool
+    ) -> Iterator[Observation]:
+        """Yield the checks to run, the latest edit's first."""
+        active, unsettled = self._active - self.spare, set()
+        rewrites = {each.round for each in candidates if each.edit.op == "replace"}
+        for edit in sorted(active, reverse=True):
+            candidate, others, balance = candidates[edit], active - {edit}, self.balance[edit]
+            is_due = is_thorough or not candidate.may_be_trusted or candidate.round in rewrites
+            misses = 3 if candidate.round in rewrites else 1 + is_due  # one miss could be a slip
+            is_due |= stakes.is_proven(edit) and (balance > 0 or self._has_twin(edit))
+            if not is_due or balance <= misses * MISSED or len(self.done[edit]) >= MAX_CHECKS:
+                continue
+            # A later rule for the same failures may be standing in for a fix to the user's own text.
+            if candidate.edit.op != "replace":
+                unsettled.add(candidate.round)
+            must_wait = candidate.edit.op == "replace" and candidate.round in unsettled
+            if not must_wait and choices.allowed([*others], without={edit}) == others:
+                for id in islice(self._tasks_for(edit, stakes), 3 if balance > 0 else misses):
+                    yield Observation(id, bits(others), checks=edit)
 
-    def is_needed(self, edit: int) -> bool:
-        """Return whether an active edit was missed twice more than not, or often enough outside checks."""
-        return self.balance[edit] <= 2 * MISSED or (self._is_often_missed(edit) and edit not in self.spare)
+    def is_needed(self, edit: int, *, is_proven: bool) -> bool:
+        """Return whether an active edit has shown its worth. One that the model has proven needs less."""
+        if edit not in self.balance or edit in self.spare:
+            return False
+        balance = self.balance[edit]
+        if is_proven and (balance < 0 or (balance == 0 and not self._has_twin(edit))):
+            return True
+        return balance <= 2 * MISSED or self._is_often_missed(edit)
+
+    def _tasks_for(self, edit: int, stakes: Stakes) -> Iterator[str]:
+        """Yield the tasks that would miss the edit, the likeliest first."""
+        ids = [*self._by_task]
+        # A task that another edit explains is less likely to need this one too.
+        rival_N = np.delete(stakes.needs_NE, edit, axis=1).max(1, initial=0)
+        need_N = stakes.needs_NE[:, edit] * (1 - stakes.stuck_N) * (1 - 0.8 * rival_N)
+        order = np.argsort(-need_N * (1 - 0.9 * np.isin(ids, self.done[edit])))
+        order = order[need_N[order] >= 0.4 * need_N.max()]  # no other would miss it anyway
+        return (ids[task] for task in order if self._has_run_with(edit, ids[task]))
 
     def _is_often_missed(self, edit: int) -> bool:
         """Return whether more tasks than would slip by chance missed it, with all other active edits on."""
         others, known = bits(self._active - self.spare - {edit}), bits(self._active)
         runs = [run for runs in self._by_task.values() for run in runs if run.edits & known == others]
-        tried = {run.task_id for run in runs if self.has_run_with(edit, run.task_id)}
+        tried = {run.task_id for run in runs if self._has_run_with(edit, run.task_id)}
         missed = {run.task_id for run in runs if self._is_missed(edit, run)}
         return len(missed) >= max(2, 0.4 * len(tried)) and (len(missed) > 3 or len(missed) == len(tried))
 
-    def has_twin(self, edit: int) -> bool:
+    def _has_twin(self, edit: int) -> bool:
         """Return whether another active edit was on in just the same passes, and so shares its credit."""
-        passes = [run.edits for runs in self._by_task.values() for run in runs if self._scale.share(run)]
-        others = self._active - self.spare - {edit}
-        return any(all(on >> edit & 1 == on >> other & 1 for on in passes) for other in others)
+        twins = bits(self._active - self.spare - {edit})
+        for on in self._passing:
+            twins &= on if on >> edit & 1 else ~on
+        return bool(twins)
 
-    def has_run_with(self, edit: int, task_id: str) -> bool:
-        return any(run.edits >> edit & 1 for run in self._by_task.get(task_id, ()))
+    @cached_property
+    def _passing(self) -> set[int]:
+        return {run.edits for runs in self._by_task.values() for run in runs if self._scale.share(run)}
+
+    def _has_run_with(self, edit: int, task_id: str) -> bool:
+        return any(run.edits >> edit & 1 for run in self._by_task[task_id])
 
     def _is_missed(self, edit: int, check: Observation) -> bool:
         runs = self._by_task[check.task_id]

@@ -19,7 +19,10 @@ LATE = 0.12
 def round_size(horizon: float, concurrency: int) -> int:
     """Return a round's episodes: few for a small budget, since each round learns from the last."""
     size = min(max(SMALLEST_ROUND, round(0.15 * horizon**0.8)), LARGEST_STEP)
-    return concurrency * max(1, round(size / concurrency)) if size > 0.7 * concurrency else size
+    if size <= 0.7 * concurrency:
+        return size
+    # In a round of two waves, slots refill while the first wave's results are handled.
+    return concurrency * max(1 + (size >= LARGE_ROUND), round(size / concurrency))
 
 
 def step_size(*, room: float, steps_left: float, round: int, n_tasks: int, practice: int | None) -> int:

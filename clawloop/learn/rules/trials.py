@@ -6,6 +6,8 @@ import numpy as np
 
 from clawloop.learn.rules.model import DAMAGE, REACH_R, Array, Model, smoothed
 
+PROVEN = 0.85
+"""From this probability that an edit works, it is no longer kept on trust."""
 DUD_HARM = 0.05
 """The share of successes that a dud is expected to cost. So small a harm is too dear to measure."""
 BENEFIT_OF_DOUBT = 0.015
@@ -51,6 +53,9 @@ class Stakes:
         is_hidden_NE = (stuck_N1 > 0.5) * found.another_HE[latest_N] / self.needs_NE.clip(1e-9)
         self._tells_NE = by_need_NE * (1 - 0.7 * is_hidden_NE.clip(0, 1)) + by_break_NE * (1 - stuck_N1 / 2)
         self._is_suspect_NE = by_break_NE > by_need_NE
+
+    def is_proven(self, edit: int) -> bool:
+        return bool(self.works_E[edit] > PROVEN)
 
     def rule_out(self, edits: list[int]) -> None:
         self.value_E[edits], self._regret_E[edits], self.is_active_E[edits] = -1, 0, False

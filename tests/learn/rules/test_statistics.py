@@ -127,9 +127,10 @@ def test_of_two_edits_that_do_the_same_only_the_later_is_spare():
     by_task = {id: runs(id) for id in "abcd"}
     checks = Checks(by_task, Scale(by_task["a"]), {0, 1})
     assert (checks.spare, checks.balance) == ({1}, {1: 12, 0: 0})
-    assert checks.is_needed(0)
+    assert checks.is_needed(0, is_proven=False)
+    assert not checks.is_needed(1, is_proven=True)
 
 
-@pytest.mark.parametrize(("horizon", "concurrency", "size"), [(30, 32, 6), (250, 32, 12), (2000, 64, 64)])
+@pytest.mark.parametrize(("horizon", "concurrency", "size"), [(30, 32, 6), (250, 32, 12), (2000, 64, 128)])
 def test_rounds_grow_with_the_budget(horizon, concurrency, size):
     assert round_size(horizon, concurrency) == size
