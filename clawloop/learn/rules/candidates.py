@@ -27,6 +27,8 @@ class Candidate(BaseModel):
     round: int = 0
     promise: float = 1.0
     """From 0 to 1: how many of the agent's failures were still open when it was proposed."""
+    is_repeated: bool = False
+    """The reflector has proposed it again."""
     is_dropped: bool = False
     """It has been reported as dropped. Further evidence can still bring it back."""
 

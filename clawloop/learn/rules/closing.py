@@ -74,12 +74,17 @@ class Closing:
 
     async def finish(self) -> Policy:
         merged: list[tuple[Candidate, Verdict]]
+        candidates = self._memory.candidates
         if ended := self._memory.ended:
             policy, merged = replace(self._baseline, playbook=ended.playbook), []
-            kept = edits_in(ended.playbook, self._memory.candidates)
+            kept = edits_in(ended.playbook, candidates)
         else:
-            policy, kept, merged = await self._race()
-            if policy.version == self._baseline.version or not await self._beats_baseline(policy):
+            outcome = await self._race()
+            policy, kept = outcome.winner, self._evidence.kept | edits_in(outcome.winner.playbook, candidates)
+            verdict = verdict_of(outcome.pairs, math.inf).model_copy(update={"finding": "on trust"})
+            merged = [(each, verdict) for each in self._merges() if each.entry in policy.playbook.entries]
+            odds = self._evidence.odds_given(outcome.rewards, is_kept=not outcome.pairs)
+            if policy.version == self._baseline.version or not await self._beats_baseline(policy, odds):
                 policy, kept, merged = self._baseline, set(), []
         for candidate, verdict in self._memory.settled:
             if verdict.kept and policy is self._baseline:
@@ -89,28 +94,25 @@ class Closing:
             self._record(candidate, verdict, policy)
         return policy
 
-    async def _race(self) -> tuple[Policy, set[int], list[tuple[Candidate, Verdict]]]:
-        """Return the best whole playbook, the candidates in it, and any rules that it has in their place."""
+    async def _race(self) -> race.Outcome:
         evidence, episodes = self._evidence, self._memory.race_episodes
         if not episodes:
-            return self.learned, evidence.kept, []
+            return race.Outcome(self.learned, [], [])
         self._state.emit(PhaseStarted("Comparing whole playbooks"))
-        whole, merges = evidence.policy_with(evidence.harmless).playbook, self._merges()
-        rest = [each for each in self.learned.playbook.entries if each not in self.own_rules]
-        merged = Playbook(entries=(*rest, *filter(None, (each.entry for each in merges))))
-        others = [whole, *race.reordered(self.learned.playbook, self._config.seed), *[merged] * bool(merges)]
-        others = [each for each in others if fits(each, self._config.playbook)]
+        orders = race.reordered(evidence.policy_with(evidence.urged).playbook, self._config.seed)
+        others = [(evidence.policy_with(evidence.harmless).playbook, "all its rules")]
+        others += [(each, "its rules in another order") for each in orders]
+        if merges := [*filter(None, (each.entry for each in self._merges()))]:
+            rest = [each for each in self.learned.playbook.entries if each not in self.own_rules]
+            others.append((Playbook(entries=(*rest, *merges)), "its rules merged"))
+        fitting = [each for each, _ in others if fits(each, self._config.playbook)]
         tasks = [*self._pool.tasks.values()][::-1]  # practice began at the other end
-        winner, pairs = await race.race(self._experience, self.learned, others, tasks, episodes)
-        kept = evidence.harmless if winner.playbook is whole else evidence.kept
-        if not pairs:
-            return winner, kept, []
-        verdict = verdict_of(pairs, math.inf)
-        name = "all its rules" if winner.playbook is whole else "its rules in another order"
-        name = "its rules merged" if winner.playbook is merged else name
-        self._state.emit(Notice(f"The playbook with {name} {_score(verdict)}, and takes over."))
-        verdict.finding = "on trust"  # the race says little of one rule
-        return winner, kept, [(each, verdict) for each in merges if winner.playbook is merged]
+        outcome = await race.race(self._experience, self.learned, fitting, tasks, episodes)
+        if outcome.pairs:
+            name = next(name for each, name in others if each == outcome.winner.playbook)
+            score = _score(verdict_of(outcome.pairs, math.inf))
+            self._state.emit(Notice(f"The playbook with {name} {score}, and takes over."))
+        return outcome
 
     def _merges(self) -> list[Candidate]:
         version, texts = self._memory.rewritten or ("", [])
@@ -122,10 +124,7 @@ class Closing:
             for n, text in enumerate(texts, first)
         ]
 
-    async def _beats_baseline(self, policy: Policy) -> bool:
-        odds = self._evidence.odds_of_a_gain
-        if policy is not self.learned:  # the odds are the learned playbook's, and a race can be won by luck
-            odds = min(odds, CLEAR_ODDS**0.5)
+    async def _beats_baseline(self, policy: Policy, odds: float) -> bool:
         if odds >= CLEAR_ODDS:
             return True
         self._state.emit(PhaseStarted("Comparing the playbook with the baseline"))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -25,6 +25,7 @@ TOKEN_PRICE = 0.002 / 15
 """The reward that a token in every prompt must earn."""
 HOPE = 1.5
 """The odds that a playbook helps, before its episodes are counted."""
+CONTROLS = 6
 OPEN_FROM = 0.3
 """The probability of a cause that no active edit fixes, from which a failure is worth a reflection."""
 OUTDATED_FROM = 0.45
@@ -51,7 +52,7 @@ class Evidence:
                 self._by_task, self.scale, len(self._candidates), self._recorded_failures, base.weights
             )
             edits = edits_of(self._candidates, self._by_task, self.scale, pool, task_H)
-            self.model = Model(histories, edits, memory.beliefs)
+            self.model = Model(histories, edits._replace(is_stalled=not memory.may_reflect), memory.beliefs)
             cost_E = TOKEN_PRICE * np.array([each.added_tokens for each in self._candidates])
             may_harm_E = np.array([not each.is_merge for each in self._candidates])
             self.stakes = Stakes(self.model, histories.is_latest_H, cost_E, may_harm_E)
@@ -70,13 +71,15 @@ class Evidence:
         return self._allowed((self.stakes.value_E > 0) & may_keep_E)
 
     @cached_property
+    def urged(self) -> set[int]:
+        """The kept edits, and the rules that the reflector repeats. Another order may make them work."""
+        return self._kept_with(edit for edit, each in enumerate(self._candidates) if each.is_repeated)
+
+    @cached_property
     def harmless(self) -> set[int]:
-        """The kept edits, and all other new rules that may work. A real model often needs them all."""
-        if not self.stakes:
-            return set()
-        likely = np.flatnonzero(self.stakes.works_E > 1 - PROVEN).tolist()
-        rules = [edit for edit in likely if self._candidates[edit].is_new_rule and self._may_keep(edit)]
-        return self._choices.allowed([*self.kept, *rules])
+        """Those, and all other new rules that may work. A real model often needs them all."""
+        likely = np.flatnonzero(self.stakes.works_E > 1 - PROVEN).tolist() if self.stakes else []
+        return self._kept_with([*self.urged, *likely])
 
     @property
     def expected_gain(self) -> float:
@@ -100,6 +103,13 @@ class Evidence:
             yield from self._checks.wanted(
                 self._candidates, self.stakes, self._choices, is_thorough=is_thorough
             )
+
+    def controls(self) -> Iterator[Observation]:
+        """Yield open failures to run with no edit. A task that an edit breaks looks like a hard one."""
+        if self.kept:
+            done = sum(not run.edits for runs in self._by_task.values() for run in runs[1:])
+            ids = (id for id in self.failures[0] if all(run.edits for run in self._by_task[id]))
+            yield from (Observation(id, 0) for id in islice(ids, max(0, CONTROLS - done)))
 
     def trials(self, least: float, seed: int) -> Iterator[Observation]:
         """Yield the episodes to run, the most telling first."""
@@ -149,15 +159,23 @@ class Evidence:
 
     @cached_property
     def odds_of_a_gain(self) -> float:
-        """The odds that the edits help, from each task's first episode alone, since nothing picked those."""
+        """The odds that the kept edits help."""
+        return self.odds_given([], is_kept=True)
+
+    def odds_given(self, rewards: Sequence[float], *, is_kept: bool) -> float:
+        """Return the odds that a playbook helps, from its rewards on tasks that nothing picked.
+
+        Each task's first episode is such a one: for the baseline, or else for the kept edits.
+        """
         if self._memory.start:  # the baseline's episodes are gone
             return 1.0
         firsts = [runs[0] for runs in self._by_task.values() if runs and runs[0].is_practice]
         firsts = [each for each in firsts if each.weights == self.base.weights]
         before, after = (
-            [self.scale.share(o) for o in firsts if bool(o.edits) == is_on] for is_on in (False, True)
+            [o.reward or 0.0 for o in firsts if bool(o.edits) == is_on] for is_on in (False, True)
         )
-        odds = HOPE * odds_of_a_rise(before, after[len(after) // 3 :] if self.kept else [])
+        after = after[len(after) // 3 :] if self.kept and is_kept else []
+        odds = HOPE * odds_of_a_rise(before, [*after, *rewards])
         return max(odds, math.sqrt(odds))  # a few lucky first episodes must not outweigh the comparison
 
     def comparison_tasks(self, seed: int) -> list[Task]:
@@ -178,6 +196,12 @@ class Evidence:
         )
         examples = {example.task_id for example in self.policy_with(self.kept).playbook.examples}
         return [self._pool.tasks[id] for id in dict.fromkeys(mixed) if id not in examples]
+
+    def _kept_with(self, edits: Iterable[int]) -> set[int]:
+        """Return the kept edits with those of these that are new rules, and were not seen to do harm."""
+        rules = (edit for edit in edits if self._candidates[edit].is_new_rule and self._may_keep(edit))
+        safe = [edit for edit in rules if self.model and self.model.breaking_E[edit] < 0.5]
+        return self._choices.allowed([*self.kept, *safe])
 
     def _may_keep(self, edit: int) -> bool:
         """Return whether an edit is more than one row's answer, and is proven unless it may be trusted."""

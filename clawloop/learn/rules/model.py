@@ -57,6 +57,8 @@ class Edits(NamedTuple):
     """A factor on trust, since advice gets worse as the failures that are left get rarer."""
     log_odds_E: Array
     """Further evidence that the edit works."""
+    is_stalled: bool = False
+    """Whether the reflector has no more to offer."""
 
 
 class Explanation(NamedTuple):
@@ -188,6 +190,10 @@ class Model:
         self.breaks_if_breaking_HE = DAMAGE * if_broken_HE / likelihood_HE
         prior = smoothed(self.breaking_E.sum(), len(break_E), BREAKING, 10)
         logs_HE = np.log(likelihood_HE / if_not_HE)
+        if self._edits.is_stalled:
+            # A task that it breaks looks like one that nothing fixes, so only a pass without it can clear it.
+            has_passed_HK = self._histories.passes_HK > self._histories.fails_HK
+            logs_HE *= np.where((has_passed_HK[..., None] & ~self._histories.on_HKE).any(1), 1, 0.1)
         odds_E = prior / (1 - prior) * np.exp(logs_HE.sum(0).clip(-30, 30))
         return np.asarray(odds_E / (1 + odds_E))
 

@@ -13,6 +13,8 @@ _OPS = {"add": "add", "revise": "revise", "update": "revise", "remove": "remove"
 _OPS |= {"replace": "revise"}  # unless it quotes a passage
 _LOOKS_LIKE_EDITS = re.compile(r"""["']?\b(edits|op)["']?\s*:\s*["'\[]|^\s*(```\w*\s*)?(\{|\[\s*["{])""")
 _LIST_ITEM = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+(.+)$", re.MULTILINE)
+_CONDITIONAL = re.compile(r"^If .+$", re.MULTILINE)
+_HINT = re.compile(r"\((?:\w+ ){0,2}failures?:? \d[\d, and]{0,60}\)", re.IGNORECASE)
 _LABEL = re.compile(r"^(?:new )?rule(?: \d+)?\s*:\s*", re.IGNORECASE)
 _LABELLED = re.compile(r"^\**(?:new )?rule(?: \d+)?\**:\** *(\S.*)$", re.IGNORECASE | re.MULTILINE)
 _DECLINES = re.compile(
@@ -36,14 +38,31 @@ def parse_edits(reply: str) -> list[Edit]:
     if _LOOKS_LIKE_EDITS.search(reply):
         return _loose_edits(as_json)
     text = re.sub(r"^```\w*\s*$", "", reply, flags=re.MULTILINE).strip()
-    lines = _LABELLED.findall(text) or _LIST_ITEM.findall(text) or [re.sub(r"\A[^\n]*:\s*\n", "", text)]
-    rules = [_tidy(line) for line in lines]
-    return [
-        Edit(op="add", text=rule)
-        for rule in rules
-        if len(gist(rule)) > 1 and len(rule) <= MAX_PLAIN_RULE_CHARS
-        if not (_DECLINES.match(rule) or _REFUSES.match(rule))
-    ]
+    return _rules(_items(text) or [re.sub(r"\A[^\n]*:\s*\n", "", text)])
+
+
+def listed_rules(reply: str) -> list[Edit]:
+    """Return the rules of a plain list. Unlike JSON, a list is of use though it was cut off."""
+    return [] if _LOOKS_LIKE_EDITS.search(reply) else _rules(_items(reply))
+
+
+def _items(text: str) -> list[str]:
+    return _LABELLED.findall(text) or _LIST_ITEM.findall(text) or _CONDITIONAL.findall(text)
+
+
+def _rules(lines: list[str]) -> list[Edit]:
+    edits = []
+    for line in lines:
+        hint = _HINT.search(line)
+        rule = _tidy(_HINT.sub("", line))
+        if (
+            len(gist(rule)) > 1
+            and len(rule) <= MAX_PLAIN_RULE_CHARS
+            and not (_DECLINES.match(rule) or _REFUSES.match(rule))
+        ):
+            failures = [*map(int, re.findall(r"\d+", hint[0]))] if hint else None
+            edits.append(Edit(op="add", text=rule, failures=failures))
+    return edits
 
 
 def declines(reply: str) -> bool:

@@ -114,6 +114,7 @@ class Planner:
         is_all_well = not any(evidence.failures) and len(self._runs) == len(self._pool.tasks)
         wanted = chain(
             evidence.checks(is_thorough=not memory.may_reflect),
+            () if memory.may_reflect else evidence.controls(),
             evidence.trials(least, seed_from(self._config.seed, "trials", memory.rounds)),
             evidence.checks(is_thorough=True) if is_all_well or not is_exploring else (),
         )
@@ -181,8 +182,9 @@ class Planner:
         return min(left, experience.max_episodes - memory.episodes)
 
     def _held_for_race(self) -> float:
-        has_ideas = self._memory.reflector.nothing_new_in_a_row < 2
-        share = self._horizon * (race.SHARE if has_ideas else race.SHARE_WITHOUT_IDEAS)
+        unheeded = [edit for edit in self._evidence.urged if not self._evidence.is_proven(edit)]
+        is_stuck = self._memory.reflector.nothing_new_in_a_row >= (1 if unheeded else 2)
+        share = self._horizon * (race.SHARE_IF_STUCK if is_stuck else race.SHARE)
         is_held = min(share, self._spare) >= race.FEWEST_EPISODES and self._is_worth_a_race
         return min(share, self._config.gate.max_episodes // 2) if is_held else 0
 

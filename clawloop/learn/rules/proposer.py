@@ -241,6 +241,7 @@ class Proposer:
         key = edit.key
         if twin := next((each for each in memory.candidates if each.key == key), None):
             twin.written_for = [*dict.fromkeys([*twin.written_for, *written_for])]  # try it on these too
+            twin.is_repeated = True
             objection: str | None = ALREADY_PROPOSED
         else:
             objection = self._objection(edit)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from clawloop.agent.playbook import Playbook, Rule
 from clawloop.agent.policy import Policy
@@ -14,9 +15,9 @@ from clawloop.learn.comparison import FIRST_SAMPLE, Pair, paired
 from clawloop.learn.experience import Experience
 from clawloop.rollout.engine import Job
 
-FEWEST_RULES, FEWEST_EPISODES = 3, 48
-SHARE, SHARE_WITHOUT_IDEAS = 0.12, 0.5
-"""The race's share of the budget, and its share once the reflector has nothing new."""
+FEWEST_RULES, FEWEST_EPISODES = 3, 40
+SHARE, SHARE_IF_STUCK = 0.12, 0.4
+"""The race's share of the budget, and its share once the reflector repeats itself."""
 FAILING = 0.3
 """The share of failed practice from which another order may do much better."""
 LONG = 12
@@ -30,30 +31,42 @@ def reordered(playbook: Playbook, seed: int) -> list[Playbook]:
     return [Playbook(entries=(*order, *others)) for order in orders]
 
 
+class Outcome(NamedTuple):
+    winner: Policy
+    pairs: list[Pair]
+    """The winner's episodes beside those of the learned playbook, unless that is the winner."""
+    rewards: list[float]
+    """The winner's rewards in the final, whose tasks had no part in choosing the finalists."""
+
+
 async def race(
     experience: Experience, learned: Policy, others: Sequence[Playbook], tasks: Sequence[Task], episodes: int
-) -> tuple[Policy, list[Pair]]:
-    """Return the winner, with its episodes beside those of `learned`. At a tie, the shorter one wins.
+) -> Outcome:
+    """Run all on the same tasks with half of the episodes, and `learned` and the best other with the rest.
 
-    All run the same tasks with half of the episodes. The best challenger and `learned` share the rest.
+    At a tie, the shorter one wins.
     """
     versions = {each.version: each for each in others if each.version != learned.playbook.version}
+    if not versions:
+        return Outcome(learned, [], [])
     pairs: dict[str, list[Pair]] = {version: [] for version in versions}
-    if not pairs:
-        return learned, []
+
+    async def run(version: str, stage: Sequence[Task]) -> list[Pair]:
+        policy = replace(learned, playbook=versions[version])
+        jobs = [Job(task, policy, 2 * FIRST_SAMPLE, purpose="comparison") for task in stage]
+        return await paired(experience.runner, learned, jobs)
 
     def lead(version: str) -> tuple[float, int]:
         return fmean([each.difference for each in pairs[version]] or [-1]), -versions[version].tokens
 
     first = episodes // 2 // (len(pairs) + 1)
-    best, second = None, (episodes - first * (len(pairs) + 1)) // 2
+    second, final = (episodes - first * (len(pairs) + 1)) // 2, []
     with suppress(BudgetExhausted):
-        for stage in tasks[:first], tasks[first : first + second]:
-            for version in [best] if best else versions:
-                policy = replace(learned, playbook=versions[version])
-                jobs = [Job(task, policy, 2 * FIRST_SAMPLE, purpose="comparison") for task in stage]
-                pairs[version] += await paired(experience.runner, learned, jobs)
-            best = best or max(pairs, key=lead)
-    if best and lead(best) > (0, -learned.playbook.tokens):
-        return replace(learned, playbook=versions[best]), pairs[best]
-    return learned, []
+        for version in versions:
+            pairs[version] += await run(version, tasks[:first])
+        final = await run(best := max(pairs, key=lead), tasks[first : first + second])
+        pairs[best] += final
+        if lead(best) > (0, -learned.playbook.tokens):
+            rewards = [each.current + each.difference for each in final]
+            return Outcome(replace(learned, playbook=versions[best]), pairs[best], rewards)
+    return Outcome(learned, [], [each.current for each in final])

@@ -246,7 +246,7 @@ def test_long_traces_are_shortened_to_fit_and_keep_their_ends():
     briefing = Briefing(Policy(), Texts("", []), [episode] * 10, [episode] * 10, [], "")
     prompt = build_prompt(briefing, PlaybookConfig(), room=8000)[-1]["content"]
     assert len(prompt) < 10_000
-    assert prompt.count("START") >= prompt.count("END") == prompt.count("WHY") >= 10
+    assert prompt.count("START") >= prompt.count("END") == prompt.count("Feedback: WHY") >= 10
 
 
 @pytest.mark.slow
@@ -300,3 +300,39 @@ def test_settled_edits_stay_and_are_reported_when_the_model_starts_afresh(monkey
     result = train_in(with_reflector(reflect), budget={"max_calls": 400}, playbook=NO_EXAMPLES)
     assert json.loads(Path("run/checkpoints/state.json").read_text())["learners"]["playbook"]["settled"]
     assert (sorted(kept_rules()), result.edits.kept, result.final.reward) == (RULES, 6, 1)
+
+
+def test_a_list_that_is_cut_off_keeps_its_whole_lines():
+    reply = Reply("1. Follow rule 1.\n2. Follow rule 2.\n3. Follow rule 3", finish_reason="length")
+    train_in(with_reflector(lambda body: reply), budget={"max_calls": 250}, playbook=NO_EXAMPLES)
+    assert kept_rules() == RULES[1:3]
+
+
+def test_short_feedback_is_grouped_beside_its_requests_and_without_the_wrong_replies():
+    def task_for(*cases):
+        fields = {"task_id": "t", "split": "train", "policy": "", "playbook": "", "reward": 0}
+        failures = [
+            Episode(**fields, feedback=said, messages=[{"role": "user", "content": asked}, wrong])
+            for asked, said in cases
+        ]
+        briefing = Briefing(Policy(), Texts("", [], ()), failures, [], [], "")
+        return build_prompt(briefing, PlaybookConfig(), 9000)[-1]["content"].rpartition("Feedback: ")[2]
+
+    wrong = {"role": "assistant", "content": "Tulip"}
+    task = task_for(
+        ("PIN?", "It is Onyx. Too long."), ("Rate?", "Too long."), ("Age?", "Too long. It is Onyx.")
+    )
+    assert '- On most tasks: Too long.\n- On "PIN?" and "Age?": It is Onyx.\n' in task
+    assert "Tulip" not in task
+    assert "each cause" in task_for(("PIN?", "It is Onyx."), ("Rate?", ""))
+
+
+@pytest.mark.slow
+def test_rules_that_the_reflector_repeats_are_tried_whole_in_another_order():
+    def solves(prompt, number, kind):
+        rules = re.findall(r"Follow rule (\d)", prompt)
+        return kind in rules and (kind == "0" or rules != sorted(rules))
+
+    train_in(by_prompt(adds(*RULES[:5]), solves), budget={"max_calls": 250}, playbook=NO_EXAMPLES)
+    assert sorted(kept_rules()) == RULES[:5]
+    assert kept_rules() != RULES[:5]

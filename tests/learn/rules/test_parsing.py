@@ -36,6 +36,19 @@ def test_every_wrapping_gives_the_same_edit(reply):
     assert parse_edits(reply) == [Edit(op="add", text="Be brief.")]
 
 
+def test_a_small_models_lists_are_read_rule_by_rule():
+    reply = "1. **Be brief.** (applicable to failures 1, 2 and 5)\n2. Give a date (day first)."
+    assert [(edit.text, edit.failures) for edit in parse_edits(reply)] == [
+        ("Be brief.", [1, 2, 5]),
+        ("Give a date (day first).", None),
+    ]
+    reply = "[system_prompt]\nIf it is late, say so.\n\n[system_prompt]\nIf it is lost, resend it."
+    assert [edit.text for edit in parse_edits(reply)] == [
+        "If it is late, say so.",
+        "If it is lost, resend it.",
+    ]
+
+
 def test_revisions_and_removals_keep_their_ids():
     reply = '[{"op": "revise", "id": "[r1]", "text": "New."}, {"op": "remove", "id": "r2"}, {"op": "x"}]'
     assert parse_edits(reply) == [Edit(op="revise", id="r1", text="New."), Edit(op="remove", id="r2")]

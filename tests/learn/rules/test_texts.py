@@ -139,8 +139,8 @@ def test_the_reflector_sees_each_text_once_as_the_agent_is_sent_it():
     for text in (f"[prompt1]\n{SORTER}", WRITER, "[find] Finds it.", "[find.id] Its letters.", '"string"'):
         assert body.count(text) == 1
     assert "system: [prompt2], here with: Name: Ada" in body
-    assert '"replace"' in body
-    assert '"replace"' not in build_prompt(briefing, PlaybookConfig(rewrite=False), 9000)[-1]["content"]
+    for rewrite in (True, False):
+        assert ('"replace"' in str(build_prompt(briefing, PlaybookConfig(rewrite=rewrite), 9000))) == rewrite
 
 
 class Desk:
