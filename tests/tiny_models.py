@@ -20,11 +20,24 @@ _SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 8,
 }
+_GEMMA3 = {
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 20,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    },
+}
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 64}
+LLAMA3_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ARCHITECTURES = {
     "llama": _SHAPE | {"tie_word_embeddings": True},
     "qwen2": _SHAPE | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
     "qwen3": _SHAPE,
     "mistral": _SHAPE | {"sliding_window": 12},
+    "smollm3": _SHAPE | {"no_rope_layers": [0, 1]},
+    "gemma3_text": _SHAPE | _GEMMA3,
     # These two take the plain path.
     "gemma2": _SHAPE | {"sliding_window": 12, "query_pre_attn_scalar": 8},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
@@ -142,7 +155,7 @@ VISION_TOWERS = {
     "qwen2_vl": _QWEN_TOWER | {"embed_dim": 16, "hidden_size": 32},
     "qwen2_5_vl": _QWEN_WIDE | {"window_size": 16, "fullatt_block_indexes": [1]},
     "qwen3_vl": _QWEN_WIDE | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
-    "gemma3": _TOWER,  # takes the plain path
+    "gemma3": _TOWER,
 }
 
 
@@ -162,6 +175,7 @@ def build_tiny_vision_model(folder, architecture="idefics3", **text_settings):
         image, names = "<boi>", {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
         pixels = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         settings, options = {"mm_tokens_per_image": 4}, {"image_seq_length": 4}
+        text |= _GEMMA3
     else:
         names = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
         names |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}

@@ -1,11 +1,12 @@
 """Attention over a forest of tokens, in which each token sees the path that leads to it.
 
 Queries are cut into tiles. A tile gathers the keys of all its paths once and masks the rest, so a
-prefix that many rows share is read once.
+prefix that many rows share is read once. G counts key heads, and H the query heads of each.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +18,39 @@ from torch.nn.functional import scaled_dot_product_attention
 
 Indices = NDArray[np.int64]
 
-MAX_TILE_QUERIES = 1024
+MAX_TILE_QUERIES = 512
 # Costs, in units of one query meeting one key.
 GATHER_COST = 8
 CPU_TILE_COST = 2_500
 GPU_TILE_COST = 1_000_000
+MAX_FOLDED = 2**23
+"""The largest mask for which a key head's H query heads run as one, which takes H copies of the mask."""
+FEW_QUERIES = 32
+"""Up to here, copying the keys would take a CPU longer than attending to them."""
+# The bytes of keys and values in a block: enough to be worth its own products, and few enough for the cache.
+SHORTEST_RUN = 2**19
+LARGEST_BLOCK = 2**23
 MISREADS_SHARED_KEYS = torch.__version__ < "2.14"
 """Whether CUDA's memory-efficient kernel is wrong for heads that share one tensor of keys.
 
 It is when its last block, of 32 or 64 queries, has only one.
 """
+
+
+class Shape(NamedTuple):
+    """What attention needs to know of a model."""
+
+    key_heads: int
+    group: int
+    size: int
+    windows: frozenset[int | None]
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def numbers(self) -> int:
+        """The size of one token's keys and values in a layer."""
+        return 2 * self.key_heads * self.size
 
 
 class Span(NamedTuple):
@@ -46,8 +70,9 @@ def shared_length(first: Indices, second: Indices) -> int:
     return int(differ.argmax()) if differ.any() else length
 
 
-def _within(distance: Any, window: int | None) -> Any:
-    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+def _within(key: Any, query: Any, last: Any, window: int | None) -> Any:
+    """Return whether a query sees a key, from their positions and the last position that it may see."""
+    return key <= last if window is None else (key <= last) & (key > query - window)
 
 
 @dataclass
@@ -79,21 +104,25 @@ class _Tile:
         self.n_keys += len(span.slots) - shared
         self.n_queries += span.new
 
-    def visible(self, window: int | None) -> NDArray[np.bool_]:
+    def visible(self, ahead_Q: Indices, window: int | None) -> NDArray[np.bool_]:
         seen_QK = np.zeros((self.n_queries, self.n_keys), dtype=np.bool_)
         start = 0
         for span in self.spans:
-            distance = span.positions[:, None] - np.arange(len(span.slots))
-            seen_QK[start : start + span.new, span.slots] = _within(distance, window)
+            rows, query = slice(start, start + span.new), span.positions[:, None]
+            last = query + ahead_Q[rows, None]
+            seen_QK[rows, span.slots] = _within(np.arange(len(span.slots)), query, last, window)
             start += span.new
         return seen_QK
 
 
-def _pieces(spans: Sequence[Span]) -> Iterator[Span]:
-    for slots, new in spans:
-        for start in range(len(slots) - new, len(slots), MAX_TILE_QUERIES):
-            stop = min(start + MAX_TILE_QUERIES, len(slots))
-            yield Span(slots[:stop], stop - start)
+def _pieces(spans: Sequence[Span], ahead_T: Indices) -> Iterator[Span]:
+    done = 0
+    for slots, left in spans:
+        while left:
+            new = min(left, MAX_TILE_QUERIES)
+            new += int(ahead_T[done + new - 1])
+            done, left = done + new, left - new
+            yield Span(slots[: len(slots) - left], new)
 
 
 def _bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,60 +149,110 @@ def needs_eager_attention(device: torch.device, config: Any) -> bool:
     return device.type == "mps" or (device.type == "cuda" and MISREADS_SHARED_KEYS and bool(shares_keys))
 
 
+def _blocks(slots: Indices, shape: Shape) -> list[Indices]:
+    """Cut sorted slots into long runs, which are read in place, and then the rest. No block is large."""
+    shortest, largest = (-(-size // (4 * shape.numbers)) for size in (SHORTEST_RUN, LARGEST_BLOCK))
+    run_K = np.cumsum(np.diff(slots, prepend=-2) != 1)
+    run_K[np.bincount(run_K)[run_K] < shortest] = 0
+    groups = [np.flatnonzero(run_K == run) for run in set(run_K.tolist())]
+    return [group[start : start + largest] for group in groups for start in range(0, len(group), largest)]
+
+
+class _MaskedKeys:
+    """One tile's keys, and which of its queries sees which. Keys that none sees are left out."""
+
+    def __init__(self, slots_K: Indices, seen_QK: NDArray[np.bool_], shape: Shape) -> None:
+        used = np.flatnonzero(seen_QK.any(0))
+        blocks = [used := used[slots_K[used].argsort(kind="stable")]]
+        self._group, self._dtype = shape.group, shape.dtype
+        if shape.device.type == "cpu" and len(seen_QK) <= FEW_QUERIES:
+            blocks = [used[block] for block in _blocks(slots_K[used], shape)]
+            self._dtype = torch.float32  # a CPU's 16-bit kernels pay off only on large products
+        self._sizes = [len(block) for block in blocks]
+        self._slots = [self._index(slots_K[block], shape.device) for block in blocks]
+        seen_QK = seen_QK.take(np.concatenate(blocks), axis=1)
+        self._is_folded = len(blocks) > 1 or seen_QK.size * shape.group <= MAX_FOLDED
+        seen_QK = seen_QK.repeat(shape.group, axis=0) if self._is_folded else seen_QK
+        self._bias = _bias(torch.from_numpy(seen_QK).to(shape.device), self._dtype)
+
+    @staticmethod
+    def _index(slots: Indices, device: torch.device) -> slice | Tensor:
+        is_run = (np.diff(slots) == 1).all()
+        return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else torch.from_numpy(slots).to(device)
+
+    def attend(self, query_G1RD: Tensor, key_G1SD: Tensor, value_G1SD: Tensor) -> Tensor:
+        """Return the output for R rows: each query's H heads in turn."""
+        # A CPU's backward pass is quicker in float32.
+        dtype = torch.float32 if query_G1RD.is_cpu and query_G1RD.requires_grad else self._dtype
+        query, bias = query_G1RD.to(dtype), self._bias.to(dtype)
+
+        def read(memory: Tensor) -> Iterator[Tensor]:
+            for slots in self._slots:
+                block = memory[:, :, slots] if isinstance(slots, slice) else memory.index_select(2, slots)
+                yield block.to(dtype)
+
+        keys, values = read(key_G1SD), read(value_G1SD)
+        if len(self._slots) > 1:
+            scores = torch.cat([query @ key.mT for key in keys], -1)
+            weights = bias.add(scores, alpha=query.shape[-1] ** -0.5).softmax(-1).split(self._sizes, -1)
+            return reduce(torch.add, map(torch.matmul, weights, values))
+        if self._is_folded:
+            return _attention(query, next(keys), next(values), bias)
+        query_GHQD = query.squeeze(1).unflatten(1, (-1, self._group)).transpose(1, 2)
+        key, value = (next(part).expand(-1, self._group, -1, -1) for part in (keys, values))
+        return _attention(query_GHQD, key, value, bias).transpose(1, 2).reshape(query.shape)
+
+
 class TiledAttention:
     """Attention for the new tokens of `spans`, in order. Spans that share the most should be neighbours."""
 
-    def __init__(
-        self, spans: Sequence[Span], windows: set[int | None], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        tile_cost = CPU_TILE_COST if device.type == "cpu" else GPU_TILE_COST
+    def __init__(self, spans: Sequence[Span], ahead_T: Indices, shape: Shape) -> None:
+        """`ahead_T` is the number of later tokens that each one also sees."""
+        tile_cost = CPU_TILE_COST if shape.device.type == "cpu" else GPU_TILE_COST
         tiles: list[_Tile] = []
         previous = spans[0].slots
-        for span in _pieces(spans):
+        for span in _pieces(spans, ahead_T):
             shared = shared_length(previous, span.slots)
             if not tiles or not tiles[-1].takes(span, shared, tile_cost):
                 tiles.append(_Tile())
                 shared = 0
             tiles[-1].add(span, shared)
             previous = span.slots
-        self._sizes = [tile.n_queries for tile in tiles]
-        self._keys = [torch.from_numpy(np.concatenate(tile.keys)).to(device) for tile in tiles]
-        self._biases = {
-            window: [_bias(torch.from_numpy(tile.visible(window)).to(device), dtype) for tile in tiles]
-            for window in windows
+        self._rows = [tile.n_queries * shape.group for tile in tiles]
+        aheads = np.split(ahead_T, np.cumsum([tile.n_queries for tile in tiles[:-1]], dtype=int))
+        self._keys = {
+            window: [
+                _MaskedKeys(np.concatenate(tile.keys), tile.visible(ahead_Q, window), shape)
+                for tile, ahead_Q in zip(tiles, aheads, strict=True)
+            ]
+            for window in shape.windows
         }
 
-    def __call__(self, query_TGHD: Tensor, memory_S2GD: Tensor, window: int | None) -> Tensor:
-        """Return the attention output.
-
-        G counts key heads, and H the query heads of each. `memory` holds keys and values by slot.
-        """
-        outputs, dtype = [], query_TGHD.dtype
-        if query_TGHD.is_cpu and query_TGHD.requires_grad:  # the backward pass is quicker in float32
-            query_TGHD, memory_S2GD = query_TGHD.float(), memory_S2GD.float()
-        tiles = zip(query_TGHD.split(self._sizes), self._keys, self._biases[window], strict=True)
-        for query, keys, bias_QK in tiles:
-            query_GHQD = query.permute(1, 2, 0, 3)
-            memory_2G1KD = memory_S2GD.index_select(0, keys).permute(1, 2, 0, 3).unsqueeze(2)
-            key, value = memory_2G1KD.expand(-1, -1, query.shape[2], -1, -1).unbind()
-            outputs.append(_attention(query_GHQD, key, value, bias_QK.to(query.dtype)).permute(2, 0, 1, 3))
-        return torch.cat(outputs).to(dtype)
+    def __call__(self, query_TGHD: Tensor, memory_2GSD: Tensor, window: int | None) -> Tensor:
+        """Return the attention output. `memory` holds keys and values by slot."""
+        query_GTHD = query_TGHD.transpose(0, 1)
+        queries = query_GTHD.flatten(1, 2).unsqueeze(1).split(self._rows, dim=2)
+        key, value = memory_2GSD.unsqueeze(2).unbind()
+        tiles = zip(self._keys[window], queries, strict=True)
+        outputs = [keys.attend(query, key, value).to(query.dtype) for keys, query in tiles]
+        return torch.cat(outputs, dim=2).view(query_GTHD.shape).transpose(0, 1)
 
 
 class RowAttention:
     """Attention for one new token per row. It has no step on the host, so a CUDA graph can hold it."""
 
-    def __init__(
-        self, keys_BK: Tensor, positions_B: Tensor, windows: set[int | None], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, keys_BK: Tensor, positions_B: Tensor, shape: Shape) -> None:
         self._keys = keys_BK.flatten()
-        distance_B11K = positions_B[:, None, None, None] - torch.arange(
-            keys_BK.shape[1], device=keys_BK.device
+        key_K, own_B111 = (
+            torch.arange(keys_BK.shape[1], device=keys_BK.device),
+            positions_B[:, None, None, None],
         )
-        self._biases = {window: _bias(_within(distance_B11K, window), dtype) for window in windows}
+        self._biases = {
+            window: _bias(_within(key_K, own_B111, own_B111, window), shape.dtype) for window in shape.windows
+        }
 
-    def __call__(self, query_BGHD: Tensor, memory_S2GD: Tensor, window: int | None) -> Tensor:
+    def __call__(self, query_BGHD: Tensor, memory_2GSD: Tensor, window: int | None) -> Tensor:
         """Return the attention output, treating the query heads of one key head as a run of queries."""
-        memory_BK2GD = memory_S2GD.index_select(0, self._keys).unflatten(0, (len(query_BGHD), -1))
-        key, value = memory_BK2GD.permute(2, 0, 3, 1, 4).unbind()
+        memory_2GBKD = memory_2GSD.index_select(2, self._keys).unflatten(2, (len(query_BGHD), -1))
+        key, value = memory_2GBKD.transpose(1, 2).unbind()
         return _attention(query_BGHD, key, value, self._biases[window])

@@ -5,32 +5,35 @@ added beside them and never merged, so they cannot drift, and bfloat16 cannot ro
 """
 
 import logging
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear, rms_norm, silu
+from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
 
 from clawloop.core.errors import RunStopped, describe
-from clawloop.llm.local.attention import Indices, RowAttention
+from clawloop.llm.local.attention import Indices, RowAttention, Shape, Span, TiledAttention
 from clawloop.llm.local.lora import Factors, Lora, text_prefix
+from clawloop.llm.local.products import project, working_dtype
 
 logger = logging.getLogger(__name__)
 
 
 ARCHITECTURES = frozenset(
-    {"llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
+    {"llama", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text"}
+    | {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
 )
-VISION_ARCHITECTURES = frozenset({"idefics3", "smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"})
-FEW_TOKENS = 128
-SIMD_ROWS = 8
+VISION_ARCHITECTURES = frozenset(
+    {"idefics3", "smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"}
+)
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
-"""(layer number, query_TGHD, keys and values of the same tokens as T2GD) -> output_TGHD."""
+"""(layer number, query_TGHD, keys and values of the same tokens as 2GTD) -> output_TGHD."""
 FusedLora = list[list[Factors | None]]
 """LoRA factors by layer, then by projection."""
 
@@ -51,29 +54,14 @@ def why_not_covered(config: Any) -> str | None:
         config = config.get_text_config()
     if config.model_type not in ARCHITECTURES:
         return f"the architecture {config.model_type}"
-    if config.hidden_act != "silu":
-        return f"the activation {config.hidden_act}"
-    if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
-        return "a RoPE that changes with length"
+    for setting in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+        if getattr(config, setting, None):
+            return f"the setting {setting}"
+    ropes = config.rope_parameters  # Gemma 3 has one for each type of layer
+    for rope in [ropes] if "rope_type" in ropes else ropes.values():
+        if rope["rope_type"] in ("dynamic", "longrope"):
+            return f"a RoPE that changes with length ({rope['rope_type']})"
     return None
-
-
-def spare_rows(count: int, device: torch.device) -> int:
-    """Return how many rows pad a small batch on a CPU, where BLAS multiplies 32 rows faster than 23."""
-    return -count % SIMD_ROWS if device.type == "cpu" and SIMD_ROWS < count <= FEW_TOKENS else 0
-
-
-def project(
-    x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, lora: Factors | None = None
-) -> Tensor:
-    if x_TI.is_cpu and x_TI.dtype == torch.float32 and len(x_TI) <= FEW_TOKENS:
-        # In this order BLAS streams the weights instead of repacking them.
-        x_IT = x_TI.T
-        y_OT = weight_OI @ x_IT if bias is None else torch.addmm(bias[:, None], weight_OI, x_IT)
-        y_OT = y_OT.addmm_(lora.up, lora.down @ x_IT) if lora else y_OT
-        return y_OT.T if len(x_TI) > SIMD_ROWS else y_OT.T.contiguous()
-    y_TO = linear(x_TI, weight_OI, bias)
-    return y_TO.addmm_(linear(x_TI, lora.down), lora.up.T) if lora else y_TO
 
 
 class _Projection:
@@ -83,7 +71,8 @@ class _Projection:
         self.parts: dict[str, Any] = {f"{prefix}.{name}": layer.get_submodule(name) for name in names}
         parts = list(self.parts.values())
         self.weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
-        self.bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+        self.dtype = working_dtype(self.weight)
+        self.bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts]).to(self.dtype)
         for part, view in zip(parts, self.weight.split([part.out_features for part in parts]), strict=True):
             part.weight.data = view
 
@@ -97,50 +86,75 @@ class _Projection:
         ]
         down = torch.cat([factor.down for factor in factors])
         up = torch.block_diag(*(factor.up for factor in factors)) * lora.scale
-        return Factors(down.to(self.weight.dtype), up.to(self.weight.dtype))
+        return Factors(down.to(self.dtype), up.to(self.dtype))
 
     def __call__(self, x_TI: Tensor, lora: Factors | None) -> Tensor:
         return project(x_TI, self.weight, self.bias, lora)
 
 
-def _normalise(x: Tensor, norm: Any) -> Tensor:
-    return rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+class _Norm:
+    """An RMS norm. Gemma stores its weight less 1, and applies it in float32."""
+
+    def __init__(self, norm: Any, is_gemma: bool, gain: float = 1.0) -> None:
+        weight = 1 + norm.weight.float() if is_gemma else norm.weight.to(working_dtype(norm.weight))
+        self._weight, self._epsilon = weight * gain, norm.eps if is_gemma else norm.variance_epsilon
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x.to(self._weight.dtype), x.shape[-1:], self._weight, self._epsilon).to(x.dtype)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 class Layer:
     def __init__(self, layer: Any, prefix: str, config: Any) -> None:
-        attention = layer.self_attn
+        attention, is_gemma = layer.self_attn, config.model_type == "gemma3_text"
         self.window: int | None = None
         if config.model_type != "llama":
             self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        self.rope = (attention.layer_type,) if is_gemma else ()
+        """The arguments that select this layer's table from the model's RoPE."""
+        self._rotates = getattr(attention, "use_rope", True)
         self.projections = (
             _Projection(layer, prefix, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
             _Projection(layer, prefix, "self_attn.o_proj"),
             _Projection(layer, prefix, "mlp.gate_proj", "mlp.up_proj"),
             _Projection(layer, prefix, "mlp.down_proj"),
         )
-        self._norms = layer.input_layernorm, layer.post_attention_layernorm
-        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
+        self._activation = layer.mlp.act_fn
         self._heads = config.num_attention_heads, config.num_key_value_heads, attention.head_dim
+        self._before_attention = _Norm(layer.input_layernorm, is_gemma)
+        self._before_mlp = second = _Norm(layer.post_attention_layernorm, is_gemma)
+        self._after_attention: Callable[[Tensor], Tensor] = _unchanged
+        self._after_mlp: Callable[[Tensor], Tensor] = _unchanged
+        if is_gemma:
+            self._after_attention = second
+            self._before_mlp = _Norm(layer.pre_feedforward_layernorm, is_gemma)
+            self._after_mlp = _Norm(layer.post_feedforward_layernorm, is_gemma)
+        self._head_norms = None
+        if hasattr(attention, "q_norm"):
+            gain = attention.scaling * attention.head_dim**0.5  # attention divides by this root
+            self._head_norms = _Norm(attention.q_norm, is_gemma, gain), _Norm(attention.k_norm, is_gemma)
 
     def before(self, x_TE: Tensor, cos: Tensor, sin: Tensor, lora: Factors | None) -> tuple[Tensor, Tensor]:
         """Return the queries, and the stacked keys and values, for attention."""
         n_query, n_key, size = self._heads
-        heads_TND = self.projections[0](_normalise(x_TE, self._norms[0]), lora).unflatten(1, (-1, size))
-        heads_TND = heads_TND.contiguous()
-        rotated, value = heads_TND.split([n_query + n_key, n_key], dim=1)
+        heads_TND = self.projections[0](self._before_attention(x_TE), lora).unflatten(1, (-1, size))
+        rotated, value = heads_TND.contiguous().split([n_query + n_key, n_key], dim=1)
         if self._head_norms:
             parts = zip(rotated.split([n_query, n_key], dim=1), self._head_norms, strict=True)
-            rotated = torch.cat([_normalise(part, norm) for part, norm in parts], dim=1)
-        rotated = torch.addcmul(rotated * cos, rotated.roll(size // 2, -1), sin)
+            rotated = torch.cat([norm(part) for part, norm in parts], dim=1)
+        if self._rotates:
+            rotated = torch.addcmul(rotated * cos, rotated.roll(size // 2, -1), sin)
         query, key = rotated.split([n_query, n_key], dim=1)
-        return query.unflatten(1, (n_key, -1)), torch.stack([key, value], dim=1)
+        return query.unflatten(1, (n_key, -1)), torch.stack([key, value]).transpose(1, 2)
 
     def after(self, x_TE: Tensor, attended_TGHD: Tensor, lora: Sequence[Factors | None]) -> Tensor:
         _, out, gate_up, down = self.projections
-        x_TE = x_TE + out(attended_TGHD.flatten(1), lora[1])
-        gate, up = gate_up(_normalise(x_TE, self._norms[1]), lora[2]).chunk(2, dim=1)
-        return x_TE + down(silu(gate) * up, lora[3])
+        x_TE = x_TE + self._after_attention(out(attended_TGHD.flatten(1), lora[1]))
+        gate, up = gate_up(self._before_mlp(x_TE), lora[2]).chunk(2, dim=1)
+        return x_TE + self._after_mlp(down(self._activation(gate) * up, lora[3]))
 
 
 class Decoder:
@@ -152,42 +166,58 @@ class Decoder:
         ]
         self.halted = False
         """Whether to end the pass at the next layer, forward or backward. Any thread may set it."""
-        self.windows = {layer.window for layer in self.layers}
         self.head: Tensor = network.lm_head.weight
-        self.device, self.dtype = self.head.device, self.head.dtype
-        size = self._body.layers[0].self_attn.head_dim
-        self.memory_shape = (2, config.num_key_value_heads, size)
-        self._signs = torch.tensor([-1, 1]).repeat_interleave(size // 2).to(self.head)
+        self.device, self.dtype = self.head.device, working_dtype(self.head)
+        self.weight_bytes: int = sum(parameter.nbytes for parameter in network.parameters())
+        size, n_key = self._body.layers[0].self_attn.head_dim, config.num_key_value_heads
+        windows = frozenset(layer.window for layer in self.layers)
+        self.shape = Shape(n_key, config.num_attention_heads // n_key, size, windows, self.device, self.dtype)
+        self.sees_whole_images: bool = network.config.model_type == "gemma3"
+        """Whether an image's tokens also attend to its later ones, so that no step may end inside it."""
+        self._norm = _Norm(self._body.norm, config.model_type == "gemma3_text")
+        self._signs = torch.tensor([-1, 1]).repeat_interleave(size // 2).to(self.device, self.dtype)
+
+    def attention(self, spans: Sequence[Span], ids_T: Indices) -> TiledAttention:
+        """Return the attention for the new tokens of `spans`, which are `ids_T`."""
+        ahead_T = np.zeros_like(ids_T)
+        if self.sees_whole_images:
+            places_N = np.flatnonzero(ids_T < 0)
+            ends = places_N[np.diff(places_N, append=-1) != 1]
+            ahead_T[places_N] = ends[ends.searchsorted(places_N)] - places_N
+        return TiledAttention(spans, ahead_T, self.shape)
 
     def fuse(self, lora: Lora | None) -> FusedLora:
         return [[part.fuse(lora) if lora else None for part in layer.projections] for layer in self.layers]
 
-    def __call__(self, tokens: Tokens, attend: Attend, lora: FusedLora, recompute: bool = False) -> Tensor:
+    def __call__(self, tokens: Tokens, attend: Attend, lora: FusedLora, recompute: float = 0) -> Tensor:
         """Return the hidden states that `head` reads.
 
-        `recompute` trades time for the backward pass's memory.
+        `recompute` is the share of layers that the backward pass computes again, to save memory.
         """
         ids_T, positions, features_DNE = tokens
-        x_TE = embedding(ids_T.clamp(min=0), self._body.embed_tokens.weight)
+        x_TE = self._body.embed_tokens(ids_T.clamp(min=0)).to(self.dtype)
         deeper_DNE: Sequence[Tensor] = ()
         if features_DNE is not None:
             places_N = (ids_T < 0).nonzero().flatten()
             x_TE[places_N], *deeper_DNE = features_DNE.to(x_TE.dtype)
-        cos, sin = (part.transpose(0, 1) for part in self._body.rotary_emb(x_TE, positions[..., None, :]))
-        sin = sin * self._signs
+        tables = {}
+        for rope in {layer.rope for layer in self.layers}:
+            cos, sin = self._body.rotary_emb(x_TE, positions[..., None, :], *rope)
+            tables[rope] = cos.transpose(0, 1), sin.transpose(0, 1) * self._signs
 
         def run(n: int, x_TE: Tensor) -> Tensor:
             layer = self.layers[n]
-            return layer.after(x_TE, attend(n, *layer.before(x_TE, cos, sin, lora[n][0])), lora[n])
+            return layer.after(x_TE, attend(n, *layer.before(x_TE, *tables[layer.rope], lora[n][0])), lora[n])
 
         for n in range(len(self.layers)):
-            x_TE = checkpoint(run, n, x_TE, use_reentrant=False) if recompute else run(n, x_TE)
+            is_recomputed = n < recompute * len(self.layers)
+            x_TE = checkpoint(run, n, x_TE, use_reentrant=False) if is_recomputed else run(n, x_TE)
             if n < len(deeper_DNE):
                 x_TE = x_TE.index_add(0, places_N, deeper_DNE[n])
             self._stop_if_halted()
             if x_TE.requires_grad:
                 x_TE.register_hook(self._stop_if_halted)
-        return _normalise(x_TE, self._body.norm)
+        return self._norm(x_TE)
 
     def _stop_if_halted(self, *_: Tensor) -> None:
         if self.halted:
@@ -195,27 +225,32 @@ class Decoder:
 
 
 MAX_TOKENS = 2**17
-MAX_BYTES = 2**31
-CUDA_SHARE = 0.3
+USUAL_BYTES = 2**31
+FREE_SHARE = 0.3
 
 
 def affordable_tokens(decoder: Decoder) -> int:
-    numbers = len(decoder.layers) * math.prod(decoder.memory_shape) + decoder.head.shape[1]
-    budget = MAX_BYTES
+    """Return the cache's capacity. Old prompts fill it in time, so on a CPU it suits the model's size."""
+    numbers = len(decoder.layers) * decoder.shape.numbers + decoder.head.shape[1]
+    budget = USUAL_BYTES
     if decoder.device.type == "cuda":
-        budget = int(torch.cuda.mem_get_info(decoder.device)[0] * CUDA_SHARE)
+        budget = int(torch.cuda.mem_get_info(decoder.device)[0] * FREE_SHARE)
+    elif decoder.device.type == "cpu":
+        budget = max(budget, min(decoder.weight_bytes, int(psutil.virtual_memory().available * FREE_SHARE)))
     return min(MAX_TOKENS, budget // (numbers * decoder.dtype.itemsize))
 
 
 class Storage:
     def __init__(self, decoder: Decoder, capacity: int) -> None:
-        empty = decoder.head.new_empty  # on a CPU, a slot takes no memory until it is written
+        # On a CPU, a slot takes no memory until it is written.
+        empty, shape = partial(decoder.head.new_empty, dtype=decoder.dtype), decoder.shape
         self.spare_slot = capacity
         """The slot that padding rows write to."""
         self.hidden = empty(capacity + 1, decoder.head.shape[1])
-        self._memory = [empty(capacity + 1, *decoder.memory_shape) for _ in decoder.layers]
+        self._memory = [empty(2, shape.key_heads, capacity + 1, shape.size) for _ in decoder.layers]
         self._decoder = decoder
 
+    @torch.inference_mode()
     def compute(
         self,
         tokens: Tokens,
@@ -226,7 +261,8 @@ class Storage:
         """Fill the slots of new tokens."""
 
         def attend(layer: int, query: Tensor, new: Tensor) -> Tensor:
-            memory = self._memory[layer].index_copy_(0, slots_T, new)
+            memory = self._memory[layer]
+            memory[:, :, slots_T] = new
             return attention(query, memory, self._decoder.layers[layer].window)
 
         self.hidden.index_copy_(0, slots_T, self._decoder(tokens, attend, lora))
@@ -327,5 +363,5 @@ class GraphedDecoder:
 
     def _compute(self, inputs: Tensor, lora: FusedLora) -> None:
         ids_B, positions_B, places_B, slots_B = inputs[:, :4].T.contiguous()
-        attention = RowAttention(inputs[:, 4:], places_B, self._decoder.windows, self._decoder.dtype)
+        attention = RowAttention(inputs[:, 4:], places_B, self._decoder.shape)
         self._storage.compute(Tokens(ids_B, positions_B), slots_B, attention, lora)

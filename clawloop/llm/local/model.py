@@ -29,6 +29,7 @@ from transformers.utils import logging as transformers_logging
 from clawloop.config.llm import ModelSpec
 from clawloop.core.errors import ConfigError, EpisodeError, RunFailed, describe
 from clawloop.core.messages import one_line
+from clawloop.llm.local import products
 from clawloop.llm.local.attention import needs_eager_attention
 from clawloop.llm.local.chat import ChatFormat
 from clawloop.llm.local.decoder import Decoder, why_not_covered
@@ -128,15 +129,10 @@ def choose_device(name: str | None) -> torch.device:
 def fastest_dtype(device: torch.device) -> Literal["float32", "bfloat16"]:
     """Return bfloat16 if the device has it natively, else float32, which beats emulation."""
     if device.type == "cpu":
-        is_native = _cpu_has_bfloat16()
+        is_native = products.cpu_has_bfloat16()
     else:
         is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if is_native else "float32"
-
-
-def _cpu_has_bfloat16() -> bool:
-    # Every CPU with AMX has this too. Only oneDNN uses the instructions.
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 class LocalModel:
@@ -172,14 +168,15 @@ class LocalModel:
         gc.collect()  # an earlier run's model may still hold the memory
         device = choose_device(spec.device)
         dtype = spec.dtype or ("float32" if device.type == "cpu" else fastest_dtype(device))
-        if device.type == "cpu" and dtype not in ("float32", fastest_dtype(device)):
-            logger.warning("This CPU is slow in %s; a new run with dtype unset takes the fastest", dtype)
         pretrained = read_pretrained(spec.name, dtype)
         pretrained.network.to(device)
         if needs_eager_attention(device, pretrained.network.config.get_text_config()):
             pretrained.network.set_attn_implementation("eager")
         model = cls(spec, pretrained, distributed)
         _return_freed_memory()
+        is_emulated = device.type == "cpu" and dtype not in ("float32", fastest_dtype(device))
+        if is_emulated and (model.vision or not model.decoder):  # the decoder computes in float32 there
+            logger.warning("This CPU is slow in %s; a new run with dtype unset takes the fastest", dtype)
         if model.group.leads:
             model.sampler.step()  # an empty one, so that the followers load now and report any failure
         return model

@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from transformers import GenerationConfig
 
 from clawloop.core.errors import RunFailed
-from clawloop.llm.local.attention import Indices, Span, TiledAttention
+from clawloop.llm.local.attention import Indices, Span
 from clawloop.llm.local.decoder import (
     CudaCapture,
     Decoder,
@@ -27,10 +27,9 @@ from clawloop.llm.local.decoder import (
     Storage,
     Tokens,
     affordable_tokens,
-    project,
-    spare_rows,
 )
 from clawloop.llm.local.lora import Lora, applied
+from clawloop.llm.local.products import project, spare_rows
 from clawloop.llm.local.request import BatchRow, settle
 from clawloop.llm.local.vision import PromptImages, Vision, decoder_inputs
 
@@ -50,10 +49,14 @@ def draw(logits_NV: Tensor, rows: Sequence[BatchRow], places: list[int]) -> list
     A greedy row records log-probabilities at temperature 1. A row with a grammar records the model's own,
     as the trainer computes them.
     """
-    logits_BV, device = logits_NV[places], logits_NV.device
+    logits_NV, device = logits_NV.contiguous(), logits_NV.device
+    logits_BV = logits_NV[: len(rows)]
+    if places != list(range(len(rows))):
+        logits_BV = logits_NV.index_select(0, torch.tensor(places, device=device))
     settings = [(row.temperature or 1.0, row.temperature == 0) for row in rows]
     temperature_B1, greedy_B1 = torch.tensor(settings, device=device).split(1, dim=1)
-    own_BV = probs_BV = (logits_BV / temperature_B1).softmax(-1)
+    is_tempered = any(temperature != 1 for temperature, _ in settings)
+    own_BV = probs_BV = (logits_BV / temperature_B1 if is_tempered else logits_BV).softmax(-1, torch.float32)
     if guides := {n: row.guide for n, row in enumerate(rows) if row.guide}:
         forbidden_BV = np.zeros(logits_BV.shape, bool)
         for n, guide in guides.items():
@@ -224,13 +227,10 @@ class FastSampler:
         if work := self._claim_tokens(rows):
             self._compute(work, self._adapters[adapter])
         if ready := [row for row, path in rows.items() if path.length == len(row.ids)]:
-            tips, places = np.unique([rows[row].tip.slot for row in ready], return_inverse=True)
-            tips = np.pad(tips, (0, spare_rows(len(tips), self._decoder.device)), "edge")
-            draw(
-                project(self._storage.hidden[self._on_device(tips)], self._decoder.head),
-                ready,
-                places.tolist(),
-            )
+            tips: dict[int, int] = {}
+            places = [tips.setdefault(rows[row].tip.slot, len(tips)) for row in ready]
+            slots = np.pad(list(tips), (0, spare_rows(len(tips), self._decoder.device)), "edge")
+            draw(project(self._storage.hidden[self._on_device(slots)], self._decoder.head), ready, places)
 
     def _allocate(self, capacity: int) -> None:
         self._tree = PrefixTree(capacity)
@@ -275,7 +275,10 @@ class FastSampler:
         allowance = self._step_tokens
         for row, path in rows.items():
             self._tree.follow(path, row.ids)
-            if tokens := row.ids[path.length : path.length + max(allowance, bool(row.logprobs))]:
+            stop = min(path.length + max(allowance, bool(row.logprobs)), len(row.ids))
+            while self._decoder.sees_whole_images and path.length < stop and row.ids[stop - 1] < 0:
+                stop += 1
+            if tokens := row.ids[path.length : stop]:
                 self._tree.grow(path, tokens)
                 work.append(
                     _Work(tokens, Span(path.slots[: path.length], len(tokens)), self._images.get(row))
@@ -298,7 +301,7 @@ class FastSampler:
         positions, features = decoder_inputs(spans, images, decoder.device)
         slots = np.concatenate([span.slots[-span.new :] for span in spans])
         ids_T, slots_T = self._on_device(np.array([ids, slots]))
-        attention = TiledAttention(spans, decoder.windows, decoder.device, decoder.dtype)
+        attention = decoder.attention(spans, np.array(ids))
         self._storage.compute(Tokens(ids_T, self._on_device(positions), features), slots_T, attention, lora)
 
     def _on_device(self, array: Indices) -> Tensor:

@@ -15,10 +15,11 @@ def attend(length):
     generator = torch.Generator().manual_seed(0)
     query, memory = (
         torch.randn(length, 2, 3, 8, generator=generator),
-        torch.randn(length, 2, 2, 8, generator=generator),
+        torch.randn(2, 2, length, 8, generator=generator),
     )
     spans = [attention.Span(np.arange(length), length)]
-    return attention.TiledAttention(spans, {None}, torch.device("cpu"), torch.float32)(query, memory, None)
+    shape = attention.Shape(2, 3, 8, frozenset([None]), torch.device("cpu"), torch.float32)
+    return attention.TiledAttention(spans, np.zeros(length, int), shape)(query, memory, None)
 
 
 @pytest.mark.parametrize("length", [1, 33, 64, 65, 129])
@@ -30,6 +31,7 @@ def test_cuda_never_gets_shared_keys_with_a_lone_last_query(monkeypatch, length)
     expected, shared = attend(length), []
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(attention, "MISREADS_SHARED_KEYS", True)
+    monkeypatch.setattr(attention, "MAX_FOLDED", 0)
     monkeypatch.setattr(attention, "sdpa_kernel", nullcontext)
     monkeypatch.setattr(attention, "scaled_dot_product_attention", kernel)
     torch.testing.assert_close(attend(length), expected)

@@ -6,7 +6,7 @@ import yaml
 from safetensors.torch import load_file
 
 from clawloop import Outcome, TrainConfig, evaluate, register_env, train
-from clawloop.llm.local import model
+from clawloop.llm.local import model, products
 from tests.tiny_models import build_tiny_model
 
 
@@ -25,7 +25,7 @@ def run_on(monkeypatch):
     monkeypatch.setattr(model, "read_pretrained", lambda *args: loaded.append(args[1]) or read(*args))
 
     def run(has_bfloat16, steps):
-        monkeypatch.setattr(model, "_cpu_has_bfloat16", lambda: has_bfloat16)
+        monkeypatch.setattr(products, "cpu_has_bfloat16", lambda: has_bfloat16)
         config = TrainConfig(mode="weight", env_type="parity", llm_clients={"task": task}, n_iterations=steps)
         assert train(config, resume=steps > 1).status == "completed"
         return loaded

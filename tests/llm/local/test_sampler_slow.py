@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from clawloop.config.llm import ModelSpec
 from clawloop.core.episode import Turn
 from clawloop.core.errors import RunStopped
-from clawloop.llm.local import attention
+from clawloop.llm.local import attention, products
 from clawloop.llm.local.decoder import GraphedDecoder
 from clawloop.llm.local.model import LocalModel
 from clawloop.llm.local.request import BatchRow
@@ -16,6 +16,7 @@ from clawloop.llm.local.sampler import FastSampler, draw
 from clawloop.llm.local.training.replica import logprobs
 from tests.tiny_models import (
     ARCHITECTURES,
+    LLAMA3_ROPE,
     build_tiny_model,
     load_reference,
     reference_logprobs,
@@ -78,12 +79,48 @@ def test_interleaved_adapters_each_give_pefts_probabilities(tmp_path, architectu
     [
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048},
         {"rope_type": "linear", "factor": 2.0},
+        LLAMA3_ROPE,
     ],
 )
 def test_scaled_rope_and_biases_are_on_the_fast_path(tmp_path, rope):
-    model = load(tmp_path, rope_parameters=rope | {"rope_theta": 1e4}, attention_bias=True, mlp_bias=True)
+    model = load(tmp_path, rope_parameters={"rope_theta": 1e4} | rope, attention_bias=True, mlp_bias=True)
     assert model.decoder
     assert_logprobs_match(load_reference(model.spec.name), finish(model, [begin(model, SHARED)])[0])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "reason"),
+    [
+        ("gpt2", {}, "the architecture gpt2"),
+        ("gemma3_text", {"final_logit_softcapping": 2.0}, "the setting final_logit_softcapping"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "changes with length"),
+    ],
+)
+def test_a_model_on_the_plain_path_says_why(tmp_path, caplog, architecture, settings, reason):
+    assert not load(tmp_path, architecture, **settings).decoder
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma3_text"])
+def test_bfloat16_weights_give_float32s_result_unless_the_cpu_computes_in_them(
+    tmp_path, monkeypatch, architecture, is_native
+):
+    monkeypatch.setattr(products, "cpu_has_bfloat16", lambda: is_native)
+    monkeypatch.setattr(products, "WIDENED_ROWS", 20)
+    name = build_tiny_model(tmp_path / "model", architecture, hidden_size=64)  # Gemma scales by its root
+    load_reference(name).bfloat16().float().save_pretrained(name)
+    adapter, results = write_random_adapter(name, tmp_path / "adapter"), []
+    for dtype in ("bfloat16", "float32"):
+        model = LocalModel.load(ModelSpec(name, "cpu", dtype))
+        if not results:
+            turns = finish(model, [begin(model, prompt, adapter=adapter) for prompt in PROMPTS[:4]])
+        lora = model.read_adapter(adapter)
+        logprob = logprobs(model, turns, lora.layout.view(flat := lora.flatten().requires_grad_()), 0.7)
+        results.append(torch.autograd.grad(logprob.sum(), flat)[0])
+    tolerance = 0.1 if is_native else 1e-4
+    assert (logprob - torch.tensor([old for turn in turns for old in turn.logprobs])).abs().mean() < tolerance
+    assert torch.dist(*results) < tolerance * results[1].norm()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
@@ -191,14 +228,35 @@ def test_a_small_cache_evicts_and_waits_but_stays_right(windowed, arrivals, capa
     assert sampler._tree.available == sampler._tree.capacity <= max(capacity, 47)
 
 
-@pytest.mark.parametrize(("tile_cost", "tile_queries"), [(0, 7), (10**9, 1024)])
-def test_tiling_does_not_change_the_result(windowed, monkeypatch, tile_cost, tile_queries):
-    monkeypatch.setattr(attention, "CPU_TILE_COST", tile_cost)
-    monkeypatch.setattr(attention, "MAX_TILE_QUERIES", tile_queries)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"CPU_TILE_COST": 0, "MAX_TILE_QUERIES": 7},
+        {"CPU_TILE_COST": 10**9, "MAX_FOLDED": 0},
+        {"SHORTEST_RUN": 1000, "LARGEST_BLOCK": 4000},
+    ],
+)
+def test_tiling_does_not_change_the_result(windowed, monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setattr(attention, name, value)
     model, references = windowed
     model.sampler = FastSampler(model.decoder, model.read_adapter)
     for turn in finish(model, [begin(model, prompt, n) for n, prompt in enumerate(PROMPTS * 2)]):
         assert_logprobs_match(references[None], turn)
+
+
+def test_a_reply_copies_neither_its_long_prompt_nor_what_is_outside_its_window(windowed, monkeypatch):
+    monkeypatch.setattr(attention, "SHORTEST_RUN", 2**14)
+    model, _ = windowed
+    model.sampler = FastSampler(model.decoder, model.read_adapter)
+    for seed in range(2):
+        begin(model, [seed + 5, *SHARED * 100], seed, max_tokens=50)
+    while model.sampler.computed_tokens < 8010:
+        model.sampler.step()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model.sampler.step()
+    gathered = [event.input_shapes[2][0] for event in profile.events() if event.name == "aten::index_select"]
+    assert 0 < max(gathered) < 500
 
 
 def test_the_steps_that_cuda_captures_are_right_and_few(windowed, monkeypatch):

@@ -112,6 +112,7 @@ def case(tmp_path_factory):
         *((architecture, {}) for architecture in ARCHITECTURES),
         ("llama", {"loss": "grpo", "kl": 0.1}),
         ("llama", {"loss": "dr_grpo", "micro_batch_tokens": 70}),
+        ("gemma3_text", {"micro_batch_tokens": 70}),
         ("mistral", {"micro_batch_tokens": 12}),
         ("gemma2", {"kl": 0.1, "micro_batch_tokens": 70}),
     ],
@@ -309,7 +310,12 @@ def test_only_sampled_tokens_are_targets_and_shared_ones_are_computed_once():
 def test_a_long_playbook_is_not_paid_for_again_by_every_turn():
     def plan(prompt):
         turns = [WeightedTurn(Turn([0] * prompt, [n] * 21, []), 1.0, 1.0) for n in range(32)]
-        return [(batch.tokens, batch.recompute) for batch in plan_shared(turns, 512)]
+        return [(batch.tokens, round(batch.recompute, 1)) for batch in plan_shared(turns, 512)]
 
-    assert plan(12) == [(512, False), (152, False)]
-    assert plan(1000) == [(1640, True)]
+    assert plan(12) == [(512, 0), (152, 0)]
+    assert plan(1000) == [(1640, 0.8)]
+
+
+def test_a_conversation_of_any_length_is_computed_once():
+    turns = [WeightedTurn(Turn([0] * 500 * n, [0] * 21, []), 1.0, 1.0) for n in range(1, 41)]
+    assert [(batch.tokens, batch.recompute) for batch in plan_shared(turns, 1024)] == [(20_020, 1)]

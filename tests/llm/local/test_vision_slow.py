@@ -15,7 +15,7 @@ from clawloop import LLMClientConfig, Outcome, TrainConfig, register_env, train
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.errors import EpisodeError
 from clawloop.data.values import inline_image
-from clawloop.llm.local import sampler, vision
+from clawloop.llm.local import attention, decoder, sampler, vision
 from clawloop.llm.local.backend import LocalBackend
 from clawloop.llm.local.decoder import GraphedDecoder
 from clawloop.llm.local.lora import Lora
@@ -91,11 +91,15 @@ def encoded(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "activation"), [*((name, "silu") for name in VISION_TOWERS), ("qwen3_vl", "gelu")]
+    ("architecture", "is_plain"), [*((name, False) for name in VISION_TOWERS), ("qwen3_vl", True)]
 )
-def test_sampling_and_the_gradient_equal_transformers(architecture, activation, encoded, monkeypatch, caplog):
-    monkeypatch.setattr(sampler, "CPU_STEP_TOKENS", 13)  # so that steps end inside images
-    name, advantages = build_tiny_vision_model("model", architecture, hidden_act=activation), [1, -1, 2, -2]
+def test_sampling_and_the_gradient_equal_transformers(architecture, is_plain, encoded, monkeypatch, caplog):
+    # So that steps and tiles end inside images.
+    monkeypatch.setattr(sampler, "CPU_STEP_TOKENS", 13)
+    monkeypatch.setattr(attention, "MAX_TILE_QUERIES", 7)
+    if is_plain:
+        monkeypatch.setattr(decoder, "VISION_ARCHITECTURES", ())
+    name, advantages = build_tiny_vision_model("model", architecture), [1, -1, 2, -2]
     first, second = Path("first"), Path("second")
 
     async def work(backend):
@@ -107,7 +111,7 @@ def test_sampling_and_the_gradient_equal_transformers(architecture, activation, 
 
     turns, metrics = with_backend(name, work)
     assert len(encoded) == 3
-    assert ("plain, slower path" in caplog.text) == (architecture == "gemma3" or activation == "gelu")
+    assert ("plain, slower path" in caplog.text) == is_plain
     assert all("_model.layers" in key for key in load_file(second / "adapter_model.safetensors"))
 
     base, _, processor = read_pretrained(name, "float32")

@@ -14,7 +14,8 @@ MOST_CPU_TOKENS = 1024
 GPU_TOKENS = 4096
 RECOMPUTE_ROOM = 8
 """How many times more tokens fit when each layer is computed again in the backward pass."""
-RECOMPUTE_COST = 1.5
+RECOMPUTE_COST = 0.4
+"""What that adds to the time."""
 
 
 @dataclass
@@ -22,7 +23,8 @@ class MicroBatch:
     turns: list[WeightedTurn] = field(default_factory=list)
     tokens: int = 0
     """The number of tokens that go through the model."""
-    recompute: bool = False
+    recompute: float = 0
+    """The share of layers that the backward pass computes again, so that the tokens fit."""
 
 
 def inputs(turn: Turn) -> Indices:
@@ -44,8 +46,8 @@ def partition(turns: Sequence[WeightedTurn], parts: int) -> list[list[WeightedTu
 
 def plan_shared(turns: Sequence[WeightedTurn], limit: int) -> list[MicroBatch]:
     """Return the fast path's micro-batches. Each recomputes a common prefix, so a long one favours few."""
-    plans = (_fill(turns, limit, limit), _fill(turns, limit * RECOMPUTE_ROOM, limit))
-    return min(plans, key=lambda plan: sum(b.tokens * (RECOMPUTE_COST if b.recompute else 1) for b in plan))
+    plans = (_fill(turns, limit * times, limit) for times in (1, 2, RECOMPUTE_ROOM))
+    return min(plans, key=lambda plan: sum(b.tokens * (1 + RECOMPUTE_COST * b.recompute) for b in plan))
 
 
 def _fill(turns: Sequence[WeightedTurn], room: int, limit: int) -> list[MicroBatch]:
@@ -54,13 +56,16 @@ def _fill(turns: Sequence[WeightedTurn], room: int, limit: int) -> list[MicroBat
     for item in turns:
         ids = inputs(item.turn)
         new = len(ids) - shared_length(previous, ids)
-        if not batches or (new and batches[-1].tokens + new > room):
+        # A turn that is longer than the room needs its memory anyway, so it keeps its earlier turns.
+        most = max(room, len(ids) + room // RECOMPUTE_ROOM)
+        if not batches or (new and batches[-1].tokens + new > most):
             batches.append(MicroBatch())
             new = len(ids)
         batches[-1].turns.append(item)
         batches[-1].tokens += new
-        batches[-1].recompute = batches[-1].tokens > limit
         previous = ids
+    for batch in batches:
+        batch.recompute = min(1, max(0, 1 - limit / batch.tokens) / (1 - 1 / RECOMPUTE_ROOM))
     return batches
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.episode import Turn
-from clawloop.llm.local.attention import TiledAttention
 from clawloop.llm.local.decoder import Decoder, Tokens
 from clawloop.llm.local.lora import Layout, Lora, applied
 from clawloop.llm.local.model import LocalModel
+from clawloop.llm.local.products import blocks_of
 from clawloop.llm.local.sampler import forward_inputs
 from clawloop.llm.local.training.packing import MicroBatch, PackedTurns, inputs
 from clawloop.llm.local.vision import Vision, decoder_inputs
@@ -38,12 +39,12 @@ def divergence(logprob: Tensor, base_logprob: Tensor) -> Tensor:
     return gap.expm1() - gap
 
 
-CPU_LOGITS = 2**23
+CPU_LOGITS = 2**21
 GPU_LOGITS = 2**27
 
 
 def logprobs(
-    model: LocalModel, turns: Sequence[Turn], lora: Lora | None, temperature: float, recompute: bool = False
+    model: LocalModel, turns: Sequence[Turn], lora: Lora | None, temperature: float, recompute: float = 0
 ) -> Tensor:
     """Return the log-probability of each sampled token, turn after turn."""
     if model.decoder:
@@ -58,9 +59,9 @@ def _shared(
     packed: PackedTurns,
     lora: Lora | None,
     temperature: float,
-    recompute: bool,
+    recompute: float,
 ) -> Tensor:
-    attention = TiledAttention(packed.spans, decoder.windows, decoder.device, decoder.dtype)
+    attention = decoder.attention(packed.spans, packed.ids)
     images = [
         vision.of_prompt(t.prompt_ids, t.images) if vision and t.images else None for t in packed.owners
     ]
@@ -81,30 +82,38 @@ def _shared(
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """The frozen output head and log-softmax, a few rows at a time.
+    """The frozen output head and log-softmax, a part of the vocabulary at a time, so that it is read once.
 
-    Each row's gradient is taken while its logits are at hand, so they are neither kept nor computed twice.
+    Each row's gradient is summed while its logits are at hand, so they are neither kept nor computed twice.
+    The target stays out of the sums, so that a token that is nearly certain keeps its small gradient.
     """
 
     @staticmethod
     def forward(
         ctx: Any, hidden_NE: Tensor, head_VE: Tensor, targets_N: Tensor, temperature: float
     ) -> Tensor:
-        rows = max(1, (CPU_LOGITS if hidden_NE.is_cpu else GPU_LOGITS) // len(head_VE))
-        chosen, slopes = [], []
-        for hidden_CE, target_C1 in zip(hidden_NE.split(rows), targets_N[:, None].split(rows), strict=True):
-            logprob_CV = (hidden_CE @ head_VE.T).float().div_(temperature).log_softmax(-1)
-            chosen.append(logprob_CV.gather(1, target_C1))
+        width = max(1, (CPU_LOGITS if hidden_NE.is_cpu else GPU_LOGITS) // max(hidden_NE.shape))
+        others_NE = torch.zeros_like(hidden_NE, dtype=torch.float32)  # their rows of the head, weighted
+        others_N1 = target_N1 = others_NE.new_zeros(len(hidden_NE), 1)
+        top_N1 = others_N1 - torch.inf
+        for start, head_CE in zip(count(0, width), blocks_of(head_VE, width, hidden_NE.dtype)):
+            logits_NC = (hidden_NE @ head_CE.T).float().div_(temperature)
+            previous_N1, top_N1 = top_N1, top_N1.maximum(logits_NC.amax(1, keepdim=True))
+            column_N1 = (targets_N[:, None] - start).clamp(0, len(head_CE) - 1)
+            is_here_N1, found_N1 = column_N1 + start == targets_N[:, None], logits_NC.gather(1, column_N1)
+            target_N1 = found_N1.where(is_here_N1, target_N1)
+            odds_NC = logits_NC.scatter_(1, column_N1, found_N1.masked_fill(is_here_N1, -torch.inf))
+            odds_NC, rescale_N1 = odds_NC.sub_(top_N1).exp_(), (previous_N1 - top_N1).exp()
+            others_N1 = others_N1 * rescale_N1 + odds_NC.sum(1, keepdim=True)
             if ctx.needs_input_grad[0]:
-                excess_CV = logprob_CV.exp_().scatter_(1, target_C1, chosen[-1].expm1())
-                slopes.append(excess_CV.to(head_VE.dtype) @ head_VE / -temperature)
-        ctx.save_for_backward(*slopes)
-        return torch.cat(chosen).flatten()
+                others_NE.mul_(rescale_N1).add_(odds_NC.to(head_CE.dtype) @ head_CE)
+        total_N1 = others_N1 + (target_N1 - top_N1).exp()
+        ctx.save_for_backward((others_N1 * head_VE[targets_N] - others_NE) / (total_N1 * temperature))
+        return (target_N1 - top_N1 - total_N1.log()).flatten()
 
     @staticmethod
     def backward(ctx: Any, gradient_N: Tensor) -> tuple[Tensor, None, None, None]:
-        slope_NE = torch.cat(ctx.saved_tensors)
-        return (slope_NE * gradient_N[:, None]).to(slope_NE.dtype), None, None, None
+        return ctx.saved_tensors[0] * gradient_N[:, None], None, None, None
 
 
 def _padded(model: LocalModel, turns: Sequence[Turn], temperature: float) -> Tensor:
