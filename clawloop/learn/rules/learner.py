@@ -19,6 +19,7 @@ from clawloop.learn.comparison import paired
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Estimate, Learner, Metrics, Workload, train_metrics
 from clawloop.learn.rules import schedule
+from clawloop.learn.rules.briefing import failures_per_reflection
 from clawloop.learn.rules.candidates import positions_in
 from clawloop.learn.rules.closing import Closing
 from clawloop.learn.rules.edits import edits_between
@@ -27,7 +28,7 @@ from clawloop.learn.rules.memory import MAX_UNUSABLE, Observation, PlaybookMemor
 from clawloop.learn.rules.planner import Planner
 from clawloop.learn.rules.pool import MAX_TASKS, TaskPool
 from clawloop.learn.rules.proposer import Proposer
-from clawloop.learn.rules.reflector import failures_per_reflection, merge_rules
+from clawloop.learn.rules.reflector import merge_rules
 from clawloop.learn.state import RunState
 from clawloop.llm.factory import Clients
 from clawloop.llm.ledger import Cost

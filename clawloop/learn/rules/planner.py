@@ -12,10 +12,10 @@ from clawloop.core.digest import seed_from
 from clawloop.learn.comparison import CLEAR_ODDS
 from clawloop.learn.experience import Experience
 from clawloop.learn.rules import race, schedule
+from clawloop.learn.rules.briefing import failures_per_reflection
 from clawloop.learn.rules.candidates import bits
 from clawloop.learn.rules.memory import Observation, PlaybookMemory, Round, Step
 from clawloop.learn.rules.pool import TaskPool
-from clawloop.learn.rules.reflector import failures_per_reflection
 
 if TYPE_CHECKING:  # numpy is imported once learning starts
     from clawloop.learn.rules.evidence import Evidence

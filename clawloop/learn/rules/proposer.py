@@ -17,13 +17,14 @@ from clawloop.core.task import Task
 from clawloop.learn.comparison import ALREADY_PROPOSED
 from clawloop.learn.experience import Experience
 from clawloop.learn.files.editing import refuse_unseen
+from clawloop.learn.rules.briefing import Briefing
 from clawloop.learn.rules.candidates import Candidate, fits, playbook_with, positions_in, prerequisites
 from clawloop.learn.rules.edits import Edit, problem_with, with_merges
 from clawloop.learn.rules.examples import from_answers, from_successes
 from clawloop.learn.rules.memory import Observation, PlaybookMemory, Reflection, Round
 from clawloop.learn.rules.pool import TaskPool
 from clawloop.learn.rules.quoting import Rows
-from clawloop.learn.rules.reflector import Briefing, reflect
+from clawloop.learn.rules.reflector import reflect, wants_plain_question
 from clawloop.learn.rules.rewards import Scale
 from clawloop.learn.rules.texts import Texts, Unplaceable, own_texts_in
 from clawloop.learn.state import RunState
@@ -93,7 +94,7 @@ class Proposer:
             if slot not in memory.reflections:
                 seed = seed_from(self._config.seed, memory.rounds, slot)
                 with suppress(BudgetExhausted):  # episodes may still be affordable
-                    briefing = self._briefing(groups[slot])
+                    briefing = self._briefing(groups[slot], client)
                     memory.reflections[slot] = await reflect(
                         client, ledger, briefing, self._config.playbook, seed
                     )
@@ -163,7 +164,7 @@ class Proposer:
     def _of_train(self, ids: Iterable[str]) -> list[Task]:
         return [self._train[id] for id in ids if id in self._train]
 
-    def _briefing(self, ids: Sequence[str]) -> Briefing:
+    def _briefing(self, ids: Sequence[str], client: LLMClient) -> Briefing:
         memory = self._memory
         dropped = [
             each.edit
@@ -184,6 +185,7 @@ class Proposer:
                 self._read(each) for each in mistakes if not self._scale.is_success(each)
             ),
             contrasts=[*self._experience.expert_successes(self._of_train(ids))],
+            is_plain=wants_plain_question(client, memory.reflector, self._texts),
         )
 
     def _failed(self, ids: Sequence[str]) -> list[Episode]:

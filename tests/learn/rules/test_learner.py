@@ -14,7 +14,7 @@ from clawloop.cli.output import summarise_run
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError
-from clawloop.learn.rules.reflector import Briefing, build_prompt
+from clawloop.learn.rules.briefing import Briefing, build_prompt
 from clawloop.learn.rules.texts import Texts
 from clawloop.llm.protocol import Reply, TransientError
 from tests.commands import read_lines
@@ -336,3 +336,11 @@ def test_rules_that_the_reflector_repeats_are_tried_whole_in_another_order():
     train_in(by_prompt(adds(*RULES[:5]), solves), budget={"max_calls": 250}, playbook=NO_EXAMPLES)
     assert sorted(kept_rules()) == RULES[:5]
     assert kept_rules() != RULES[:5]
+
+
+@pytest.mark.parametrize("price", [{}, {"input_price": 1, "output_price": 1}])
+def test_a_reflector_with_no_price_is_first_asked_for_a_plain_list_and_each_kind_gets_a_turn(price):
+    prompts = []
+    clients = {"task": {"model": "task"}, "reflector": {"model": "reflector", **price}}
+    train_in(with_reflector(lambda body: "", prompts), llm_clients=clients, playbook=NO_EXAMPLES)
+    assert ["JSON" in each for each in prompts] == [bool(price), bool(price), True]

@@ -14,10 +14,10 @@ from clawloop.config.train import PlaybookConfig
 from clawloop.core.digest import seed_from
 from clawloop.core.episode import Episode
 from clawloop.core.errors import ConfigError
+from clawloop.learn.rules.briefing import Briefing, build_prompt
 from clawloop.learn.rules.candidates import Candidate, fits, playbook_with
 from clawloop.learn.rules.edits import edits_between
 from clawloop.learn.rules.parsing import parse_edits
-from clawloop.learn.rules.reflector import Briefing, build_prompt
 from clawloop.learn.rules.texts import Texts, Unplaceable
 from clawloop.runs.export.diff import misfits
 from tests.world import train_in
