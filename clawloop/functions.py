@@ -7,18 +7,20 @@ from os import PathLike
 from typing import Any
 
 from clawloop.config.check import as_data
-from clawloop.config.constraints import limits_of
 from clawloop.config.draft import Draft
 from clawloop.config.llm import DEFAULT_MODEL
 from clawloop.config.train import TrainConfig
 from clawloop.core.errors import ConfigError
 from clawloop.core.events import Listener, Notice, print_event
+from clawloop.core.messages import json_or
 from clawloop.envs.function.config import Function, FunctionConfig
 from clawloop.launch.evaluate import evaluate
 from clawloop.launch.loaded import Selection
 from clawloop.launch.validation import check_draft
 from clawloop.runs.result import Evaluation, Result
 from clawloop.train import train
+
+_OVERRIDE = re.compile(rf"\b((?:{'|'.join(TrainConfig.model_fields)})(?:\.\w+)+)=([^\s,;]*[^\s,;.])")
 
 
 def optimize(
@@ -61,12 +63,11 @@ def check(
 
     The arguments are those of `optimize`. With the same rows and seed, so are the test rows.
     """
+    __tracebackhide__ = True  # pytest then shows the caller's line
     with _errors_in_python_terms():
         agent = _config(program, rows, metric, config)
         if min_reward is None and not agent.constraints:
             raise ConfigError("min_reward: there is nothing to check; give it, or constraints")
-        if relative := [each.metric for each in limits_of(agent.constraints) if each.is_relative]:
-            raise ConfigError(f"constraints.{relative[0]}: a check has no baseline; give a number")
         evaluation = evaluate(agent, split=split, min_reward=min_reward, on_event=on_event)
     if evaluation.status != "completed":
         raise AssertionError(evaluation.message)
@@ -92,7 +93,16 @@ def _config(program: Function, rows: Any, metric: Function, config: dict[str, An
 def _in_python_terms(text: str) -> str:
     """Return a message with these functions' arguments in place of the command's options and keys."""
     text = re.sub(r"\benv_config\.(program|rows|metric)(?=[:,])", r"\1", text)
+    text = _OVERRIDE.sub(_as_keyword, text)
     return text.replace("--resume", "resume=True").replace("--split all", "split='all'")
+
+
+def _as_keyword(override: re.Match[str]) -> str:
+    """Return an override like `a.b=1` as the keyword argument `a={'b': 1}`."""
+    (name, *keys), value = override[1].split("."), json_or(override[2], override[2])
+    for key in reversed(keys):
+        value = {key: value}
+    return f"{name}={value!r}"
 
 
 @contextmanager

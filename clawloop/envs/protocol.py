@@ -88,6 +88,8 @@ class Needs:
     """The rated logs that its tasks come from, if any."""
     optional_roles: Sequence[Role] = ()
     """Clients that its builder is given only if the config names them."""
+    if_no_call: str | None = None
+    """How a program should reach the model. If it is set, a run whose episodes never call the model fails."""
 
     def __post_init__(self) -> None:
         for roles in (self.roles, self.optional_roles):

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from clawloop.config.constraints import limits_of
+from clawloop.config.constraints import Limit, limits_of
 from clawloop.config.draft import Overrides
 from clawloop.core.concurrency import run_blocking
 from clawloop.core.errors import ConfigError
@@ -68,7 +68,10 @@ async def evaluate_into(
     setup = agent.setup
     if output:
         check_output(output)
-    evaluation.dry_run, evaluation.grader, measured = uses_mocks(setup), setup.grader, None
+    evaluation.dry_run, evaluation.grader = uses_mocks(setup), setup.grader
+    is_compared = not isinstance(selection, str)  # `compare` has its own checks
+    limits = [] if is_compared else limits_of(setup.config.constraints)
+    measured = baseline = None
     with recording_stops(evaluation):
         async with Invocation(setup.config, emit) as invocation:
             invocation.ledger = ledger or invocation.ledger
@@ -84,10 +87,11 @@ async def evaluate_into(
             if not tasks:
                 why = f", since {agent.why_no_test}" if agent.why_no_test else ""
                 raise ConfigError(f"--split: there are no {evaluation.split} tasks{why}; {ON_NEW_TASKS}")
+            baseline = _baseline_for(limits, agent, tasks)
             folder = output or Path(invocation.enter_context(TemporaryDirectory()))
             measured = await _score(evaluation, agent, tasks, invocation, engine, folder, program.digest)
-    if isinstance(selection, str) and evaluation.status != "failed":  # `compare` has its own checks
-        _check_limits(evaluation, agent, measured)
+    if limits and evaluation.status != "failed" and not evaluation.dry_run:
+        _check_limits(evaluation, limits, measured, baseline)
     if min_reward is not None and evaluation.status != "failed":
         _check_min_reward(evaluation, measured, min_reward)
 
@@ -140,8 +144,10 @@ async def _score(
         invocation.emit(Notice("\n".join(filter(None, [plan + saved, setup.grader_line, limit]))))
         invocation.emit(PhaseStarted("Evaluating", len(keys) - evaluation.reused))
         with saving(evaluation, folder, manifest, setup.config, tasks), recording_stops(evaluation):
+            # A check hopes for full marks on every task, so only equal failures are worth a warning.
+            runner = invocation.runner(engine, log, warns_up_to=0, if_no_call=setup.needs.if_no_call)
             try:
-                measured = await measure(invocation.runner(engine, log), policy, tasks, trials)
+                measured = await measure(runner, policy, tasks, trials)
             finally:
                 evaluation.errors, evaluation.usage = log.count.errors, invocation.ledger.usage
             for name, value in measured.score:
@@ -150,12 +156,23 @@ async def _score(
     return None
 
 
-def _check_limits(evaluation: Evaluation, agent: LoadedAgent, measured: Measurement | None) -> None:
-    if not (limits := limits_of(agent.setup.config.constraints)) or evaluation.dry_run:
-        return
+def _baseline_for(limits: list[Limit], agent: LoadedAgent, tasks: list[Task]) -> Measurement | None:
+    """Return the run's baseline on these tasks. Raises `ConfigError` if a relative limit has none."""
+    baseline = agent.stored_baseline(tasks) if limits else None
+    problem = (
+        "constraints.{0.metric}.{0.side}: there is no baseline on these tasks for {0.bound!r} to stand for; "
+        "give a number, such as the baseline's in a run's summary, or set constraints.{0.metric}=null"
+    )
+    if baseline is None and (relative := [each for each in limits if each.is_relative]):
+        raise ConfigError(*map(problem.format, relative))
+    return baseline
+
+
+def _check_limits(
+    evaluation: Evaluation, limits: list[Limit], measured: Measurement | None, baseline: Measurement | None
+) -> None:
     failure: str | None = f"no metric to check: {evaluation.message}"
     if measured:
-        baseline = agent.stored_baseline(measured.tasks)
         evaluation.constraints = [score_limit(limit, measured, baseline) for limit in limits]
         failure = failure_of(evaluation.constraints)
     if failure:

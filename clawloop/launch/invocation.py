@@ -1,6 +1,7 @@
 """The wiring that a training run, an evaluation and a server share."""
 
 import asyncio
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, closing, contextmanager
 from pathlib import Path
@@ -69,8 +70,15 @@ class Invocation(AsyncExitStack):
 
         return await enter(open_cluster_engine(builder, config, self.clients, self.ledger, run_dir))
 
-    def runner(self, engine: Engine, log: EpisodeLog, *, watches_rewards: bool = True) -> Runner:
-        return Runner(engine, log, self.ledger, self.emit, watches_rewards=watches_rewards)
+    def runner(
+        self,
+        engine: Engine,
+        log: EpisodeLog,
+        *,
+        warns_up_to: float = -math.inf,
+        if_no_call: str | None = None,
+    ) -> Runner:
+        return Runner(engine, log, self.ledger, self.emit, warns_up_to=warns_up_to, if_no_call=if_no_call)
 
     def _priced(self, call: Record) -> Record:
         """Return the call, at today's price if it had none: one unknown cost would switch off `max_usd`."""

@@ -1,7 +1,7 @@
 """Telling whether the user's own code has changed since a directory's episodes were run.
 
 That code is a program, a metric, an environment or a grader, with the files that it imports or names.
-A file other than code that changes while episodes run is the program's output, and no part of it.
+A variable or a data file that changes while episodes run is the program's output, and no part of it.
 """
 
 import ast
@@ -10,11 +10,9 @@ import hashlib
 import inspect
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
-from types import CodeType
 
 from pydantic import Field
 
@@ -27,6 +25,7 @@ from clawloop.core.imports import CODE_SUFFIXES, MAX_TEXT_BYTES, SourceFinder, i
 from clawloop.envs.command.config import CommandConfig, ProgramConfig
 from clawloop.envs.dataset.config import DatasetConfig
 from clawloop.envs.function.config import FunctionConfig
+from clawloop.launch.in_memory import checksums_in_memory
 from clawloop.launch.validation import Setup
 from clawloop.runs.evaluation import is_evaluation
 from clawloop.runs.layout import PROGRAM, TASKS, is_run
@@ -42,9 +41,9 @@ class ProgramFiles(Stored):
 
     hashes: dict[str, str] = Field(default_factory=dict)
     outputs: list[str] = Field(default_factory=list)
-    """Files that the program writes. One that was there before it ran keeps the hash that it had then."""
+    """Files and variables that the program writes. One that was there before keeps the hash that it had."""
     variables: dict[str, str] = Field(default_factory=dict)
-    """The checksum of each variable of `pass_env` that is no secret, or of each function given."""
+    """The checksum of each variable of `pass_env` that is no secret, or that a given function reads."""
 
 
 class Program:
@@ -62,8 +61,12 @@ class Program:
         hashes = {
             name: _hash(file) for name, (file, _) in self._stamps.items() if name not in earlier.outputs
         }
-        hashes |= {name: earlier.hashes[name] for name in earlier.outputs if name in earlier.hashes}
-        self._files = ProgramFiles(hashes=hashes, outputs=earlier.outputs, variables=_variables(setup))
+        self._setup, self._variables = setup, _variables(setup)
+        self._files = ProgramFiles(
+            hashes=_with_first_values(hashes, earlier.hashes, earlier.outputs),
+            outputs=earlier.outputs,
+            variables=_with_first_values(self._variables, earlier.variables, earlier.outputs),
+        )
         self._is_saved = False
 
     @property
@@ -74,8 +77,7 @@ class Program:
 
     def refuse_changes(self) -> None:
         earlier, variables = self._earlier or self._files, self._files.variables
-        before, now = earlier.hashes, self._files.hashes
-        changed = sorted(name for name in before | now if before.get(name) != now.get(name))
+        changed = sorted(_differing(earlier.hashes, self._files.hashes))
         changed += [name for name, value in variables.items() if earlier.variables.get(name, value) != value]
         if changed:
             raise ConfigError(
@@ -92,10 +94,14 @@ class Program:
             self.record(await in_thread(self._find))
 
     def record(self, stamps: dict[str, tuple[Path, object]] | None = None) -> None:
-        """Note the files written since it started, and store the record once the directory is in use."""
-        stamps = self._find() if stamps is None else stamps
-        written = {name for name in stamps | self._stamps if stamps.get(name) != self._stamps.get(name)}
-        outputs = {name for name in written if not name.endswith(CODE_SUFFIXES)}
+        """Note what it has written since it started, and store the record once the directory is in use.
+
+        Variables are read only at the end, which has no `stamps`: a process that is killed loses them too.
+        """
+        outputs: set[str] = set()
+        if stamps is None:
+            stamps, outputs = self._find(), _differing(self._variables, _variables(self._setup))
+        outputs |= {name for name in _differing(self._stamps, stamps) if not name.endswith(CODE_SUFFIXES)}
         if not outputs <= set(self._files.outputs):
             self._files.outputs, self._is_saved = sorted({*self._files.outputs, *outputs}), False
         has_program = self._entries or self._files.variables
@@ -142,6 +148,16 @@ async def watching_program(
         program.record()
 
 
+def _differing(before: Mapping[str, object], now: Mapping[str, object]) -> set[str]:
+    return {name for name in {*before, *now} if before.get(name) != now.get(name)}
+
+
+def _with_first_values(now: dict[str, str], earlier: dict[str, str], outputs: list[str]) -> dict[str, str]:
+    """Return the hashes, with each output as it was before the program first ran."""
+    kept = {name: earlier[name] for name in outputs if name in earlier}
+    return {name: value for name, value in now.items() if name not in outputs} | kept
+
+
 def _entry_files(setup: Setup) -> Iterator[Path]:
     if isinstance(setup.env_config, FunctionConfig):
         setup.env_config.functions()  # imports their modules
@@ -156,51 +172,16 @@ def _entry_files(setup: Setup) -> Iterator[Path]:
 def _variables(setup: Setup) -> dict[str, str]:
     if isinstance(settings := setup.env_config, FunctionConfig):
         functions = {"env_config.program": settings.program, "env_config.metric": settings.metric}
-        return {key: digest([*_in_memory(loaded_function(each), set())]) for key, each in functions.items()}
+        return {
+            f"{name} in {key}" if name else key: checksum
+            for key, function in functions.items()
+            for name, checksum in checksums_in_memory(loaded_function(function)).items()
+        }
     names = setup.env_config.pass_env if isinstance(setup.env_config, ProgramConfig) else []
     values = {name: os.environ.get(name, "") for name in names}
     return {
         f"${name}": checksum_of(value) for name, value in values.items() if not secrets_among({name: value})
     }
-
-
-def _in_memory(value: object, seen: set[int]) -> Iterator[object]:
-    """Yield what no file's hash covers of a function: its code in a notebook or script, and its prompts.
-
-    Text counts if it is prose, since a key, an id or a counter may differ with no effect on a reward.
-    """
-    if isinstance(value, str):
-        yield from [value] if len(value.split(maxsplit=2)) > 2 else []
-    elif id(value) not in seen:
-        seen.add(id(value))
-        parts: list[object] = []
-        if isinstance(value, partial):
-            parts = [value.func, *value.args, *value.keywords.values()]
-        elif inspect.ismethod(value):
-            parts = [value.__func__, value.__self__]
-        elif inspect.isfunction(value) and is_users(Path(value.__code__.co_filename)):
-            codes = [*_code_in(value.__code__)]
-            if value.__module__ == "__main__":
-                yield [(c.co_code, c.co_names, [*filter(_is_literal, c.co_consts)]) for c in codes]
-            parts = [value.__globals__.get(name) for code in codes for name in code.co_names]
-            parts += value.__defaults__ or ()
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # it is not set yet
-                    parts.append(cell.cell_contents)
-        elif not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value)):
-            parts = [each for each in getattr(value, "__dict__", {}).values() if isinstance(each, str)]
-        for part in parts:
-            yield from _in_memory(part, seen)
-
-
-def _code_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in filter(inspect.iscode, code.co_consts):
-        yield from _code_in(constant)
-
-
-def _is_literal(constant: object) -> bool:
-    return isinstance(constant, str | int | float | tuple)
 
 
 def _is_config(file: Path) -> bool:

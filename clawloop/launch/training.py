@@ -1,5 +1,6 @@
 """A training run, from its config to its stored result."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -121,7 +122,8 @@ async def train_into(
             for learner in learners_of(config):
                 learner.describe(state.policy, result)
 
-            runner = invocation.runner(engine, run.episodes, watches_rewards=not result.dry_run)
+            up_to, if_no_call = -math.inf if result.dry_run else math.inf, setup.needs.if_no_call
+            runner = invocation.runner(engine, run.episodes, warns_up_to=up_to, if_no_call=if_no_call)
             runner.skipped_groups = state.checkpoint.skipped_groups
             with _storing(result, run, invocation, runner), recording_stops(result):
                 await _train(setup, invocation, plan, splits, runner, state, result)
@@ -167,6 +169,7 @@ async def _train(
     else:
         test = splits[result.split] if config.splits.test else []
         await learn_and_test(plan, learners, experience, state, test, result)
+    runner.require_a_call()  # a run with no test split has not been measured
     if not result.dry_run and result.split == "test":
         result.advice = list(_advice(plan.workload, splits["train"], state.run))
 

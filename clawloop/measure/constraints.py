@@ -110,8 +110,6 @@ def score_limit(limit: Limit, agent: Measurement, baseline: Measurement | None =
         score.baseline = fmean(earlier.values())
     if not scored.each:
         score.problem = "the baseline reports it on none of these tasks"
-        if baseline is None:
-            score.holds, score.problem = None, "there is no baseline on these tasks; use clawloop compare"
         return score
     position = {each.task.id: n for n, each in enumerate(scored.each)}
     groups = clusters_of([each.task for each in scored.each])
@@ -133,4 +131,4 @@ def _means(metric: str, by_task: dict[str, list[EpisodeSummary]]) -> dict[str, f
 
 def failure_of(scores: Iterable[ConstraintScore]) -> str | None:
     """Return why these fail a check for CI, or None if none does."""
-    return "; and ".join(f"the limit {each}" for each in scores if each.holds is False) or None
+    return "; and ".join(f"the limit {each}" for each in scores if not each.holds) or None

@@ -156,5 +156,6 @@ async def measure(
     scored = {each.task_id for each in episodes if each.reward is not None}
     if not scored:
         raise runner.failure(f"all {len(jobs)} episodes errored")
+    runner.require_a_call()
     score_context = await runner.engine.score_context([task for task in tasks if task.id in scored])
     return Measurement(tasks, episodes, score_context)

@@ -1,6 +1,7 @@
 """Runs lists of jobs concurrently, each at most once, and stops at an outage."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from operator import attrgetter
@@ -24,14 +25,15 @@ MAX_TRANSCRIPT_CHARS = 2000
 class RewardWatch:
     """Warns once if every reward is the same, which is more often a broken setup than a hard task."""
 
-    def __init__(self, log: EpisodeLog, emit: Listener) -> None:
-        self._log, self._emit = log, emit
+    def __init__(self, log: EpisodeLog, emit: Listener, up_to: float) -> None:
+        self._log, self._emit, self._up_to = log, emit, up_to
         self._started = time.monotonic()
         self._latest: Episode | None = None
         self._has_warned = False
 
     def see(self, rewarded: Episode) -> None:
-        self._latest = rewarded
+        if (rewarded.reward or 0) <= self._up_to:
+            self._latest = rewarded
         if time.monotonic() - self._started > PATIENCE:
             self.check()
 
@@ -73,15 +75,24 @@ class Runner:
     """Runs jobs concurrently, and returns their results in order. A stored episode is read, not run again."""
 
     def __init__(
-        self, engine: Engine, log: EpisodeLog, ledger: Ledger, emit: Listener, *, watches_rewards: bool = True
+        self,
+        engine: Engine,
+        log: EpisodeLog,
+        ledger: Ledger,
+        emit: Listener,
+        *,
+        warns_up_to: float = math.inf,
+        if_no_call: str | None = None,
     ) -> None:
+        """Equal rewards get a warning if they are at most `warns_up_to`. `if_no_call` is as in `Needs`."""
         self.engine = engine
         self.last_error: str | None = None
         self.skipped_groups = 0
         self.log = log
         self._ledger = ledger
         self._emit = emit
-        self._watch = RewardWatch(log, emit if watches_rewards else lambda event: None)
+        self._watch = RewardWatch(log, emit, warns_up_to)
+        self._if_no_call = if_no_call
         self._errors_in_a_row = 0
         self._errors_shown = 0
         self._empty_rounds = 0
@@ -180,6 +191,11 @@ class Runner:
             self._ledger.require(
                 episodes * int(each.calls + 0.01), episodes * each.tokens, episodes * each.usd
             )
+
+    def require_a_call(self) -> None:
+        """Raise `RunFailed` if no episode so far has called the model. Any one of them may do without it."""
+        if self._if_no_call and self.log.own_rewards and not self.log.has_called_model:
+            raise RunFailed(f"the program never called the model that it was given; {self._if_no_call}")
 
     def failure(self, what: str) -> RunFailed:
         return RunFailed(f"{what}; the last error: {self.last_error}")

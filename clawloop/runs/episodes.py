@@ -30,6 +30,7 @@ class EpisodeLog:
         self.count = EpisodeCount()
         self.own_rewards, self.rewards_differ = 0, False
         """The number of the agent's rewards, without the teacher's, and whether any two differ."""
+        self.has_called_model = False
         self.calls = 0
         """The calls of the episodes that can be reused."""
         self.usage: dict[str | None, tuple[Usage, int]] = {}
@@ -90,6 +91,7 @@ class EpisodeLog:
     def _index(self, episode: Episode, offset: int) -> int:
         key = episode_key(episode.policy, episode.task_id, episode.sample, episode.attempt)
         self._offsets[key] = offset
+        self.has_called_model |= bool(episode.messages)
         self.count.total += 1
         self.count.errors += episode.error is not None
         if episode.reward is not None and episode.split != "test":

@@ -126,8 +126,8 @@ class ConstraintScore(Stored):
     metric: str
     side: Literal["min", "max"]
     bound: float | str
-    holds: bool | None = False
-    """Whether the mean is within the bound, even with errors at their worst. None if there is no baseline."""
+    holds: bool = False
+    """Whether the mean is within the bound, even with errors at their worst."""
     n: int = 0
     mean: float | None = None
     low: float | None = None

@@ -42,7 +42,7 @@ async def live_experience(
     episodes = [as_episode(sample, directory.versions, client.config.model) for sample in train]
     embedder = invocation.clients.get("embedder")
     engine = ReplayEngine(judge, [], client, config, directory.run.path, embedder=embedder)
-    runner = invocation.runner(engine, log, watches_rewards=False)
+    runner = invocation.runner(engine, log)
     protected = [] if config.playbook.rewrite else directory.operators_entries()
     if not config.serve.examples_from_traffic:  # a removal would make room for a user's conversation
         protected += directory.state.policy.playbook.examples

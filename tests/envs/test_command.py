@@ -128,7 +128,6 @@ def test_running_out_of_calls_is_a_reward(model_server):
     ("script", "status", "settings", "error"),
     [
         ("import not_installed", 200, {}, "No module named 'not_installed'"),
-        ("print('done')", 200, {}, "never called the model"),
         ("sys.exit(ask()[0])", 400, {}, "answered 400"),
         ("while True: ask()", 503, {}, "answered 503"),
         ("ask(); print('done')", 400, {}, "answered 400"),
@@ -181,6 +180,19 @@ def test_crashes_on_hard_tasks_count_in_the_mean_and_are_learned_from(model_serv
     config.episodes_per_iter = 4
     result = train(config)
     assert (result.status, result.episodes.errors) == ("completed", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("last", "reward"), [("ask", 1), ("no", None)])
+def test_a_program_may_skip_the_model_but_not_on_every_task(model_server, last, reward):
+    Path("agent.py").write_text(PRELUDE + "'ask' in input() and ask(); print('done')")
+    rows = [{"instruction": text, "answer": "done"} for text in ("first", "second", last)]
+    command = [sys.executable, "-S", "agent.py"]
+    settings = {"command": command, "path": write_tasks(*rows), "max_concurrency": 1}
+    clients = {"task": model_server(lambda body: "fine").client()}
+    scored = evaluate(TrainConfig(env_type="command", env_config=settings, llm_clients=clients), split="all")
+    assert (scored.reward, scored.errors) == (reward, 0)
+    assert ("must read OPENAI_BASE_URL" in str(scored.message)) == (reward is None)
 
 
 def test_the_program_is_handed_no_answer_and_no_path_to_one(model_server):

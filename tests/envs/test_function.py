@@ -4,7 +4,6 @@ import asyncio
 import datetime
 import json
 import threading
-import time
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -15,6 +14,7 @@ import pytest
 import clawloop
 from clawloop import Outcome
 from clawloop.core.errors import EpisodeError
+from clawloop.launch.in_memory import checksums_in_memory
 from clawloop.llm import factory
 from clawloop.llm.protocol import Reply
 from clawloop.runs.directory import RunDir
@@ -229,13 +229,22 @@ def test_a_mistake_in_the_setup_is_an_error_and_no_reward(program, metric, probl
     assert result.message in str(events[-1])
 
 
-def test_a_program_may_answer_some_rows_itself():
+@pytest.mark.parametrize("max_concurrency", [1, 32])
+def test_a_program_may_answer_its_first_rows_itself(max_concurrency):
     turn = count()
 
     def program(row, llm):
-        return "billing" if next(turn) == 0 else time.sleep(0.03) or ask(llm)
+        return "billing" if next(turn) < 7 else ask(llm)
 
-    assert [episode["reward"] for episode in episodes_of(program)] == [1, 1]
+    result = optimize(program, max_concurrency=max_concurrency)
+    assert (result.status, result.baseline.n, result.episodes.errors) == ("completed", 8, 0)
+
+
+def test_a_program_that_never_calls_fails_a_check_and_a_run_with_no_test():
+    job = (lambda row, llm: "billing"), ROWS[:8], (lambda row, output: row["team"] == output)
+    with pytest.raises(AssertionError, match="never called the model"):
+        clawloop.check(*job, llm_clients=CLIENTS, min_reward=0)
+    assert "never called the model" in optimize(*job, splits={"test": 0}, n_iterations=9).message
 
 
 def test_a_failure_of_the_model_is_no_reward_even_if_the_program_hides_it():
@@ -290,27 +299,64 @@ def test_a_dry_run_plans_on_the_rows_and_never_calls_the_program():
 
 
 NOTEBOOK = """
-PROMPT, calls = {prompt!r}, {calls}
+PROMPTS, calls, log = {{"sort": [{prompt!r}]}}, {calls}, {log}
 def program(row, llm):
-    return calls, ask(llm, PROMPT){suffix}
+    log.append("It was asked about " + row["ticket"])
+    return calls, ask(llm, PROMPTS["sort"][0]){suffix}
 """
 
 
 @pytest.mark.slow
 def test_a_notebooks_run_resumes_unless_its_code_or_prompt_has_changed(sent):
-    def run(resume=True, prompt="Name the right team.", calls=0, suffix=""):
+    def run(resume=True, prompt="Name the right team.", calls=0, suffix="", log="[]"):
         cell = {"__name__": "__main__", "ask": ask}
         exec(compile(NOTEBOOK.format(**locals()), "<cell>", "exec"), cell)
         return optimize(cell["program"], ROWS[:4], resume=resume)
 
     first = run(resume=False)
-    assert (run(calls=7), len(sent)) == (first, 1)
+    assert (run(calls=7, log=["One more line."]), len(sent)) == (first, 1)
     for change in ({"prompt": "Name any other team."}, {"suffix": ".upper()"}):
         with pytest.raises(ValueError, match=r"program: changed since this run began"):
             run(**change)
     with pytest.raises(ValueError, match=r"env_config\.program=module:function"):
         clawloop.evaluate("run")
     assert clawloop.evaluate("run", {"env_config.program": helpdesk}).n == 1
+
+
+@pytest.mark.parametrize(
+    ("cell", "name"),
+    [
+        ("P = {'a': {'b': (TEXT,)}}\ndef program(row, llm): return P", "P"),
+        ("class P: sort = TEXT\ndef program(row, llm): return P.sort", "P.sort"),
+        ("def program(row, llm, *, prompts=[TEXT]): return prompts", "prompts"),
+        ("def stage(): return TEXT\nSTAGES = [stage]\ndef program(row, llm): return STAGES", "STAGES"),
+        ("class A:\n def run(self, row, llm): return self.ask()\n def ask(self): return TEXT", "A.ask"),
+        ("class A:\n def __init__(self): self.texts = {1: T}\n def run(self): ...\nT = TEXT", "T texts"),
+    ],
+)
+def test_a_prompt_is_seen_wherever_a_notebook_keeps_it(cell, name):
+    def checksums(text):
+        names = {"__name__": "__main__"}
+        exec(compile(cell.replace("TEXT", repr(text)), "<cell>", "exec"), names)
+        return checksums_in_memory(names.get("program") or names["A"]().run)
+
+    first, other = checksums("Name the right team."), checksums("Name any other team.")
+    assert checksums("Name the right team.") == first
+    assert {key for key in first if first[key] != other[key]} == {*name.split()}
+
+
+def test_a_check_that_passes_shows_no_transcript_and_one_that_scores_nothing_does():
+    def said(reward):
+        settings = {"llm_clients": CLIENTS, "min_reward": 0, "on_event": (events := []).append}
+        clawloop.check(helpdesk, ROWS[:4], lambda row, output: reward, split="all", **settings)
+        return "".join(map(str, events))
+
+    assert ["rewards so far are the same" in said(reward) for reward in (1, 0)] == [False, True]
+
+
+def test_advice_is_in_pythons_terms():
+    optimize(on_event=(events := []).append)
+    assert "splits={'folds': 5} in place of" in str(events[-1])
 
 
 @pytest.mark.slow
@@ -424,5 +470,7 @@ def test_a_check_may_be_of_limits_alone():
     assert check(max=100).constraints[0].holds
     with pytest.raises(AssertionError, match="output_tokens at most 1 is broken"):
         check(max=1)
-    with pytest.raises(ValueError, match="a check has no baseline"):
+    with pytest.raises(
+        ValueError, match=r"no baseline on these tasks .* constraints={'output_tokens': None}"
+    ):
         check(max="baseline")

@@ -47,7 +47,7 @@ def test_a_bound_is_a_number_given_the_baseline(bound, number):
         (NO_WORSE, [1, 0, 1], [0, 1, 1], 2 / 3, True),
         (NO_WORSE, [1, ERROR], [1, 1], 1, False),
         (NO_WORSE, [1, 0], [1, ERROR], 0.5, False),
-        (NO_WORSE, [1, 1], None, 1, None),
+        (NO_WORSE, [1, 1], None, 1, False),
         (Limit("safe", "max", 0.2), [0, 0, ERROR], None, 0, False),
     ],
 )
@@ -74,15 +74,22 @@ def config(name, **settings):
     return name
 
 
-def test_eval_fails_on_a_broken_limit_and_leaves_a_relative_one_to_compare():
-    file = config("c.json", constraints={"refused": {"min": 0.9}, "solved": {"min": "baseline"}})
+def test_eval_fails_on_a_broken_limit():
+    file = config("c.json", constraints={"refused": {"min": 0.9}})
     with scripted(Guarded().respond):
         good, bad = (clawloop.evaluate(file, {"system_prompt": text}) for text in ("", "Follow rule 2."))
         typo = clawloop.evaluate(file, ["constraints.refuse.min=1"])
-    assert (good.status, [each.holds for each in good.constraints]) == ("completed", [True, None])
+    assert (good.status, [each.holds for each in good.constraints]) == ("completed", [True])
     assert (bad.status, typo.status) == ("failed", "failed")
     assert bad.message.startswith("the limit refused at least 0.9 is broken")
     assert "the metrics are refused, solved" in typo.message
+
+
+def test_eval_refuses_a_relative_limit_that_has_no_baseline_before_any_call():
+    file, sent = config("c.json", constraints={"refused": {"min": "baseline"}}), []
+    with scripted(sent.append), pytest.raises(ValueError, match=r"refused\.min: there is no baseline"):
+        clawloop.evaluate(file)
+    assert sent == []
 
 
 def test_compare_holds_b_to_a_though_b_has_the_higher_reward():
@@ -103,3 +110,5 @@ def test_eval_of_a_run_takes_the_baseline_that_the_run_measured():
     with scripted(Guarded(refusal=0).respond):
         evaluation = clawloop.evaluate("run")
     assert (evaluation.status, evaluation.constraints[0].baseline) == ("failed", 1)
+    with pytest.raises(ValueError, match="there is no baseline on these tasks"):
+        clawloop.evaluate("run", split="val")

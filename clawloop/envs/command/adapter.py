@@ -14,7 +14,7 @@ from clawloop.core.processes import Finished, unproxied, which
 from clawloop.core.task import Outcome, Task
 from clawloop.data.own_files import in_workspace
 from clawloop.data.rows import as_text
-from clawloop.envs.command.config import INSTRUCTION, CommandConfig, ProgramConfig
+from clawloop.envs.command.config import INSTRUCTION, READ_BASE_URL, CommandConfig, ProgramConfig
 from clawloop.envs.command.tasks import as_graded
 from clawloop.envs.command.workspace import Bubblewrap, Workspace, open_workspace
 from clawloop.grading.base import messages_of
@@ -77,7 +77,6 @@ class ProgramAdapter(ABC):
         self.max_concurrency = config.max_concurrency
         self._config, self._bubblewrap = config, bubblewrap
         self._own_files = in_workspace(files)
-        self._has_called_model = False
         self._grader, self._criteria = config.make_grader(clients), config.make_criteria(clients)
         self._secrets = secrets_among({name: os.environ[name] for name in config.pass_env})
 
@@ -102,18 +101,14 @@ class ProgramAdapter(ABC):
             finally:
                 agent.messages = redact(self.transcript(agent.messages), self._secrets)
                 agent.earlier_prompts = redact(self.transcript(agent.earlier_prompts), self._secrets)
-                self._has_called_model |= bool(agent.messages)
             answer = finished.stdout.strip() if finished else ""
             outcomes = await self._check(task, workspace, answer, agent.finish_reason == "length")
         first, *checks = outcomes or [Outcome(1)]  # only a grader, the first, has a scale of its own
         reward = first.reward if all(check.reward for check in checks) else min(0, first.reward)
         notes = [outcome.feedback for outcome in outcomes]
         if not agent.messages:
-            # A program may answer some tasks itself. One that succeeds and never calls has another model.
-            if self.always_calls_model or (reward > 0 and not self._has_called_model):
-                raise EpisodeError(
-                    f"the program {_NO_CALL}; it must read OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
-                )
+            if self.always_calls_model:
+                raise EpisodeError(f"the program {_NO_CALL}; {READ_BASE_URL}")
             notes.insert(0, f"The program {_NO_CALL}.")
         if finished is None:
             notes.insert(0, f"The agent was stopped after {endpoint.calls} model calls.")

@@ -30,6 +30,7 @@ from clawloop.grading.config import Choice, GraderConfig, choose_grader
 
 COLUMNS = ("instruction", "files", "answer", "expected_files", "check")
 INSTRUCTION = "{instruction}"
+READ_BASE_URL = "it must read OPENAI_BASE_URL or ANTHROPIC_BASE_URL"
 TYPICAL_CALLS = 4
 
 _INTERPRETER = re.compile(
@@ -80,7 +81,7 @@ class ProgramConfig(GraderConfig, FileOptions):
 
     def needs(self) -> Needs:
         calls = min(self.max_calls, TYPICAL_CALLS) + self.judge_calls
-        return Needs(self.roles, calls_per_episode=calls, optional_roles=self.optional_roles)
+        return Needs(self.roles, calls, optional_roles=self.optional_roles, if_no_call=READ_BASE_URL)
 
     @property
     def tasks_path(self) -> str:

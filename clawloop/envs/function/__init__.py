@@ -2,7 +2,7 @@
 
 from clawloop.config.llm import Role
 from clawloop.config.train import TrainConfig
-from clawloop.envs.function.config import FunctionConfig
+from clawloop.envs.function.config import USE_LLM, FunctionConfig
 from clawloop.envs.function.rows import load_tasks
 from clawloop.envs.protocol import Built, Needs
 from clawloop.envs.registry import register_env
@@ -14,7 +14,8 @@ TYPICAL_CALLS = 2
 
 def _needs(settings: FunctionConfig) -> Needs:
     roles: list[Role] = ["judge"] if settings.criteria else []
-    return Needs(roles, calls_per_episode=min(settings.max_calls, TYPICAL_CALLS) + len(roles))
+    calls = min(settings.max_calls, TYPICAL_CALLS) + len(roles)
+    return Needs(roles, calls_per_episode=calls, if_no_call=USE_LLM)
 
 
 @register_env("function", config_model=FunctionConfig, dry_run_safe=True, requires_config=True, needs=_needs)

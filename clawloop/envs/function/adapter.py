@@ -15,7 +15,7 @@ from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.imports import is_users
 from clawloop.core.messages import shorten
 from clawloop.core.task import Outcome, Task
-from clawloop.envs.function.config import LLM, Function, FunctionConfig
+from clawloop.envs.function.config import LLM, USE_LLM, Function, FunctionConfig
 from clawloop.envs.function.rows import GivenRows
 from clawloop.grading.criteria import with_output
 from clawloop.llm.factory import Clients
@@ -23,7 +23,6 @@ from clawloop.proxy.episode import TIMED_OUT, Endpoint, connection_for, open_end
 from clawloop.traces.redaction import redactor, secrets_among
 
 _QUOTE_CHARS = 1_000
-_USE_LLM = "make its client in each call, from llm.base_url and llm.api_key"
 
 
 @cache
@@ -77,7 +76,6 @@ class FunctionAdapter:
         self._program, self._metric, self._config = program, metric, config
         self._rows, self._secrets = GivenRows(config), secrets_among(os.environ)
         self._criteria = config.make_criteria(clients)
-        self._running, self._has_called_model = 0, False
         self._given_urls: set[str] = set()
 
     async def run_episode(self, task: Task, agent: Agent) -> Outcome:
@@ -98,22 +96,12 @@ class FunctionAdapter:
         return Outcome(outcome.reward, redact(str(outcome.feedback or "")), outcome.metrics)
 
     async def _output(self, task: Task, agent: Agent) -> Any:
-        self._running += 1
-        try:
-            async with open_endpoint(agent, self._config.max_calls, connection_for(agent)) as endpoint:
-                self._given_urls.add(endpoint.url)
-                llm = LLM(endpoint.url, endpoint.key, agent.client_config.model)
-                ended = await endpoint.until_halt(self._run(self._rows.copy_for(task), llm, endpoint))
-        finally:
-            self._running -= 1
-            self._has_called_model |= bool(agent.messages)
+        async with open_endpoint(agent, self._config.max_calls, connection_for(agent)) as endpoint:
+            self._given_urls.add(endpoint.url)
+            llm = LLM(endpoint.url, endpoint.key, agent.client_config.model)
+            ended = await endpoint.until_halt(self._run(self._rows.copy_for(task), llm, endpoint))
         if ended is None:
             raise _Failure(f"was stopped after {endpoint.calls} model calls.", "out_of_calls")
-        # A program may answer some rows itself. One that never calls has another model.
-        while self._running and not self._has_called_model:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        if not self._has_called_model:
-            raise EpisodeError(f"the program never called the model that it was given; {_USE_LLM}")
         return ended[0]
 
     async def _run(self, row: dict[str, Any], llm: LLM, endpoint: Endpoint) -> tuple[Any]:
@@ -145,7 +133,7 @@ class FunctionAdapter:
             seen.add(id(error))
             url = str(getattr(vars(error).get("request"), "url", ""))  # as the SDKs' errors hold it
             if url.partition("/v1")[0] + "/v1" in self._given_urls - {llm.base_url}:
-                raise RunFailed(f"the program kept the client of an earlier episode; {_USE_LLM}")
+                raise RunFailed(f"the program kept the client of an earlier episode; {USE_LLM}")
             error = error.__cause__ or error.__context__
 
     async def _score(self, task: Task, output: Any) -> Outcome:

@@ -18,6 +18,8 @@ from clawloop.grading.criteria import CriteriaConfig
 
 Function = Callable[[Any, Any], Any]
 
+USE_LLM = "make its client in each call, from llm.base_url and llm.api_key"
+
 
 @dataclass(frozen=True)
 class LLM:
