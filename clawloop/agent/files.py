@@ -20,7 +20,7 @@ MIN_DESCRIPTION = 20
 _DESCRIPTION = re.compile(r"^description:[ \t]*(?:[>|][-+]?\s+)?(.*(?:\n(?:[ \t].*|\r?$))*)", re.MULTILINE)
 _HEADING = re.compile(r"#{1,6} +(.*?)[ #]*|<([A-Za-z_][\w-]*)>")
 _ITEM = re.compile(r"( {0,3})(?:([-*+•])|(\d+)([.)]))( +)\S")
-_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+_FENCE = re.compile(r"\s*(`{3,}(?!.*`)|~{3,})")
 _BLOCK_TAG = re.compile(r"\{%-? *(end)?(?:if|for|macro|block|raw)\b|\{\{(?:#|(/))")
 _XML_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&apos;"})
 
@@ -59,7 +59,7 @@ def note_sightings(
     for message in (each for each in messages if files and each.get("role") != "assistant"):
         text, is_result = text_of(message, markers=False), message.get("role") == "tool"
         for position, view in views_in(text, tuple(file.text for file in files), is_result):
-            seen.setdefault(files[position].name, Sighting()).add([view.span_in_file], [*view.filled])
+            seen.setdefault(files[position].name, Sighting()).add(view.spans_in_file, view.filled)
         for file in files:
             description, span = description_of(file.text)
             if any(spans_of(each, text) for each in _listed(description)):
@@ -146,7 +146,7 @@ def _lines(text: str) -> Iterator[tuple[str, int, bool]]:
     for found in re.compile(r"([^\r\n]*)(?:\r?\n|\Z)").finditer(text, _body_start(text)):
         line, end = found[1], found.end(1)
         was_open, mark = fence or depth, _FENCE.match(line)
-        if mark and (not fence or mark[1].startswith(fence)):
+        if mark and (not fence or (mark[1].startswith(fence) and mark[1] == line.strip())):
             fence = "" if fence else mark[1]
         depth += sum(-1 if tag[1] or tag[2] else 1 for tag in _BLOCK_TAG.finditer(line)) * (not fence)
         yield line, end, not (was_open or fence or depth or any(a < end <= b for a, b in fields))

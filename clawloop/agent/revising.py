@@ -43,7 +43,7 @@ def _revised(text: str, files: Sequence[Revision], is_result: bool, windows: lis
 
 def _splices(text: str, files: Sequence[Revision], is_result: bool, windows: list[slice]) -> Iterator[Splice]:
     for position, view in plain_views(text, tuple(file.old for file in files), is_result):
-        if (file := files[position]).old != file.new and not _is_of(file.new, view):
+        if (file := files[position]).old != file.new and not _is_patched(file, view):
             yield from _same_lines(view, file, windows) or _edits(view, file)
 
 
@@ -55,16 +55,20 @@ def _spliced(text: str, splices: Iterable[Splice]) -> str:
     return result + text[end:]
 
 
-def _is_of(file: str, view: View) -> bool:
-    """Whether the whole of this other file explains more of the text that the view is in."""
+def _is_patched(file: Revision, view: View) -> bool:
+    """Whether the view lies in the whole new file, which explains more text, or text that the old lacks."""
     start, end = view.span
-    others = (other for _, other in plain_views(view.text, (file,), False) if other.is_whole)
-    return any(other.size > view.size and other.span[0] < end and start < other.span[1] for other in others)
+    return any(
+        new.size > view.size or any(new.pieces[n].text not in file.old for n in new.spans)
+        for _, new in plain_views(view.text, (file.new,), False)
+        if new.is_whole and new.span[0] < end and start < new.span[1]
+    )
 
 
 def _edits(view: View, file: Revision) -> Iterator[Splice]:
     """Yield each of the file's changes that lies in the view, and that the text does not have yet."""
-    pieces, spans, text = view.pieces, view.spans, view.text
+    pieces, text = view.pieces, view.text
+    spans = {n: span for n, span in view.spans.items() if n not in view.doubtful}
     newline, indent = _layout(view)
     is_unescaped = any(end - start < len(pieces[n].text) for n, (start, end) in spans.items())
     for first, stop, old, new in _hunks(file, view.filled):

@@ -25,6 +25,7 @@ READ_CHARS, QUOTED_CHARS, QUOTED_LINES = 40, 80, 3
 
 _PIECE = re.compile(r"\S(?:[^\r\n]*\S)?")
 _SPACE = re.compile(r"\s*")
+_LINE_END = re.compile(r"[ \t]*(?:\r?\n|\Z)")
 _ESCAPED = re.compile(r"([{}$%])\1")
 
 
@@ -44,6 +45,10 @@ class Piece(NamedTuple):
         return [self.text] if self.is_placeholder else [*dict.fromkeys([self.text, unescaped(self.text)])]
 
 
+Stretch = dict[int, Span]
+"""Where a text has pieces that follow one another with only space between, by each piece's position."""
+
+
 class View(NamedTuple):
     pieces: tuple[Piece, ...]
     """Those of the whole file."""
@@ -52,6 +57,8 @@ class View(NamedTuple):
     is_whole: bool
     text: str
     """The text that `spans` are in."""
+    doubtful: frozenset[int]
+    """The pieces that a placeholder's value has too, so that it is not known which text is the file's."""
 
     @property
     def size(self) -> int:
@@ -59,11 +66,17 @@ class View(NamedTuple):
 
     @property
     def span(self) -> Span:
-        return self.spans[min(self.spans)][0], self.spans[max(self.spans)][1]
+        return _start(self.spans), _end(self.spans)
 
     @property
-    def span_in_file(self) -> Span:
-        return self.pieces[min(self.spans)].start, self.pieces[max(self.spans)].end
+    def spans_in_file(self) -> Iterator[Span]:
+        """Yield the ranges of the file whose place in the text is known."""
+        for is_doubtful, group in groupby(
+            range(min(self.spans), max(self.spans) + 1), self.doubtful.__contains__
+        ):
+            if not is_doubtful:
+                positions = [*group]
+                yield self.pieces[positions[0]].start, self.pieces[positions[-1]].end
 
     @property
     def stretches(self) -> Iterator[str]:
@@ -141,17 +154,54 @@ def _runs(text: str, file: str) -> Iterator[View]:
         for start in _occurrences(piece, text, 0) if len(piece.text) > 3 or not first else ():
             if (first, start) in visited:
                 continue
-            spans = _stretch(pieces, first, text, start)
-            while _size(spans) > 3 and (more := _after_placeholder(pieces, spans, text)):
-                spans |= more
+            spans = _joined(stretches := _earliest(pieces, first, text, start))
             visited.update((n, span[0]) for n, span in spans.items())
             is_whole = bool(worded) and worded[0] in spans and worded[-1] in spans
             if is_whole or _size(spans) >= READ_CHARS:
-                yield View(pieces, spans, is_whole, text)
+                spans, doubtful = _settled(stretches, pieces, text)
+                visited.update((n, span[0]) for n, span in spans.items())
+                yield View(pieces, spans, is_whole, text, doubtful)
 
 
-def _stretch(pieces: Sequence[Piece], first: int, text: str, position: int) -> dict[int, Span]:
-    """Return where the pieces from `first` on follow one another, with only space between."""
+def _earliest(pieces: Sequence[Piece], first: int, text: str, position: int) -> list[Stretch]:
+    """Return the stretches from this piece on, with the shortest values between them."""
+    stretches = [_stretch(pieces, first, text, position)]
+    while _size(stretches[0]) > 3 and (more := _after_placeholder(pieces, stretches[-1], text)):
+        stretches.append(more)
+    return stretches
+
+
+def _settled(
+    earliest: list[Stretch], pieces: Sequence[Piece], text: str
+) -> tuple[dict[int, Span], frozenset[int]]:
+    """Return the pieces' places, and the pieces whose line could as well stand later, inside a value."""
+    limit = _next_copy(earliest, pieces, text) if len(earliest) > 1 else len(text)
+    stretches, may_move = [*earliest], [False] * len(earliest)
+    for n in range(len(earliest) - 1, 0, -1):
+        first, fit = min(earliest[n]), _fit(earliest[n], pieces, text)
+        starts = _occurrences(pieces[first], text, _start(earliest[n]))
+        places = (_stretch(pieces, first, text, start) for start in starts if start < limit)
+        alike = (each for each in places if _end(each) <= limit and _fit(each, pieces, text) == fit)
+        latest = max(alike, key=_start, default=earliest[n])
+        if len(pieces) - 1 in latest and _SPACE.fullmatch(text, _end(latest), limit):
+            stretches[n] = latest  # the file's end is the text's
+        may_move[n], limit = latest != stretches[n], _start(latest)
+    doubtful, is_doubtful = set[int](), False
+    for stretch, moves in zip(stretches, may_move, strict=True):
+        # Any text has many a comma, so after a value on the same line the first one counts.
+        is_doubtful = moves and (is_doubtful or "\n" in pieces[min(stretch)].gap)
+        doubtful.update(stretch if is_doubtful else ())
+    return _joined(stretches), frozenset(doubtful)
+
+
+def _next_copy(stretches: list[Stretch], pieces: Sequence[Piece], text: str) -> int:
+    """Return where the text shows the same part of the file again, or else the text's end."""
+    first, last = min(stretches[0]), max(stretches[-1])
+    starts = _occurrences(pieces[first], text, _end(stretches[-1]))
+    return next((at for at in starts if max(_earliest(pieces, first, text, at)[-1]) >= last), len(text))
+
+
+def _stretch(pieces: Sequence[Piece], first: int, text: str, position: int) -> Stretch:
     spans = {}
     for n in range(first, len(pieces)):
         start = _SPACE.match(text, position).end()  # type: ignore[union-attr]
@@ -161,7 +211,7 @@ def _stretch(pieces: Sequence[Piece], first: int, text: str, position: int) -> d
     return spans
 
 
-def _after_placeholder(pieces: Sequence[Piece], spans: dict[int, Span], text: str) -> dict[int, Span]:
+def _after_placeholder(pieces: Sequence[Piece], spans: Stretch, text: str) -> Stretch:
     """Return the stretch that follows the value of the next placeholder. A tag may skip a whole block."""
     last, has_tag = next(reversed(spans)), False
     if last + 1 == len(pieces) or not pieces[last + 1].is_placeholder:
@@ -180,11 +230,12 @@ def _after_placeholder(pieces: Sequence[Piece], spans: dict[int, Span], text: st
     return {}
 
 
-def _fit(spans: dict[int, Span], pieces: Sequence[Piece], text: str) -> tuple[int, bool, bool]:
+def _fit(spans: Stretch, pieces: Sequence[Piece], text: str) -> tuple[int, bool, bool]:
     """Rank the places of a stretch, since a value may hold its words too."""
-    first, last = min(spans), len(pieces) - 1
-    is_spaced_alike = text.endswith(pieces[first].gap.replace("\r", ""), 0, spans[first][0])
-    return len(spans), is_spaced_alike, last in spans and bool(_SPACE.fullmatch(text, spans[last][1]))
+    before, after = pieces[min(spans)], pieces[max(spans) + 1 : max(spans) + 2]
+    starts_alike = text.endswith(before.gap.replace("\r", ""), 0, _start(spans))
+    ends_alike = not (after and "\n" in after[0].gap) or bool(_LINE_END.match(text, _end(spans)))
+    return len(spans), starts_alike, ends_alike
 
 
 def _occurrences(piece: Piece, text: str, start: int) -> Iterator[int]:
@@ -196,6 +247,18 @@ def _occurrences(piece: Piece, text: str, start: int) -> Iterator[int]:
 
 def _has_words(piece: Piece) -> bool:
     return sum(map(str.isalpha, piece.text[:80])) > 3
+
+
+def _joined(stretches: Iterable[Stretch]) -> dict[int, Span]:
+    return {n: span for stretch in stretches for n, span in stretch.items()}
+
+
+def _start(spans: dict[int, Span]) -> int:
+    return spans[min(spans)][0]
+
+
+def _end(spans: dict[int, Span]) -> int:
+    return spans[max(spans)][1]
 
 
 def _size(spans: dict[int, Span]) -> int:

@@ -14,7 +14,7 @@ from clawloop.core.files import expand_home
 from clawloop.report import check_page_path
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export import formats as exports
-from clawloop.runs.export.diff import as_diff, misfits, with_files_as_they_are
+from clawloop.runs.export.diff import as_diff, beyond_cwd, misfits, with_files_as_they_are
 from clawloop.runs.export.formats import MESSAGES_FILE, PACKAGE, Format, refuse_partial
 from clawloop.runs.layout import REPORT, VERSIONS
 from clawloop.runs.versions import RunAtVersion
@@ -112,6 +112,8 @@ def _notes(run: RunDir, policy: Policy, form: Format, version: int | None) -> It
         yield f"the edit {each.id} is skipped, as {each.misfit}."
     if form == "diff" and not (policy.playbook.rules or policy.playbook.replacements):
         yield "this run changed none of your texts."
+    if form == "diff" and (skipped := beyond_cwd(policy)):
+        yield f"in this folder, `git apply` skips {' and '.join(skipped)}; run it at the repository's top."
     if form in ("peft", "merged") and not exports.has_fixed_messages(policy):
         yield f"the weights were measured on the requests of its package `{PACKAGE}`; call its apply_request."
     elif form in ("peft", "merged") and policy.apply([]):

@@ -11,7 +11,8 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from clawloop.agent.files import SourceFile
+from clawloop.agent.files import SourceFile, note_sightings
+from clawloop.agent.passages import spans_of
 from clawloop.agent.playbook import Place, Playbook, Replacement, Rule
 from clawloop.agent.policy import Policy
 
@@ -202,6 +203,47 @@ def test_a_template_keeps_the_values_of_its_placeholders(template, fill):
     for entries in (edits, *([each] for each in edits)):
         policy, edited = policy_of(template, *entries)
         assert [sent(policy, fill(each), "user") for each in (template, edited)] == [fill(edited)] * 2
+
+
+ASKING = "You answer questions on tea.\n{notes}\nQuestion:\n{question}\nBe brief.\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "values", "after", "is_placed"),
+    [
+        ("Question:", ("Question: or not", "Why?"), "", True),
+        ("Question:", ("Question:\nHow?", "Why?"), "", False),
+        ("Question:", ("None", "Why?\nQuestion:\nHow?"), "", False),
+        ("Question:", ("Question:\nHow?\nBe brief.", "Why?"), "", False),
+        ("Be brief.", ("None", "Why?\nBe brief."), "", True),
+        ("Be brief.", ("None", "Why?\nBe brief."), "It is Monday.", False),
+        ("questions", ("Question:\nHow?", "Why?\nBe brief."), "It is Monday.", True),
+    ],
+)
+def test_a_value_that_repeats_a_line_of_its_template_is_never_edited(old, values, after, is_placed):
+    policy, edited = policy_of(ASKING, change(old, "New:"))
+    before, patched = (each.format(notes=values[0], question=values[1]) + after for each in (ASKING, edited))
+    assert sent(policy, before, "user") == (patched if is_placed else before)
+    assert sent(policy, patched, "user") == patched
+    note_sightings(seen := {}, policy.files, [{"content": before}])
+    assert seen["SKILL.md"].shows(*spans_of(old, ASKING)[0]) == is_placed
+
+
+@pytest.mark.parametrize("old", ["questions", "Question:", "Be brief."])
+def test_a_template_that_one_message_has_twice_is_edited_twice(old):
+    def fill(text):
+        return "Next:\n".join(text.format(notes="None", question=each) for each in ("Why?", "How?"))
+
+    policy, edited = policy_of(ASKING, change(old, "New:"))
+    assert sent(policy, fill(ASKING), "user") == fill(edited)
+
+
+@pytest.mark.parametrize(
+    "code", ["```json``` is the only form.", "```\n```json\n- An item in a sample.\n```"]
+)
+def test_a_rule_stays_out_of_code_and_is_not_kept_out_by_what_looks_like_it(code):
+    text = f"You sort tickets.\n\n{code}\n\n- Name one team.\n"
+    assert policy_of(text, rule("Be kind."))[1] == f"{text}- Be kind.\n"
 
 
 def test_other_texts_and_the_models_own_replies_stay_as_they_are():

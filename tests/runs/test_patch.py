@@ -155,6 +155,16 @@ def test_a_run_ends_in_a_patch_that_is_what_was_measured_and_is_never_applied_tw
     assert f'SKILL.md no longer holds "{WRONG}"' in caplog.text
 
 
+@pytest.mark.slow
+def test_an_export_says_which_files_git_would_skip_in_this_folder(job, monkeypatch):
+    job()
+    notes = []
+    for folder in "agent", "../run":
+        monkeypatch.chdir(folder)
+        notes.append("`git apply` skips agent/SKILL.md" in export("../run").stderr)
+    assert notes == [False, True]
+
+
 def test_a_datasets_file_that_is_never_sent_is_refused_before_any_call(job):
     with pytest.raises(ConfigError, match=r"agent/SKILL\.md is in none of the agent's requests"):
         job("system_prompt=Hi")

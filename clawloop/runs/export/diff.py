@@ -77,6 +77,14 @@ def with_files_as_they_are(policy: Policy, paths: Sequence[str]) -> Policy:
     return replace(policy, files=tuple(files))
 
 
+def beyond_cwd(policy: Policy) -> list[str]:
+    """Return the changed files that `git apply` would skip in the cwd. It does so without a word."""
+    if not (root := repository_of(cwd := Path.cwd())):
+        return []
+    changed = (file.name for file in policy.files if file.edited(policy.playbook) != file.text)
+    return [name for name in changed if not (root / name).is_relative_to(cwd)]
+
+
 def misfits(policy: Policy) -> list[Replacement]:
     """Return the replacements that no longer fit the system prompt. Other texts are not known here."""
     own = (each for each in policy.playbook.replacements if each.place.is_system_prompt)
