@@ -185,6 +185,11 @@ class Learner(TestParticipant):
     def __init__(self, config: AgentConfig, clients: Clients, state: RunState) -> None:
         self.config, self.clients, self.state = config, clients, state
 
+    @property
+    def is_dry_run(self) -> bool:
+        """Whether the agent's model is a mock, so that its episodes mean nothing."""
+        return self.clients["task"].config.dry_run_role is not None
+
     # Checking a config
 
     @staticmethod

@@ -68,6 +68,8 @@ def test_the_playbooks_own_learner_loses_only_the_rule_that_breaks_the_limit():
     assert "Follow rule 2" not in learned
     assert "broke the limit refused at least baseline" in rejected
     assert '<section id="limits">' in learned
+    again = train_guarded(world.respond, NO_WORSE, budget={"max_calls": 900}, resume=True)
+    assert (again.edits, again.usage) == (result.edits, result.usage)
 
 
 @pytest.mark.parametrize(

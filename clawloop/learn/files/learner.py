@@ -30,6 +30,5 @@ class FilesLearner(AddOn):
         return Extras(lines=[line] * bool(parts))
 
     async def after_baseline(self, test: HeldOutTest) -> None:
-        is_dry_run = self.clients["task"].config.dry_run_role is not None  # which may not run the agent
-        if not (is_dry_run or self.state.steps):
+        if not (self.is_dry_run or self.state.steps):  # a dry run may not run the agent
             refuse_unseen(self.state.checkpoint.start, self.state.run.episodes)

@@ -74,7 +74,7 @@ class LimitsLearner(AddOn):
         )
 
     async def prepare(self, experience: Experience) -> None:
-        if self._is_dry_run:
+        if self.is_dry_run:
             return
         state, budget, memory = self.state, experience.budget, self._memory
         budget.reserve_for(state.policy)
@@ -95,7 +95,7 @@ class LimitsLearner(AddOn):
         state, start = self.state, self.state.checkpoint.start
         experience.budget.last_episodes = 0
         experience.budget.reserve_for(policy)
-        if self._is_dry_run or policy.version == start.version:
+        if self.is_dry_run or policy.version == start.version:
             return policy
         state.emit(PhaseStarted("Checking the limits"))
         # Only the kinds of episode that come before this check, so that a resumed run finds the same tasks.
@@ -130,7 +130,7 @@ class LimitsLearner(AddOn):
             result.status = "budget_exhausted"
 
     def after_final(self, test: HeldOutTest) -> None:
-        if not self._is_dry_run:
+        if not self.is_dry_run:
             test.result.constraints = [score_limit(each, test.final, test.baseline) for each in self._limits]
         for score in test.result.constraints:
             self.state.emit(Notice(f"On {test.result.split}, the limit {score}."))
@@ -151,10 +151,6 @@ class LimitsLearner(AddOn):
     @property
     def _memory(self) -> LimitsMemory:
         return self.state.memory(self.name, LimitsMemory)
-
-    @property
-    def _is_dry_run(self) -> bool:
-        return self.clients["task"].config.dry_run_role is not None
 
     async def _survey(self, experience: Experience) -> list[EpisodeSummary]:
         """Run the baseline until enough tasks report each metric. Raises `RunFailed` if none reports one."""

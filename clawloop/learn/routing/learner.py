@@ -168,8 +168,7 @@ class RouterLearner(InheritedRouter):
         return replace(policy, router=router)
 
     async def _embedder(self, experience: Experience, texts: Sequence[str]) -> Embedder | None:
-        is_dry_run = self.clients["task"].config.dry_run_role is not None
-        return None if is_dry_run else await embedder_for(texts, self.clients, experience, self.state)
+        return None if self.is_dry_run else await embedder_for(texts, self.clients, experience, self.state)
 
     def _in_order(self, experience: Experience) -> list[Task]:
         """Return the tasks shuffled, from train and val in turn, so that a small budget serves both."""
