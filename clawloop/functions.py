@@ -45,7 +45,8 @@ def optimize(
         agent = _config(program, rows, metric, config)
         result = train(agent, dry_run=dry_run, resume=resume, on_event=on_event)
     failure = f"\nError: {result.message}" if result.status == "failed" else ""
-    on_event(Notice(_in_python_terms(failure + summarise_run(result))))
+    head, gap, rest = summarise_run(result).partition("\n\n")  # the rest quotes the user's own texts
+    on_event(Notice(_in_python_terms(failure + head) + gap + rest))
     return result
 
 

@@ -354,8 +354,9 @@ def test_a_check_that_passes_shows_no_transcript_and_one_that_scores_nothing_doe
     assert ["rewards so far are the same" in said(reward) for reward in (1, 0)] == [False, True]
 
 
-def test_advice_is_in_pythons_terms():
-    optimize(on_event=(events := []).append)
+def test_advice_is_in_pythons_terms_and_the_users_words_are_their_own():
+    optimize(metric=lambda row, output: Outcome(1, metrics={"--resume": 1}), on_event=(events := []).append)
+    assert "--resume" in str(events[-1])
     assert "splits={'folds': 5} in place of" in str(events[-1])
 
 
