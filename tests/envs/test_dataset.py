@@ -291,6 +291,15 @@ def test_a_column_may_name_the_split_and_a_marker_the_answer(load):
     assert [(task.answer, task.split) for task in tasks] == [("4", None), ("4", "val"), ("4", "test")]
 
 
+@pytest.mark.parametrize(("grader", "reply"), [("number", "2 + 2 = 4.\nAnswer: 4"), ("exact", None)])
+def test_an_example_keeps_its_worked_solution_if_the_grader_reads_past_it(load, grader, reply):
+    [task] = load(
+        [{"question": "Q", "answer": "2 + 2 = <<2+2=4>>4.\n#### 4"}], answer_after="####", grader=grader
+    )
+    assert (task.answer, task.reply) == ("4", reply)
+    assert "clawloop.working" not in task.metadata
+
+
 def test_running_out_of_memory_names_the_file(load, monkeypatch):
     def exhausted(*_):
         raise MemoryError

@@ -2,10 +2,13 @@
 
 import csv
 import json
+import random
 from pathlib import Path
 
 import pytest
+import yaml
 
+from clawloop.envs.dataset.starter import DataToSurvey, starter_for
 from clawloop.launch.validation import load_config
 from tests.cli.conftest import cli  # noqa: F401
 from tests.commands import REPO
@@ -133,3 +136,24 @@ def test_published_datasets(init, name, grader):
     if not (folder := REPO.parent / "shared/data" / name).is_dir():
         pytest.skip(f"{name} is outside data, and is not in ../shared/data")
     assert init(folder).env_config["grader"] == grader
+
+
+def test_a_column_is_sent_if_it_says_something_of_the_answer_and_does_not_give_it_away():
+    dice, rows = random.Random(0), []
+    for n in range(400):
+        team = dice.randrange(4)
+        rows.append(
+            {
+                "text": f"Mail {n}",
+                "channel": team % 2 if dice.random() < 0.7 else dice.randrange(2),
+                "amount": round(dice.gauss(team, 1.5), 2),
+                "weekday": dice.randrange(7),
+                "handler": f"person{team}",
+                "floor": team // 2,
+                "status": team % 2 if dice.random() < 0.7 else dice.randrange(2),
+                "label": COLOURS[team],
+            }
+        )
+    Path("rows.json").write_text(json.dumps(rows))
+    settings = yaml.safe_load(starter_for(DataToSurvey("rows.json"), Path()).config)["env_config"]
+    assert settings["input_template"] == "channel: {channel}\namount: {amount}\n{text}"

@@ -166,15 +166,16 @@ def _inputs(survey: Survey) -> Iterator[Setting]:
             order.index(c.name) if c.name in order else 0,
         )
     )
-    is_alpaca = {column.key for column in texts} <= {"system", "instruction", "input"}
-    template = "\n\n".join(f"{column.name}: " * (not is_alpaca) + f"{{{column.name}}}" for column in texts)
-    if survey.context and columns_in(template) == [column.name for column in texts]:
-        yield (
-            "input_template",
-            template,
-            "what the agent is sent: these columns all look like part of the task",
-        )
-        if absent := [c.name for c in texts if not all(row.has(c.name) for row in survey.rows)]:
+    is_bare = not survey.context or {column.key for column in texts} <= {"system", "instruction", "input"}
+    template = "".join(f"{column.name}: {{{column.name}}}\n" for column in survey.hints)
+    template += "\n\n".join(f"{column.name}: " * (not is_bare) + f"{{{column.name}}}" for column in texts)
+    sent = [*survey.hints, *texts]
+    if len(sent) > bool(main) and columns_in(template) == [column.name for column in sent]:
+        why = "these columns all look like part of the task"
+        if hints := ", ".join(column.name for column in survey.hints):
+            why = f"{hints} helps to predict the answer; take out what a live request will lack"
+        yield "input_template", template, f"what the agent is sent: {why}"
+        if absent := [c.name for c in sent if not all(row.has(c.name) for row in survey.rows)]:
             yield "defaults", dict.fromkeys(absent, ""), "some rows leave it out"
     elif main:
         why = "a conversation, without its closing reply" if survey.is_chat else f"like {_example(main)}"
@@ -260,6 +261,8 @@ def _other_readings(
         every = list(dict.fromkeys([survey.answer.name, *fields]))
         if len(every) > 1 + (survey.answer.key in ANSWER_NAMES):
             yield f"several columns are one JSON answer: answer_key: {_yaml(every)}, with grader: fields"
+    if hints := [column.name for column in survey.hints]:
+        yield f"a live request will lack {', '.join(hints)}: take that out of input_template"
     for column in survey.other_inputs[:_MOST_RIVALS] if survey.input and not survey.is_chat else ():
         template = "\n\n".join(f"{{{name}}}" for name in [column.name, *maker.config.input_columns])
         yield f"{column.name} is part of the input: input_template: {_yaml(template)}"

@@ -11,7 +11,8 @@ from clawloop.core.errors import ConfigError
 from clawloop.data.rows import SAMPLE_ROWS, SPLIT_NAMES, Column, Row, as_text, flattened, fold_name
 from clawloop.data.values import InlineImage
 from clawloop.envs.dataset.chats import as_messages, reply_in, transcript_in, turns_in
-from clawloop.envs.dataset.config import FLAGS_SET, FLAGS_UNSET
+from clawloop.envs.dataset.config import FLAGS_SET, FLAGS_UNSET, columns_in
+from clawloop.envs.dataset.hints import is_hint
 from clawloop.envs.dataset.options import options_of
 from clawloop.grading.base import fold
 
@@ -54,6 +55,11 @@ _NEVER_SENT = (
     "nonpreferredoutput",
     *ANSWER_NAMES[: ANSWER_NAMES.index("chosen")],
 )
+_AFTER_THE_FACT = re.compile(
+    "|".join([*ANSWER_NAMES, "rating|score|stars|predict|confidence|resol|assign|status|outcome|split|fold"])
+)
+"""Columns that are likely filled in with the answer or after it, and so unknown to a live request."""
+_HINT_ROWS = 3_000
 _DATE = r"^\d{1,4}([-./])\d\d?\1\d{1,4}\b"
 _IN_TEXT = re.compile(r"[\d?.!。？]$")
 _NUMBER = r"^-?[\d.,]+$"
@@ -89,6 +95,9 @@ class Survey:
         """Columns that together may be the answer, each a field to extract."""
         self.answers = [self.answer] if self.answer else [] if self.is_chat else self._answers_by_content()
         self.answer = self.answers[0] if len(self.answers) == 1 else None
+        self.hints = self._hints() if self.answers and self.input and not self.is_chat else []
+        """Short columns that say something of the answer, and so belong in the prompt."""
+        self._drop(self.hints)
 
     @property
     def unused(self) -> list[str]:
@@ -175,6 +184,21 @@ class Survey:
         found = [column for column in found if "." not in column.name]
         self._drop(found)
         return found
+
+    def _hints(self) -> list[Column]:
+        rows = self.rows[:: max(1, len(self.rows) // _HINT_ROWS)]
+        cells = [
+            {c.name: cell for c in self.answers if (cell := row.get(c.name)) is not None} for row in rows
+        ]
+        answers = [each.get(self.answer.name) for each in cells] if self.answer else cells
+        return [
+            c
+            for c in self._free
+            if "." not in c.name
+            and columns_in(f"{{{c.name}}}") == [c.name]
+            and not (_is_bookkeeping(c) or _AFTER_THE_FACT.search(c.key))
+            and is_hint([row.get(c.name) for row in rows], answers)
+        ]
 
     def _likeliest_answer(self) -> Column | None:
         """Return the likeliest answer column: labels first, and otherwise the last column."""

@@ -1,6 +1,7 @@
 """Turning the user's rows into tasks, and a teacher's reply into a missing answer."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -35,7 +36,9 @@ from clawloop.llm.protocol import Reply
 
 _IF_MEANT = "if rows may lack it, set env_config.defaults or env_config.skip_empty"
 _OR_TEACHER = ", or add llm_clients.teacher to answer them"
-_RATED = "clawloop.ratings"
+_RATED, _WORKING = "clawloop.ratings", "clawloop.working"
+_READS_PAST_WORKING = ("number", "choice", "label")
+_CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
 NO_CELL, WITHHELD = "with no usable input or answer", "whose class is withheld (-1)"
 IF_RATED = "to learn from bad answers too, use grader: judge, or env_type: traces"
 IF_NO_RATING = "If that is no rating, set rating_key: false"
@@ -92,10 +95,13 @@ class TaskMaker:
             task.id: task
             for task in self.grader.prepare([t for t in tasks if EXPECTS_CALL not in t.metadata])
         }
-        ready = {
-            id: task if task.awaits_answer else self.grader.with_reply(task) for id, task in graded.items()
-        }
-        return [ready.get(task.id, task) for task in tasks]
+        return [self._with_reply(graded[task.id]) if task.id in graded else task for task in tasks]
+
+    def _with_reply(self, task: Task) -> Task:
+        """Return the task with the reply that it shows as an example, which keeps any worked solution."""
+        if working := task.metadata.pop(_WORKING, None):
+            return replace(task, reply=f"{working}\nAnswer: {self.grader.right_reply(task)}")
+        return task if task.awaits_answer else self.grader.with_reply(task)
 
     def _count(self, row: Row) -> None:
         source, _, place = row.where.rpartition(", ")
@@ -180,6 +186,7 @@ def _task(config: DatasetConfig, grader: Grader, row: Row, may_lack_answer: bool
         TOOLS_KEY: chat and tools_of(row),
         BAD_ANSWER: config.grader == "judge" and _rejected(row),
         _RATED: ratings and (ratings, row.where),
+        _WORKING: not (lacks_answer or is_call) and _working(config, row, chat),
     }
     return Task(
         id="",
@@ -190,6 +197,14 @@ def _task(config: DatasetConfig, grader: Grader, row: Row, may_lack_answer: bool
         group=_label(row, config.group_by, "group_by"),
         category=_label(row, config.stratify_by, "stratify_by"),
     )
+
+
+def _working(config: DatasetConfig, row: Row, chat: list[Message] | None) -> str:
+    """Return what comes before `answer_after`, if the grader can read an answer that follows it."""
+    if not (config.answer_after and config.grader in _READS_PAST_WORKING):
+        return ""
+    whole = config.model_copy(update={"answer_after": None}).answer_in(row, chat).answer
+    return _CALCULATOR_NOTE.sub("", as_text(whole).rpartition(config.answer_after)[0]).strip()
 
 
 def _asked(config: DatasetConfig, row: Row, chat: list[Message]) -> list[Message]:
