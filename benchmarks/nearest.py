@@ -49,7 +49,7 @@ def accuracy(train: list[dict], test: list[dict], embedder: Embedder) -> None:
         ]
         first, among = fmean(a[-1] == label for a, label in found), fmean(label in a for a, label in found)
         name = f"{'embedder' if model else 'n-grams'}{', by answer' * by_answer}"
-        mark = " (a run's choice)" * ((model, by_answer) == chosen[:2])
+        mark = " (a run's choice)" * ((model, by_answer, None) == chosen[:3])
         print(f"{len(train):,} rows, {name}: nearest {first:.3f}, among 8 {among:.3f}{mark}", flush=True)
 
 

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from clawloop.agent.quotes import Quote
 from clawloop.agent.schemas import fits, schema_of
 from clawloop.core.digest import digest
 from clawloop.core.messages import Json, json_or
 
 ANSWER = "answer"
 """The property that carries a label or a list, since APIs enforce only a schema of an object."""
+MAX_PASSAGES, MAX_PASSAGE_CHARS = 1_000, 15_000
+"""What OpenAI's strict mode takes in a schema's enums. The values of a longer request stay free."""
 _OWN_CONSTRAINTS = ("tools", "structured_outputs", "guided_choice", "guided_regex", "grammar")
 _NO_JSON = object()
 
@@ -29,11 +32,15 @@ class AnswerForm:
     is_bare: bool = False
     """Whether the answer is decoded as it is, by `structured_outputs`, as a local model and vLLM can."""
     is_short_list: bool = False
-    """Whether a request may get only the labels of the nearest examples that it is shown."""
+    """Whether a request may get only the labels, or the fields, of the nearest examples that it is shown."""
+    quotes: dict[str, Quote] = field(default_factory=dict)
+    """The fields whose values must be passages of the request."""
 
     @cached_property
     def version(self) -> str:
-        return digest(json.dumps(self.schema), self.is_bare, self.is_short_list)  # the keys' order counts
+        quotes = [(name, astuple(quote)) for name, quote in self.quotes.items()]
+        schema = json.dumps(self.schema)  # the keys' order counts
+        return digest(schema, self.is_bare, self.is_short_list, *quotes)
 
     @property
     def labels(self) -> list[str]:
@@ -41,8 +48,10 @@ class AnswerForm:
 
     def __str__(self) -> str:
         if self.is_short_list:
-            return "the labels of the nearest examples"
-        return f"the {len(self.labels):,} labels" if self.labels else "the answers' JSON schema"
+            text = f"the {'labels' if self.labels else 'fields'} of the nearest examples"
+        else:
+            text = f"the {len(self.labels):,} labels" if self.labels else "the answers' JSON schema"
+        return text + ", with values from the request" * bool(self.quotes)
 
     @staticmethod
     def applies_to(request: Mapping[str, Any]) -> bool:
@@ -50,9 +59,14 @@ class AnswerForm:
         fields = {**request, **(request.get("extra_body") or {})}
         return schema_of(request) is None and not any(map(fields.get, _OWN_CONSTRAINTS))
 
-    def fields(self, shown: Sequence[str] = ()) -> Json:
-        """Return the fields of a request's body. `shown` are the answers of its nearest examples."""
-        schema = self._narrowed(shown)
+    def narrowed(self, shown: Sequence[str], asked: str) -> "AnswerForm":
+        """Return the form of one request, given its text and its examples' answers, the nearest last."""
+        schema = _short_listed(self.schema, shown) if self.is_short_list else self.schema
+        return replace(self, schema=self._quoting(schema, asked) if self.quotes else schema)
+
+    def fields(self) -> Json:
+        """Return the fields of a request's body."""
+        schema = self.schema
         if self.is_bare:
             return {"structured_outputs": {"choice": schema["enum"]} if self.labels else {"json": schema}}
         if self._is_wrapped:
@@ -71,19 +85,42 @@ class AnswerForm:
             return answer
         return text if answer == value else json.dumps(answer, ensure_ascii=False)
 
-    def allows(self, text: str, shown: Sequence[str] = ()) -> bool:
+    def allows(self, text: str) -> bool:
         """Whether a held reply could read as `text`."""
         value = text.strip() if self.labels else json_or(text, _NO_JSON)
-        return value is not _NO_JSON and fits(value, self._narrowed(shown))
+        return value is not _NO_JSON and fits(value, self.schema)
 
     @property
     def _is_wrapped(self) -> bool:
         return self.schema.get("type") != "object"
 
-    def _narrowed(self, shown: Sequence[str]) -> Json:
-        near = {answer.strip() for answer in shown} if self.is_short_list else ()
-        listed = [label for label in self.labels if label in near]
-        return self.schema | {"enum": listed} if listed else self.schema
+    def _quoting(self, schema: Json, asked: str) -> Json:
+        if len(asked) > MAX_PASSAGE_CHARS:
+            return schema
+        properties = dict(schema["properties"])
+        passages = {name: self.quotes[name].passages(asked) for name in properties if name in self.quotes}
+        every = [each for own in passages.values() for each in own]
+        if len(every) > MAX_PASSAGES or sum(map(len, every)) > MAX_PASSAGE_CHARS:
+            return schema
+        for name in filter(passages.get, passages):
+            text = {"type": "string", "enum": passages[name] + [""] * self.quotes[name].may_be_empty}
+            properties[name] = _or_null(text) if fits(None, properties[name]) else text
+        return schema | {"properties": properties}
+
+
+def _short_listed(schema: Json, shown: Sequence[str]) -> Json:
+    """Return the schema with only the labels or the fields that these answers have."""
+    if "enum" in schema:
+        near = {answer.strip() for answer in shown}
+        return schema | {"enum": [label for label in schema["enum"] if label in near] or schema["enum"]}
+    objects = [value for answer in shown[::-1] if isinstance(value := json_or(answer, None), dict)]
+    if not (objects and (known := schema.get("properties"))):
+        return schema
+    # A model mostly follows the order of the nearest example.
+    names = [name for each in [*objects, schema["required"]] for name in each if name in known]
+    properties = {name: known[name] for name in names}
+    required = [n for n in properties if n in schema["required"] or all(n in each for each in objects)]
+    return schema | {"properties": properties, "required": required}
 
 
 def _strict(schema: Json) -> Json:

@@ -1,5 +1,6 @@
 """Worked examples that are chosen anew for each conversation."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,8 @@ from typing import NamedTuple
 
 from clawloop.agent.embedder import Embedder
 from clawloop.agent.signed import before_thinking
-from clawloop.agent.similarity import TextIndex, VectorIndex
+from clawloop.agent.similarity import TextIndex, VectorIndex, numbered
+from clawloop.agent.traits import TraitModel, closeness
 from clawloop.core.digest import digest
 from clawloop.core.messages import Message, count_message_tokens, render, text_of
 from clawloop.llm.vectors import Vector
@@ -39,8 +41,11 @@ class Layout(NamedTuple):
     k: int
     per_answer: int | None = None
     in_one_turn: bool = False
+    within: float | None = None
 
     def __str__(self) -> str:
+        if self.within is not None:
+            return f"the nearest, and up to {self.k - 1} that nearly tie with it"
         variety = f", at most {self.per_answer} for each answer" if self.per_answer else ""
         return f"the nearest {self.k}{variety}" + ", in one turn" * self.in_one_turn
 
@@ -54,12 +59,16 @@ class NearestExamples:
     """The most examples that are shown with the same answer."""
     in_one_turn: bool = False
     """Whether they are listed in one message, and not shown as the model's own turns."""
+    within: float | None = None
+    """The most by which an example that is shown may score under the nearest."""
     by_opening: bool = False
     """Whether only what comes before the first reply is matched, so that every turn gets the same ones."""
     by_answer: bool = False
     """Whether the index groups the examples that have the same answer."""
     embedder: Embedder | None = None
     """The model that gave the examples their vectors. With none, likeness is by n-grams."""
+    traits: TraitModel | None = field(default=None, repr=False)
+    """The model that favours the examples whose answers are of the kind that a request needs."""
     examples: tuple[KnownAnswer, ...] = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -71,18 +80,20 @@ class NearestExamples:
     @cached_property
     def version(self) -> str:
         model = self.embedder and self.embedder.model
-        options = [self.per_answer, self.in_one_turn, self.by_opening, self.by_answer, model]
+        options: list[object] = [self.per_answer, self.in_one_turn, self.by_opening, self.by_answer, model]
+        if self.within is not None or self.traits:
+            options += [self.within, self.traits and vars(self.traits)]
         examples = [(each.task_id, each.cluster, each.messages) for each in self.examples]
         return digest(self.k, examples, *(options if any(options) else ()))
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.k, self.per_answer, self.in_one_turn)
+        return Layout(self.k, self.per_answer, self.in_one_turn, self.within)
 
     def with_layout(self, layout: Layout) -> "NearestExamples":
         """Return a copy that shares this one's index."""
         other = replace(self, **layout._asdict())
-        vars(other)["index"] = self.index
+        vars(other).update(index=self.index, _kinds=self._kinds)
         return other
 
     @cached_property
@@ -106,10 +117,17 @@ class NearestExamples:
         """Return the examples to show, nearest last. A task gets none from its own cluster."""
         if not (question := self.question(messages)):
             return []
-        query = self.embedder.vector(question) if self.embedder else question
-        own = self._cluster_members.get(task_id or "", set())
+        vector = self.embedder.vector(question) if self.embedder else ""
+        own, boosts = self._cluster_members.get(task_id or "", set()), []
+        if self.traits:
+            predicted, (kind_of, kinds) = self.traits.predict(question, vector, task_id), self._kinds
+            by_kind = [closeness(predicted, kind) for kind in kinds]
+            boosts = [*map(by_kind.__getitem__, kind_of)]
+        count = self.k * (SEARCH_DEPTH if self.per_answer else 1)
+        scores = self.index.search(vector if self.embedder else question, count, own, boosts)
+        least = max(scores.values(), default=0) - (math.inf if self.within is None else self.within)
         found, shown = [], Counter[str]()
-        for position in self.index.search(query, self.k * (SEARCH_DEPTH if self.per_answer else 1), own):
+        for position in (position for position, score in scores.items() if score >= least):
             shown[answer := self.examples[position].answer] += 1
             if shown[answer] <= (self.per_answer or self.k):
                 found.append(self.examples[position])
@@ -124,6 +142,13 @@ class NearestExamples:
             {"role": "user", "content": LIST_TITLE + listed},
             {"role": "assistant", "content": LIST_REPLY},
         ]
+
+    @cached_property
+    def _kinds(self) -> tuple[list[int], list[tuple[int, ...]]]:
+        """The number of each example's set of traits, and those sets."""
+        sets = [self.traits.positions(each.answer) for each in self.examples] if self.traits else []
+        kind_of, members = numbered(sets)
+        return kind_of, [sets[rows[0]] for rows in members]
 
     @cached_property
     def _cluster_members(self) -> dict[str, set[int]]:

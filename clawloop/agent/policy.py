@@ -11,7 +11,7 @@ from typing import Any, Literal
 from clawloop.agent.embedder import Embedder
 from clawloop.agent.files import SourceFile, revised_text, with_revisions
 from clawloop.agent.form import AnswerForm
-from clawloop.agent.nearest import KnownAnswer, NearestExamples
+from clawloop.agent.nearest import KnownAnswer, NearestExamples, question_of
 from clawloop.agent.playbook import Example, Playbook
 from clawloop.agent.revising import Revision
 from clawloop.agent.rewriting import (
@@ -147,15 +147,16 @@ class Policy:
 
     def hold_for(self, request: Mapping[str, Any], task_id: str | None = None) -> Json:
         """Return the body fields that hold a request's reply to the learned form, if there are any."""
-        form = self.route(request["messages"]).form
-        if not (form and form.applies_to(request)):
-            return {}
-        return form.fields(self.answers_shown(request["messages"], task_id) if form.is_short_list else ())
+        policy = self.route(messages := request["messages"])
+        form = policy.form and policy.form.applies_to(request) and policy.form_for(messages, task_id)
+        return form.fields() if form else {}
 
-    def answers_shown(self, messages: Sequence[Message], task_id: str | None = None) -> list[str]:
-        """Return the answers of the nearest examples that a conversation is shown."""
-        shown = self.nearest.choose(messages, task_id) if self.nearest else []
-        return [example.answer for example in shown]
+    def form_for(self, messages: Sequence[Message], task_id: str | None = None) -> AnswerForm | None:
+        """Return the form, narrowed to what this conversation's reply may be."""
+        if not self.form:
+            return None
+        shown = self.nearest.choose(messages, task_id) if self.nearest and self.form.is_short_list else []
+        return self.form.narrowed([example.answer for example in shown], question_of(messages))
 
     def read_reply(self, text: str) -> str:
         """Return the text of a reply to `apply_request` as it was graded: a held label, for one, is bare."""

@@ -50,7 +50,7 @@ class TextIndex:
 
     def __init__(self, texts: Sequence[str], groups: Sequence[Hashable] = ()) -> None:
         self._size = len(texts)
-        self._group_of, self._members = _numbered(groups)
+        self._group_of, self._members = numbered(groups)
         self._packed: dict[tuple[str, int], int] = {}
         # The 1 and the log are kept apart: most counts are 1, and a search then only adds.
         self._rows: dict[str, list[int]] = defaultdict(list)
@@ -71,10 +71,13 @@ class TextIndex:
         # Rounded to 32 bits, so that texts of equal weight tie whatever the order of the sum.
         self._scales = array("f", (square**-0.5 for square in squares)).tolist()
 
-    def search(self, text: str, count: int, without: Collection[int] = ()) -> list[int]:
-        """Return the positions of the `count` texts most like `text`, nearest and then earliest first.
+    def search(
+        self, text: str, count: int, without: Collection[int] = (), boosts: Sequence[float] = ()
+    ) -> dict[int, float]:
+        """Return the scores of the `count` nearest texts by position, best and then earliest first.
 
-        The positions in `without` are left out, of their groups too.
+        A score is a cosine, plus the text's entry in `boosts`. The positions in `without` are left out, of
+        their groups too.
         """
         scores = self._scores(text)
         for row in without:
@@ -86,8 +89,10 @@ class TextIndex:
                 for group, rows in enumerate(self._members)
             ]
             scores = list(map(add, scores, map(means.__getitem__, self._group_of)))
+        if boosts:
+            scores = list(map(add, scores, boosts))
         found = heapq.nlargest(count + len(without), range(self._size), key=scores.__getitem__)
-        return [row for row in found if row not in without][:count]
+        return {row: scores[row] for row in [row for row in found if row not in without][:count]}
 
     def _scores(self, text: str) -> list[float]:
         products, packed, read = [0.0] * self._size, 0, 0
@@ -101,7 +106,8 @@ class TextIndex:
             else:
                 packed += self._packed.get((ngram, times)) or self._pack(ngram, times)
         common = array("I", packed.to_bytes(4 * self._size, sys.byteorder))
-        return list(map(mul, map(add, products, common), self._scales))
+        length = _UNIT * (math.hypot(*(_weight(times, self._idf(ngram)) for ngram, times in known)) or 1)
+        return [score / length for score in map(mul, map(add, products, common), self._scales)]
 
     def _add_products(self, products: list[float], ngram: str, times: int) -> None:
         weight = _UNIT * _weight(times, self._idf(ngram)) * self._idf(ngram)
@@ -125,13 +131,15 @@ class VectorIndex:
 
     def __init__(self, vectors: Sequence[Vector], groups: Sequence[Hashable] = ()) -> None:
         self._bytes_ND = unpacked(vectors)
-        self._group_of, self._members = _numbered(groups)
+        self._group_of, self._members = numbered(groups)
         self._rows_ND = (_LENGTH * unit_rows(self._bytes_ND)).round()
         for rows in self._members:
             if len(rows) > 1:
                 self._rows_ND[rows] = self._as_group(rows)
 
-    def search(self, vector: Vector, count: int, without: Collection[int] = ()) -> list[int]:
+    def search(
+        self, vector: Vector, count: int, without: Collection[int] = (), boosts: Sequence[float] = ()
+    ) -> dict[int, float]:
         """Search as `TextIndex` does. An empty vector, which is a mock's, is like no row."""
         import numpy as np
 
@@ -143,12 +151,13 @@ class VectorIndex:
         for group in {self._group_of[row] for row in without} if self._members else ():
             if rows := [row for row in self._members[group] if row not in without]:
                 scores_N[rows] = np.einsum("nd,d->n", self._as_group(rows), query_D)
+        scores_N = scores_N.astype(float) / (_LENGTH * (math.hypot(*query_D.tolist()) or 1)) + (boosts or 0)
         scores_N[[*without]] = -np.inf
         if (count := min(count, size - len(without))) < 1:
-            return []
+            return {}
         best = np.flatnonzero(scores_N >= np.partition(scores_N, -count)[-count])
-        found: list[int] = best[np.argsort(-scores_N[best], kind="stable")[:count]].tolist()
-        return found
+        found = best[np.argsort(-scores_N[best], kind="stable")[:count]]
+        return dict(zip(found.tolist(), scores_N[found].tolist(), strict=True))
 
     def _as_group(self, rows: list[int]) -> Any:
         units_ND = unit_rows(self._bytes_ND[rows])
@@ -162,7 +171,7 @@ def unit_rows(rows_ND: Any) -> Any:
     return rows_ND
 
 
-def _numbered(groups: Sequence[Hashable]) -> tuple[list[int], list[list[int]]]:
+def numbered(groups: Sequence[Hashable]) -> tuple[list[int], list[list[int]]]:
     """Return the number of each position's group, and the positions in each group."""
     members: dict[Hashable, list[int]] = defaultdict(list)
     for row, group in enumerate(groups):

@@ -9,7 +9,7 @@ from clawloop.agent.form import AnswerForm
 from clawloop.agent.policy import Policy
 from clawloop.agent.schemas import fits, schema_of
 from clawloop.grading.config import GraderConfig
-from clawloop.learn.form.inference import answer_schema
+from clawloop.learn.form.inference import answer_schema, quoted_fields
 
 LABELS = AnswerForm(schema={"type": "string", "enum": ["card", "cash", "loan"]})
 ASKED = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -53,9 +53,37 @@ def test_a_request_with_its_own_form_is_left_alone(own):
 def test_a_short_list_is_the_labels_shown_or_else_all():
     form = AnswerForm(schema=LABELS.schema, is_bare=True, is_short_list=True)
     choices = (
-        form.fields(shown)["structured_outputs"]["choice"] for shown in (["loan", "card", "loan"], ["x"])
+        form.narrowed(shown, "").fields()["structured_outputs"]["choice"]
+        for shown in (["loan", "card", "loan"], ["x"])
     )
     assert list(choices) == [["card", "loan"], ["card", "cash", "loan"]]
+
+
+def test_a_short_list_of_fields_needs_those_that_all_examples_have_in_the_order_of_the_nearest():
+    form = AnswerForm(schema=inferred([{"a": 1, "b": 2, "c": 3}, {}] * 2), is_short_list=True)
+    schema = form.narrowed(['{"a": 1, "b": 2}', '{"b": 5, "new": 1}'], "").schema
+    assert ([*schema["properties"]], schema["required"]) == (["b", "a"], ["b"])
+    assert [form.narrowed(["{}"], "").allows(text) for text in ("{}", '{"a": 1}')] == [True, False]
+
+
+def quoting():
+    answers = [{"price": f"${n}", "to": f"Ann{n}" if n % 2 else None, "code": f"c{n}"} for n in range(100)]
+    tasks = [Task(str(n), f"Pay Ann{n} ${n} now.", json.dumps(each)) for n, each in enumerate(answers)]
+    schema = answer_schema(GraderConfig(grader="fields"), tasks)
+    return AnswerForm(schema=schema, quotes=quoted_fields(schema, tasks))
+
+
+def test_a_field_that_always_stands_in_the_input_is_held_to_its_passages():
+    properties = quoting().narrowed([], "Pay Bo $7 now.").schema["properties"]
+    assert properties["price"]["enum"] == ["Bo", "Bo $7", "$7", "7"]  # no value had "Pay" or "now" at an edge
+    assert [fits(value, properties["to"]) for value in ("Bo", None, "Ann1")] == [True, True, False]
+    assert properties["code"] == {"type": "string"}
+
+
+@pytest.mark.parametrize("asked", ["", " ".join(f"w{n}" for n in range(600)), "x" * 20_000], ids=len)
+def test_values_stay_free_where_a_request_has_no_passage_or_too_many(asked):
+    form = quoting()
+    assert form.narrowed([], asked).schema == form.schema
 
 
 def test_optional_fields_are_null_on_an_api_and_absent_in_the_answer():

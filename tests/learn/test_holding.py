@@ -15,11 +15,13 @@ from clawloop.agent.policy import Policy
 from clawloop.agent.schemas import schema_of
 from clawloop.cli.output import summarise_run
 from clawloop.core.errors import ConfigError
+from clawloop.learn.examples.choosing import NEAR_TIES
 from clawloop.learn.sources.splitting import stages
 from clawloop.learn.sources.yardsticks import Pair, form_gain
 from clawloop.runs.directory import RunDir
 from clawloop.runs.export.formats import export_package, refuse_partial
 from tests.commands import read_lines
+from tests.learn.examples.desk import ticket
 from tests.model_server import refusal
 from tests.report.runs import Page
 from tests.serve.live import LiveServer, config_for, user
@@ -147,6 +149,53 @@ def test_a_short_list_is_kept_where_it_beats_all_labels_and_the_gain_is_split(ru
         "held_answers": 0.75,
     }
     assert "examples +0.250, holding the answers +0.750, on 12 val tasks" in summarise_run(result)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_worse_than_the_lookup_decides_only_its_near_ties(run_on):
+    def contrary(body):
+        """Given a choice, it is right only on half of the tickets."""
+        label, number = body["messages"][-1]["content"].split()
+        if not (schema := schema_of(body)):
+            return label if number == "0" and len(body["messages"]) > 1 else "logistics"
+        allowed = schema["properties"]["answer"]["enum"]
+        return json.dumps({"answer": max(allowed, key=lambda each: (each == label) == (number in "01"))})
+
+    rows = [{"question": f"{ticket(n // 4)} {n % 4}", "answer": ticket(n // 4)} for n in range(80)]
+    settings = {"env_config": {"rows": rows, "grader": "label"}, "splits": {"val": 24, "test": 8}}
+    result = run_on(contrary, playbook={"nearest_examples": "auto"}, n_iterations=0, **settings)
+    assert (result.final.reward, result.held_to) == (1, "the labels of the nearest examples")
+    assert load("run").nearest.layout == NEAR_TIES
+
+
+@pytest.mark.slow
+def test_fields_are_predicted_and_quoted_alike_in_the_run_and_its_export(run_on):
+    def sloppy(body):
+        """Copies the fields of the nearest example, and misspells their values unless it is held."""
+        *shown, asked = (message["content"] for message in body["messages"])
+        number = asked.split()[-1]
+        if not (schema := schema_of(body)):
+            return json.dumps(dict.fromkeys(json.loads(shown[-1]), f"{number}x")) if shown else "{}"
+        near = json.loads(shown[-1])
+        value = number if '"enum"' in json.dumps(schema) else "x"
+        return json.dumps({name: value if name in near else None for name in schema["properties"]})
+
+    words = {"at": "time", "for": "people"}
+    numbers = map(
+        str, range(10_000, 90_000, 1_987)
+    )  # n-grams pair each row with its twin, of the other field
+    rows = [{"question": f"A table {w} {n}", "answer": {words[w]: n}} for n in numbers for w in words]
+    settings = {"env_config": {"rows": rows, "grader": "fields"}, "playbook": {"nearest_examples": 2}}
+    result = run_on(sloppy, n_iterations=0, **settings)
+    assert (result.final.reward, result.no_model.reward < 0.5) == (1, True)
+    assert {*load("run").nearest.traits.traits} == {*load("run").form.quotes} == {"time", "people"}
+
+    asked = {"messages": [user("A table for 12")]}
+    export_package(run := RunDir(Path("run")), run.policy(), Path("desk"))
+    code = f"import desk, json; print(json.dumps(desk.apply_request({asked})))"
+    printed = subprocess.run([sys.executable, "-S", "-c", code], capture_output=True, check=True).stdout
+    assert json.loads(printed) == load("run").apply_request(asked)
+    assert "people" in json.loads(printed)["messages"][-2]["content"]
 
 
 def with_rule(body):

@@ -5,7 +5,8 @@ only while it leads: a layout that does not help costs about as many episodes as
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -20,25 +21,37 @@ from clawloop.measure.intervals import sign_flip_z
 from clawloop.rollout.engine import Job
 
 FIRST = Layout(4)
+NEAR_TIES = Layout(4, within=0.02)
+"""Held to these examples' labels, a model decides only where the lookup is in doubt."""
 FOR_COPYING = (Layout(12), Layout(1), Layout(8, in_one_turn=True))
 """What is tried while the agent does worse than the nearest example's answer would."""
 FOR_JUDGING = Layout(16, per_answer=4)
 """What is tried on an agent that does better than that, and so may gain by seeing more answers."""
+FOR_IMITATING = Layout(8)
+"""What is tried in its place where the answers are not labels."""
 
 INFORMATIVE = 0.1
 """The lead over chance at which neighbours say something of the answer. Otherwise they only teach a form."""
+RARE_SHARE = 0.2
 FIRST_BATCH, FEW_TASKS, MAX_TASKS = 12, 24, 96
 FAIR_CHANCES = 8
 """The failures on which a challenger must show no lead, before it is given up."""
-LIKELY_Z, BETTER_Z, CLEAR_Z = 0.9, 1.4, 2.3
+ANY_Z, LIKELY_Z, BETTER_Z, CLEAR_Z = 0.1, 0.9, 1.4, 2.3
 PURPOSE = "examples"
 
 
 class Chooser:
     """Finds the best layout, or none. Stored episodes count as run, so a resumed run decides the same."""
 
-    def __init__(self, experience: Experience, policy: Policy, max_episodes: float | None) -> None:
-        self.best = policy
+    def __init__(
+        self,
+        experience: Experience,
+        policy: Policy,
+        max_episodes: float | None,
+        hold: Callable[[Policy], Awaitable[Policy]],
+    ) -> None:
+        """`hold` gives the first winner its form. The best layout under a hold is not the best without."""
+        self.best, self._hold = policy, hold
         self.has_compared = False
         self._experience = experience
         self._max_episodes = math.inf if max_episodes is None else max_episodes
@@ -55,32 +68,42 @@ class Chooser:
         is_informative = likeness.agreement - likeness.chance >= INFORMATIVE
         tasks = self._experience.shuffled_val[: MAX_TASKS if is_informative else FEW_TASKS]
         most = min(len(nearest.examples), max_tokens // nearest.with_layout(Layout(1)).tokens)
-        for wanted in self._layouts(likeness) if is_informative else [FIRST]:
+        for wanted in self._layouts(likeness, _answers_recur(nearest)) if is_informative else [FIRST]:
             if not most or (layout := wanted._replace(k=min(wanted.k, most))) in tried:
                 continue
             tried.add(layout)
-            challenger = replace(start, nearest=nearest.with_layout(layout))
-            z = LIKELY_Z if is_informative and self.best is start else BETTER_Z
+            is_first, form = self.best is start, self.best.form
+            z = LIKELY_Z if is_informative and is_first else BETTER_Z
+            if layout.within is not None:  # it has fewer tokens, and train shows that it does well
+                z, form = ANY_Z, form and replace(form, is_short_list=True)
+            challenger = replace(start, nearest=nearest.with_layout(layout), form=form)
             try:
                 budget.reserve_for(self.best, challenger)
                 if (lead := await self._lead(challenger, tasks, z)) is not None:
                     budget.commit_to(challenger)
                     self.best, self._reward = challenger, self._reward + lead
+                    if is_first:
+                        self.best = await self._hold(challenger)
             except BudgetExhausted:
                 if budget.ledger.unplanned_stop:
                     raise
             finally:
                 budget.reserve_for(self.best)
 
-    def _layouts(self, likeness: Likeness) -> Iterator[Layout]:
+    def _layouts(self, likeness: Likeness, do_answers_recur: bool) -> Iterator[Layout]:
         """Yield each layout that is worth a try, given how the earlier ones did."""
         start = self.best
         yield FIRST
+        are_labels = do_answers_recur or bool(self.best.form and self.best.form.labels)
+        if are_labels and (before := self.best) is not start:
+            yield NEAR_TIES
+            if self.best is not before and self.best.form:
+                return
         for layout in FOR_COPYING:
-            if self._reward < likeness.agreement:
+            if self._reward < likeness.agreement and (are_labels or self.best is start):
                 yield layout
-        if self._reward >= likeness.agreement and self.best is not start:
-            yield FOR_JUDGING
+        if self.best is not start and (self._reward >= likeness.agreement or not are_labels):
+            yield FOR_JUDGING if are_labels else FOR_IMITATING
 
     async def _lead(self, challenger: Policy, tasks: Sequence[Task], enough: float) -> float | None:
         """Return the challenger's mean lead, or None unless its z-score is `enough`."""
@@ -124,3 +147,9 @@ class Chooser:
             return None
         self._jobs = keys
         return [Job(task, policy, purpose=PURPOSE) for task in tasks]
+
+
+def _answers_recur(nearest: NearestExamples) -> bool:
+    """Whether nearly every answer recurs, so that a neighbour's may be the right one."""
+    counts = Counter(each.answer for each in nearest.examples)
+    return sum(count == 1 for count in counts.values()) <= RARE_SHARE * len(nearest.examples)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from clawloop.agent.embedder import Embedder
 from clawloop.agent.examples import example_of
 from clawloop.agent.nearest import KnownAnswer, NearestExamples, opening, question_of
-from clawloop.core.messages import Message
+from clawloop.agent.traits import TraitModel, traits_of
+from clawloop.core.messages import Message, json_or
 from clawloop.core.task import Task
+from clawloop.learn.examples.fitting import fit_traits
 from clawloop.llm.vectors import Vector
 
 MAX_INDEXED, MAX_ASKED = 3_000, 400
@@ -64,35 +66,48 @@ class Likeness(NamedTuple):
 
     embedder: Embedder | None
     by_answer: bool
+    traits: TraitModel | None
     agreement: float
     """The mean overlap of an example's answer with its neighbour's. For labels, that is the accuracy."""
     chance: float
     """The same, with any other example in place of the neighbour."""
 
     def given_to(self, nearest: NearestExamples) -> NearestExamples:
-        return replace(embedded(nearest, self.embedder), by_answer=self.by_answer)
+        return replace(embedded(nearest, self.embedder), by_answer=self.by_answer, traits=self.traits)
 
 
 def best_likeness(nearest: NearestExamples, embedder: Embedder | None) -> Likeness:
     """Return the likeness by which each example's nearest other one most often has its answer."""
     examples = random.Random(0).sample(nearest.examples, min(MAX_INDEXED, len(nearest.examples)))
     sample, asked = replace(nearest, k=1, examples=tuple(examples)), examples[:MAX_ASKED]
-    chance = fmean(_overlap(each, [examples[n - 1]]) for n, each in enumerate(asked))
-    ways = [(embedder, True), (embedder, False)] * bool(embedder) + [(None, False), (None, True)]
+    models, questions = [embedder] * bool(embedder) + [None], [sample.question(e.messages) for e in examples]
+    fitted = [(model, fit_traits(embedded(sample, model).examples, questions)) for model in models]
+    common = {trait for _, traits in fitted if traits for trait in traits.traits}
+    chance = fmean(_overlap(each, [examples[n - 1]], common) for n, each in enumerate(asked))
     has_groups = len({each.answer for each in examples}) < len(examples)
+    ways = [(embedder, True), (embedder, False)] * bool(embedder) + [(None, False), (None, True)]
     found: list[Likeness] = []
-    for model, by_answer in ways:
-        if has_groups or not by_answer:
-            tried = (likeness := Likeness(model, by_answer, 0.0, chance)).given_to(sample)
-            overlaps = (_overlap(each, tried.choose(each.messages, each.task_id)) for each in asked)
-            found.append(likeness._replace(agreement=fmean(overlaps)))
+    for model, by_answer, traits in [
+        *((model, by_answer, None) for model, by_answer in ways if has_groups or not by_answer),
+        *((model, False, traits) for model, traits in fitted if traits),
+    ]:
+        tried = (likeness := Likeness(model, by_answer, traits, 0.0, chance)).given_to(sample)
+        overlaps = (_overlap(each, tried.choose(each.messages, each.task_id), common) for each in asked)
+        found.append(likeness._replace(agreement=fmean(overlaps)))
     best = max(each.agreement for each in found)
     return next(each for each in found if each.agreement >= best - MARGIN)
 
 
-def _overlap(example: KnownAnswer, neighbours: Sequence[KnownAnswer]) -> float:
-    """Return the share of words that the example's answer has in common with the nearest one's."""
+def _overlap(example: KnownAnswer, neighbours: Sequence[KnownAnswer], common: set[str]) -> float:
+    """Return the share of words that the example's answer has in common with the nearest one's.
+
+    Objects are compared by their `common` traits, since a neighbour seldom has their other values.
+    """
     if not neighbours:
         return 0.0
-    own, other = (set(re.findall(r"\w+", each.answer.casefold())) for each in (example, neighbours[-1]))
-    return len(own & other) / len(own | other) if own or other else example.answer == neighbours[-1].answer
+    answers = example.answer, neighbours[-1].answer
+    if common and isinstance(json_or(example.answer, None), dict):
+        own, other = (traits_of(answer) & common for answer in answers)
+        return len(own & other) / len(own | other) if own or other else 1.0
+    own, other = (set(re.findall(r"\w+", answer.casefold())) for answer in answers)
+    return len(own & other) / len(own | other) if own or other else answers[0] == answers[1]

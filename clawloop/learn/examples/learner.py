@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from pydantic import BaseModel
@@ -23,6 +24,7 @@ from clawloop.learn.embeddings import embedder_for
 from clawloop.learn.examples.choosing import FIRST, FIRST_BATCH, MAX_TASKS, Chooser
 from clawloop.learn.examples.gathering import Likeness, best_likeness, nearest_examples
 from clawloop.learn.experience import Experience
+from clawloop.learn.form.learner import FormLearner
 from clawloop.learn.learner import FAILING_SHARE, AddOn, Block, Estimate, Extras, Summary, Workload
 from clawloop.llm.embedding import calls_to_embed
 from clawloop.llm.vectors import LOCAL_MODEL
@@ -173,9 +175,13 @@ class ExamplesLearner(AddOn):
         return nearest
 
     async def _choose(self, experience: Experience, memory: ExamplesMemory) -> None:
-        """Adopt the layout that does best on val, if any helps, and then add val's rows to the examples."""
+        """Adopt the layout that does best on val, if any helps.
+
+        Val's rows join the examples first. No task is shown itself, so val still judges fairly, and later
+        learners can reuse its episodes.
+        """
         state, budget, start = self.state, experience.budget, self.state.policy
-        if not (nearest := nearest_examples(clusters_of(experience.train), FIRST.k, inherited=start.nearest)):
+        if not (nearest := nearest_examples(clusters_of(experience.readable), FIRST.k, None, start.nearest)):
             return
         if not (likeness := await self._likeness(experience, nearest)):
             return
@@ -185,7 +191,8 @@ class ExamplesLearner(AddOn):
             memory.max_episodes = share if experience.max_iterations else left
             state.save()
         state.emit(PhaseStarted("Trying nearest examples on val"))
-        chooser = Chooser(experience, start, memory.max_episodes)
+        hold = partial(FormLearner(self.config, self.clients, state).held, experience)
+        chooser = Chooser(experience, start, memory.max_episodes, hold)
         await chooser.choose(likeness.given_to(nearest), likeness, self.config.playbook.max_tokens)
         spent = counted(chooser.episodes, "episode")
         if chooser.best is start or not (best := chooser.best.nearest):
@@ -193,11 +200,7 @@ class ExamplesLearner(AddOn):
             remedy = "" if chooser.has_compared else "; that takes a higher budget or playbook.max_tokens"
             state.emit(Notice(f"Nearest examples from these rows {finding}{remedy}."))
             return
-        if experience.val_is_readable:
-            rows = clusters_of([*experience.train, *experience.val])
-            joined = nearest_examples(rows, best.k, inherited=start.nearest) or nearest
-            best = likeness.given_to(replace(joined, by_opening=best.by_opening, **best.layout._asdict()))
-        state.adopt(replace(start, nearest=best))
+        state.adopt(chooser.best)
         state.emit(Notice(f"Of {len(best.examples):,} rows, a request gets {best.layout}. It took {spent}."))
 
     async def _likeness(

@@ -6,11 +6,14 @@ from itertools import combinations
 from string import ascii_uppercase
 from typing import Any
 
+from clawloop.agent.nearest import question_of
+from clawloop.agent.quotes import Quote
+from clawloop.agent.traits import TOKEN, plain
 from clawloop.core.messages import Json, json_or
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.envs.dataset.chats import EXPECTS_CALL, TOOLS_KEY
-from clawloop.grading.base import LABELS_KEY
+from clawloop.grading.base import LABELS_KEY, messages_of
 from clawloop.grading.config import GraderConfig
 
 GRADERS = ("label", "choice", "labels", "fields", "json")
@@ -19,6 +22,10 @@ MAX_KEYS, MAX_DEPTH = 100, 5
 """The limits of OpenAI's first strict mode, which other servers copied."""
 MAX_VALUES, FEWEST_USES = 20, 5
 """A text field is closed if it has at most so many values, each seen at least so often."""
+QUOTED_SHARE, FEWEST_QUOTES = 0.97, 10
+"""A text field quotes the input if this share of its values stand in it, and it has at least so many."""
+COMMON_INPUTS, EDGE_QUOTES = 20, 100
+"""A token in so many inputs cannot begin or end a value, if it does neither in so many values."""
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
@@ -49,6 +56,29 @@ def answer_schema(settings: GraderConfig, train: Sequence[Task]) -> Json | None:
         return _schema_of(values) if {*map(type, values)} in ({dict}, {list}) else None
     except _Formless:
         return None
+
+
+def quoted_fields(schema: Json, train: Sequence[Task]) -> dict[str, Quote]:
+    """Return the text fields of an object whose values are passages of their tasks' inputs."""
+    if "properties" not in schema:
+        return {}
+    rows = [(question_of(messages_of(task)), json_or(right_reply(task), None) or {}) for task in train]
+    uses = Counter(token for text, _ in rows for token in {*map(plain, TOKEN.findall(text))})
+    common, quotes = {token for token, count in uses.items() if count >= COMMON_INPUTS}, {}
+    for name, own in schema["properties"].items():
+        if own not in ({"type": "string"}, {"anyOf": [{"type": "null"}, {"type": "string"}]}):
+            continue
+        values = [(value, text) for text, answer in rows if (value := answer.get(name)) and value.strip()]
+        found = [[*map(plain, TOKEN.findall(value))] for value, text in values if value in text]
+        if len(found) >= max(FEWEST_QUOTES, QUOTED_SHARE * len(values)):
+            barred = common if len(found) >= EDGE_QUOTES else set()
+            quotes[name] = Quote(
+                max_tokens=max(map(len, found)) + 1,
+                never_first=sorted(barred - {tokens[0] for tokens in found}),
+                never_last=sorted(barred - {tokens[-1] for tokens in found}),
+                may_be_empty=any(answer.get(name) == "" for _, answer in rows),
+            )
+    return quotes
 
 
 def _one_of(texts: Sequence[str]) -> Json:

@@ -13,7 +13,7 @@ from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.task import Task
 from clawloop.learn.experience import Experience
-from clawloop.learn.form.inference import GRADERS, answer_schema, right_reply
+from clawloop.learn.form.inference import GRADERS, answer_schema, quoted_fields, right_reply
 from clawloop.learn.form.trial import FIRST_LOOK, MOST_TASKS, NotEnforced, Trial
 from clawloop.learn.learner import AddOn, Block, Estimate, Extras, Summary, Workload, dataset_settings
 from clawloop.runs.result import Result
@@ -56,14 +56,16 @@ class FormLearner(AddOn):
     async def prepare(self, experience: Experience) -> None:
         state = self.state
         is_learning = experience.max_iterations or state.policy.version != state.checkpoint.start.version
-        if (
-            self._is_wanted
-            and is_learning
-            and not (self._memory.is_chosen or state.steps or state.policy.form)
-        ):
-            state.adopt(await self._choose(experience, state.policy, LEFT_FOR_LEARNING))
-            self._memory.is_chosen = True
+        if self._is_wanted and is_learning and not (self._memory.is_chosen or state.steps):
+            state.adopt(await self.held(experience, state.policy))
             state.save()
+
+    async def held(self, experience: Experience, policy: Policy) -> Policy:
+        """Return the policy with the hold that it should begin with, if any. An inherited one stays."""
+        if self._is_wanted and not policy.form:
+            policy = await self._choose(experience, policy, LEFT_FOR_LEARNING)
+            self._memory.is_chosen = True
+        return policy
 
     async def finish(self, experience: Experience, policy: Policy) -> Policy:
         has_new_weights = policy.weights != self.state.checkpoint.start.weights
@@ -106,12 +108,16 @@ class FormLearner(AddOn):
 
     def _forms(self, experience: Experience, policy: Policy) -> list[AnswerForm]:
         client, settings = self.clients["task"].config, dataset_settings(self.config)
-        schema = settings and answer_schema(settings, experience.train[:MAX_ROWS])
+        schema = settings and answer_schema(settings, train := experience.train[:MAX_ROWS])
         if not (schema and AnswerForm.applies_to({"extra_body": client.extra_body})):
             return []
-        form = AnswerForm(schema=schema, is_bare=client.provider == "local")
-        has_short_list = policy.nearest and len(form.labels) > policy.nearest.k
-        return [form, replace(form, is_short_list=True)] if has_short_list else [form]
+        forms = [AnswerForm(schema=schema, is_bare=client.provider == "local")]
+        if quotes := quoted_fields(schema, train):
+            forms.append(replace(forms[-1], quotes=quotes))
+        has_options = "enum" in schema or len(schema.get("required", ())) < len(schema.get("properties", ()))
+        if policy.nearest and has_options:
+            forms.append(replace(forms[-1], is_short_list=True))
+        return forms
 
     @staticmethod
     def describe(policy: Policy, result: Result) -> None:

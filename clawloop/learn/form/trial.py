@@ -95,8 +95,8 @@ class Trial:
         return FULL_REWARD * can_be_right - (misfit.reward or 0.0)
 
     def _allows(self, form: AnswerForm, task: Task, text: str) -> bool:
-        shown = self.free.answers_shown(messages_of(task), task.id) if form.is_short_list else ()
-        return form.allows(text, shown)
+        own = replace(self.free, form=form).form_for(messages_of(task), task.id)
+        return own is not None and own.allows(text)
 
     async def _free_replies(self, tasks: Sequence[Task]) -> list[Answered]:
         return [each for each in await self._run(self.free, tasks) if each.reward is not None]

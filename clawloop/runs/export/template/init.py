@@ -19,7 +19,9 @@ from clawloop.agent.form import AnswerForm
 from clawloop.agent.nearest import KnownAnswer, NearestExamples
 from clawloop.agent.playbook import Example, Place, Playbook, Replacement, Rule
 from clawloop.agent.policy import Policy
+from clawloop.agent.quotes import Quote
 from clawloop.agent.router import Router, Scorer
+from clawloop.agent.traits import TraitModel
 
 __all__ = ["SETTINGS", "apply", "apply_request", "apply_tools", "model_for", "policy", "read_reply"]
 
@@ -40,6 +42,7 @@ def _policy(data: dict[str, Any]) -> Policy:
     data["playbook"] = _playbook(data["playbook"])
     if nearest := data["nearest"]:
         nearest["examples"] = tuple(KnownAnswer(**each) for each in nearest["examples"])
+        nearest["traits"] = nearest["traits"] and TraitModel(**nearest["traits"])
         data["nearest"] = NearestExamples(**_with_embedder(nearest))
     if router := data["router"]:
         scorer = _with_embedder(router["scorer"])
@@ -49,7 +52,9 @@ def _policy(data: dict[str, Any]) -> Policy:
             "scorer": Scorer(**scorer),
         }
         data["router"] = Router(**router | parts)
-    data["form"] = data["form"] and AnswerForm(**data["form"])
+    if form := data["form"]:
+        quotes = {name: Quote(**each) for name, each in form["quotes"].items()}
+        data["form"] = AnswerForm(**form | {"quotes": quotes})
     data["files"] = tuple(SourceFile(**each) for each in data["files"])
     return Policy(**data)
 
