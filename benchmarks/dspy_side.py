@@ -1,14 +1,13 @@
 """DSPy's side of `dspy_real.py`. It runs in DSPy's own environment, and imports nothing of clawloop.
 
-It reads a job as JSON from stdin, and writes its figures to the file that the job names. Grades and
-embeddings come from `dspy_real.py`, so both sides have the same grader and embedder.
+It reads a job as JSON from stdin. Grades, embeddings and replies come through `dspy_real.py`, so both sides
+have the same grader and embedder, and their calls are counted alike.
 """
 
 import json
 import os
 import sys
 import urllib.request
-from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
@@ -25,21 +24,12 @@ os.environ |= {"LITELLM_TELEMETRY": "False", "DO_NOT_TRACK": "1", "HF_HUB_OFFLIN
 
 import dspy  # noqa: E402
 import numpy as np  # noqa: E402
-from dspy.utils.callback import BaseCallback  # noqa: E402
 
-KNN_SIZES = (4, 16)
-"""It chooses between them on val, as clawloop does."""
-
-
-class Calls(BaseCallback):
-    def __init__(self) -> None:
-        self.ids: list[str] = []
-
-    def on_lm_start(self, call_id, instance, inputs) -> None:
-        self.ids.append(call_id)
+KNN_SIZES, KNN_VAL = (4, 8), 48
+"""It chooses between them on so many val rows, as clawloop does."""
 
 
-def main(job: dict) -> dict:
+def main(job: dict) -> None:
     def ask(what: str, body: object) -> object:
         request = urllib.request.Request(f"{job['referee']}/{what}", json.dumps(body).encode())
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
@@ -54,13 +44,13 @@ def main(job: dict) -> dict:
         return fmean(reward for *_, reward in evaluate(program).results)
 
     def model(temperature: float, max_tokens: int) -> dspy.LM:
-        connection = {"api_base": job["api_base"], "api_key": os.environ.get("BENCHMARK_API_KEY", "none")}
+        connection = {"api_base": f"{job['referee']}/v1", "api_key": "none", "timeout": 3600}
         sampling = {"temperature": temperature, "max_tokens": max_tokens}
         return dspy.LM(f"openai/{job['model']}", cache=False, **connection, **sampling)
 
     dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=False)
     # DSPy's field markers take tokens of their own.
-    dspy.configure(lm=model(0, job["max_tokens"] + 32), callbacks=[calls := Calls()], max_errors=10**9)
+    dspy.configure(lm=model(0, job["max_tokens"] + 32), max_errors=10**9)
     train, val, test = (
         [dspy.Example(**row).with_inputs("question") for row in job[split]]
         for split in ("train", "val", "test")
@@ -73,24 +63,20 @@ def main(job: dict) -> dict:
     match job["side"]:
         case "KNNFewShot":
             embedder = dspy.Embedder(lambda texts: np.array(ask("embed", texts)), caching=False)
-            optimisers = (
-                dspy.KNNFewShot(k, train, embedder, max_bootstrapped_demos=0, max_labeled_demos=k)
-                for k in KNN_SIZES
-            )
-            program = max((each.compile(program) for each in optimisers), key=lambda each: score(each, val))
+
+            def knn(k: int, rows: list) -> dspy.Module:
+                optimiser = dspy.KNNFewShot(k, rows, embedder, max_bootstrapped_demos=0, max_labeled_demos=k)
+                return optimiser.compile(program)
+
+            program = knn(max(KNN_SIZES, key=lambda k: score(knn(k, train), val[:KNN_VAL])), train + val)
         case "BootstrapFewShot":
-            program = dspy.BootstrapFewShot(metric).compile(program, trainset=train)
+            program = dspy.BootstrapFewShot(metric).compile(program, trainset=train + val)
         case "MIPROv2":
             optimiser = dspy.MIPROv2(metric, model(0.7, 400), auto="light", num_threads=job["threads"])
             program = optimiser.compile(program, trainset=train, valset=val, seed=job["seed"])
-    learning = len(calls.ids)
-    return {
-        "test": score(program, test),
-        "calls to learn": learning,
-        "calls to test": len(calls.ids) - learning,
-    }
+    ask("learned", None)
+    ask("tested", score(program, test))
 
 
 if __name__ == "__main__":
-    job = json.load(sys.stdin)
-    Path(job["output"]).write_text(json.dumps(main(job)))
+    main(json.load(sys.stdin))
