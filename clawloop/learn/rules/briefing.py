@@ -33,10 +33,11 @@ TASK = """\
 Write one rule for each {cause}.
 - A rule is a short, plain order that says what to reply or do, with the exact words and values that are \
 wanted. The agent never sees the feedback.
-- If the order is right for some tasks only, begin with "If" and name their topic in a few words. New tasks \
-will be worded differently, so never quote one, nor a person's name, number or address.
+- {scope} New tasks will be worded differently, so never quote one, nor a person's name, number or address.
 {more}
 {reply}"""
+FOR_SOME = 'If the order is right for some tasks only, begin with "If" and name their topic in a few words.'
+FOR_ALL = "Begin it with a verb, and make it suit every task."
 AS_LIST = "Reply with a numbered list of at most {} rules, and nothing else."
 AS_JSON = """\
 Reply with JSON only, holding at most {} edits. "failures" lists the numbers of those that a rule is for:
@@ -101,7 +102,8 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
     if not (is_plain := briefing.is_plain and not is_crowded):
         more += REPLACING * bool(texts.all and config.rewrite) + TARGETING * (len(texts.stages) > 1)
         more += FILING * bool(briefing.policy.files) + REVISING * bool(playbook.entries)
-    points = _points(briefing.failures, 2 * config.max_edits)
+    points, is_for_all = _points(briefing.failures, 2 * config.max_edits)
+    cause, scope = BY_POINT if points else BY_CAUSE, FOR_ALL if is_for_all and is_plain else FOR_SOME
     reply = (AS_LIST if is_plain else AS_JSON).format(config.max_edits)
     entries = [f"[{entry.id}] {_entry(entry, texts)}" for entry in playbook.entries]
     entries += [MAKE_ROOM] * is_crowded
@@ -113,7 +115,7 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
         "Its commonest mistakes": briefing.mistakes,
         "Episodes": "\n\n".join(_traces(briefing, room)),
         "What the feedback said": points,
-        "Your task": TASK.format(cause=BY_POINT if points else BY_CAUSE, more=more, reply=reply),
+        "Your task": TASK.format(cause=cause, scope=scope, more=more, reply=reply),
     }
     body = "\n\n".join(f"# {title}\n{text}" for title, text in sections.items() if text)
     return [
@@ -122,27 +124,26 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
     ]
 
 
-def _points(failures: Sequence[Episode], most: int) -> str:
-    """Return each fault beside the requests that had it, or nothing unless the faults are few and short.
+def _points(failures: Sequence[Episode], most: int) -> tuple[str, bool]:
+    """Return the faults, if they are few and short, and whether they look like demands on every task.
 
-    The replies are left out, since a small model takes the wrong one for the right one.
+    Where each failure has one fault of its own, as with labels, that is listed beside the request. The reply
+    is left out, since a small model takes the wrong one for the right one.
     """
     faults = [dict.fromkeys(faults_of(each)) for each in failures]
     asked = grouped(
         (fault, _request_of(each)) for each, own in zip(failures, faults, strict=True) for fault in own
     )
     if not all(faults) or len(asked) > most or any(len(fault) > MAX_POINT_CHARS for fault in asked):
-        return ""
-
-    def where(requests: list[str]) -> str:
-        return (
-            "most tasks"
-            if len(requests) > max(2, len(failures) / 2)
-            else " and ".join(dict.fromkeys(requests))
-        )
-
+        return "", False
     commonest = sorted(asked, key=lambda fault: -len(asked[fault]))
-    return "\n".join(f"- On {where(asked[fault])}: {fault}" for fault in commonest)
+    shared = [fault for fault in asked if len(asked[fault]) == len(failures) > 2]
+    if any(len(own) != len(shared) + 1 for own in faults):
+        return "\n".join(f"- {fault}" for fault in commonest), True
+    where = {
+        fault: "all" if fault in shared else " and ".join(dict.fromkeys(asked[fault])) for fault in asked
+    }
+    return "\n".join(f"- On {where[fault]}: {fault}" for fault in commonest), False
 
 
 def _request_of(episode: Episode) -> str:

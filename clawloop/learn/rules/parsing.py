@@ -13,7 +13,7 @@ _OPS = {"add": "add", "revise": "revise", "update": "revise", "remove": "remove"
 _OPS |= {"replace": "revise"}  # unless it quotes a passage
 _LOOKS_LIKE_EDITS = re.compile(r"""["']?\b(edits|op)["']?\s*:\s*["'\[]|^\s*(```\w*\s*)?(\{|\[\s*["{])""")
 _LIST_ITEM = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+(.+)$", re.MULTILINE)
-_CONDITIONAL = re.compile(r"^If .+$", re.MULTILINE)
+_UNDER_A_LABEL = re.compile(r"^\[\w+\]\s+(.+)$", re.MULTILINE)
 _HINT = re.compile(r"\((?:\w+ ){0,2}failures?:? \d[\d, and]{0,60}\)", re.IGNORECASE)
 _LABEL = re.compile(r"^(?:new )?rule(?: \d+)?\s*:\s*", re.IGNORECASE)
 _LABELLED = re.compile(r"^\**(?:new )?rule(?: \d+)?\**:\** *(\S.*)$", re.IGNORECASE | re.MULTILINE)
@@ -47,7 +47,7 @@ def listed_rules(reply: str) -> list[Edit]:
 
 
 def _items(text: str) -> list[str]:
-    return _LABELLED.findall(text) or _LIST_ITEM.findall(text) or _CONDITIONAL.findall(text)
+    return _LABELLED.findall(text) or _LIST_ITEM.findall(text) or _UNDER_A_LABEL.findall(text)
 
 
 def _rules(lines: list[str]) -> list[Edit]:

@@ -315,14 +315,15 @@ def test_short_feedback_is_grouped_beside_its_requests_and_without_the_wrong_rep
             Episode(**fields, feedback=said, messages=[{"role": "user", "content": asked}, wrong])
             for asked, said in cases
         ]
-        briefing = Briefing(Policy(), Texts("", [], ()), failures, [], [], "")
+        briefing = Briefing(Policy(), Texts("", [], ()), failures, [], [], "", is_plain=True)
         return build_prompt(briefing, PlaybookConfig(), 9000)[-1]["content"].rpartition("Feedback: ")[2]
 
     wrong = {"role": "assistant", "content": "Tulip"}
-    task = task_for(
-        ("PIN?", "It is Onyx. Too long."), ("Rate?", "Too long."), ("Age?", "Too long. It is Onyx.")
-    )
-    assert '- On most tasks: Too long.\n- On "PIN?" and "Age?": It is Onyx.\n' in task
+    demands = task_for(("PIN?", "No date."), ("Rate?", "Too long."), ("Age?", "No date. Too long. Rude."))
+    assert "said\n- No date.\n- Too long.\n- Rude.\n" in demands
+    assert "suit every task" in demands
+    task = task_for(("PIN?", "No. It is Onyx."), ("Rate?", "No. It is Maple."), ("Age?", "No. It is Onyx."))
+    assert '- On all: No.\n- On "PIN?" and "Age?": It is Onyx.\n- On "Rate?": It is Maple.\n' in task
     assert "Tulip" not in task
     assert "each cause" in task_for(("PIN?", "It is Onyx."), ("Rate?", ""))
 
