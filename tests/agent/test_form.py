@@ -75,9 +75,14 @@ def quoting():
 
 def test_a_field_that_always_stands_in_the_input_is_held_to_its_passages():
     properties = quoting().narrowed([], "Pay Bo $7 now.").schema["properties"]
-    assert properties["price"]["enum"] == ["Bo", "Bo $7", "$7", "7"]  # no value had "Pay" or "now" at an edge
+    assert properties["price"]["enum"] == ["Bo", "Bo $7", "$7"]  # no value had "Pay" or "now" at an edge
     assert [fits(value, properties["to"]) for value in ("Bo", None, "Ann1")] == [True, True, False]
     assert properties["code"] == {"type": "string"}
+
+
+def test_a_passage_is_not_cut_where_values_run_on():
+    quote = quoting().quotes["price"]
+    assert ["50" in quote.passages(text) for text in ("$50", "just 50")] == [False, True]
 
 
 @pytest.mark.parametrize("asked", ["", " ".join(f"w{n}" for n in range(600)), "x" * 20_000], ids=len)

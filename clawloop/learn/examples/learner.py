@@ -120,7 +120,7 @@ class ExamplesLearner(AddOn):
                 await self._embedder(experience, nearest)  # from the cache, for learners that cannot wait
             return
         chooses = _chooses(self.config, experience.train)
-        if chooses and self._is_dry_run:  # mocks cannot choose, so only a written `auto` gets examples
+        if chooses and self.is_dry_run:  # mocks cannot choose, so only a written `auto` gets examples
             k, chooses = FIRST.k * ("nearest_examples" in self.config.playbook.model_fields_set), False
         if not (k or chooses):
             return
@@ -152,10 +152,6 @@ class ExamplesLearner(AddOn):
             await embed_with(self.clients.get("embedder"), nearest.embedder, questions, keep=True)
         nearest = nearest.with_layout(Layout(1))
         return {id: found[0].answer for id, chat in chats.items() if (found := nearest.choose(chat, id))}
-
-    @property
-    def _is_dry_run(self) -> bool:
-        return self.clients["task"].config.dry_run_role is not None
 
     async def _with_successes(self, experience: Experience, k: int) -> NearestExamples | None:
         """With an expert, show a task that has no known answer by a success on it."""
@@ -207,7 +203,7 @@ class ExamplesLearner(AddOn):
         self, experience: Experience, nearest: NearestExamples, *, is_quiet: bool = False
     ) -> Likeness | None:
         """Return the best way to find these examples, or None in a dry run."""
-        if self._is_dry_run:
+        if self.is_dry_run:
             return None
         embedder = await self._embedder(experience, nearest) if self._may_embed(experience) else None
         likeness = await in_thread(best_likeness, nearest, embedder)

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from clawloop.agent.nearest import question_of
-from clawloop.agent.quotes import Quote
+from clawloop.agent.quotes import Quote, gaps
 from clawloop.agent.traits import TOKEN, plain
 from clawloop.core.messages import Json, json_or
 from clawloop.core.stats import grouped
@@ -26,6 +26,8 @@ QUOTED_SHARE, FEWEST_QUOTES = 0.97, 10
 """A text field quotes the input if this share of its values stand in it, and it has at least so many."""
 COMMON_INPUTS, EDGE_QUOTES = 20, 100
 """A token in so many inputs cannot begin or end a value, if it does neither in so many values."""
+FEWEST_JOINS, JOINS_PER_CUT = 3, 8
+"""A pair of tokens is not cut if so many values run through it, and so many for each that cuts it."""
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
@@ -63,22 +65,38 @@ def quoted_fields(schema: Json, train: Sequence[Task]) -> dict[str, Quote]:
     if "properties" not in schema:
         return {}
     rows = [(question_of(messages_of(task)), json_or(right_reply(task), None) or {}) for task in train]
-    uses = Counter(token for text, _ in rows for token in {*map(plain, TOKEN.findall(text))})
+    uses = Counter(token for text, _ in rows for token in set(_words(text)))
     common, quotes = {token for token, count in uses.items() if count >= COMMON_INPUTS}, {}
     for name, own in schema["properties"].items():
         if own not in ({"type": "string"}, {"anyOf": [{"type": "null"}, {"type": "string"}]}):
             continue
         values = [(value, text) for text, answer in rows if (value := answer.get(name)) and value.strip()]
-        found = [[*map(plain, TOKEN.findall(value))] for value, text in values if value in text]
+        found = [_words(value) for value, text in values if value in text]
         if len(found) >= max(FEWEST_QUOTES, QUOTED_SHARE * len(values)):
             barred = common if len(found) >= EDGE_QUOTES else set()
             quotes[name] = Quote(
                 max_tokens=max(map(len, found)) + 1,
                 never_first=sorted(barred - {tokens[0] for tokens in found}),
                 never_last=sorted(barred - {tokens[-1] for tokens in found}),
+                joined=_joined(values),
                 may_be_empty=any(answer.get(name) == "" for _, answer in rows),
             )
     return quotes
+
+
+def _joined(values: Sequence[tuple[str, str]]) -> list[str]:
+    joins, cuts = Counter[str](), Counter[str]()
+    for value, text in values:
+        before, found, after = map(_words, text.partition(value))
+        if found:
+            first, *inner, last = gaps([*before, *found, *after])[len(before) : len(before) + len(found) + 1]
+            joins.update(inner)
+            cuts.update([first, last])
+    return sorted(pair for pair, n in joins.items() if n >= max(FEWEST_JOINS, JOINS_PER_CUT * cuts[pair]))
+
+
+def _words(text: str) -> list[str]:
+    return [*map(plain, TOKEN.findall(text))]
 
 
 def _one_of(texts: Sequence[str]) -> Json:

@@ -75,8 +75,7 @@ class FormLearner(AddOn):
 
     @property
     def _is_wanted(self) -> bool:
-        is_mock = self.clients["task"].config.dry_run_role is not None
-        return self.state.checkpoint.edition > 0 and not is_mock and _may_hold(self.config)
+        return self.state.checkpoint.edition > 0 and not self.is_dry_run and _may_hold(self.config)
 
     @property
     def _memory(self) -> FormMemory:
