@@ -22,4 +22,6 @@ class MathAdapter(SingleTurnAdapter):
 def build(config: TrainConfig, llm_clients: Clients) -> Built:
     """Maths problems, generated or from GSM8K or MATH files, graded on the final answer."""
     grader, settings = MathGrader(llm_clients), MathConfig.model_validate(config.env_config or {})
-    return MathAdapter(grader), map(grader.with_reply, load_tasks(settings))
+    return MathAdapter(grader), (
+        task if task.reply else grader.with_reply(task) for task in load_tasks(settings)
+    )

@@ -1,6 +1,7 @@
 """The `math` environment's settings and problems: generated, or read from GSM8K or MATH files."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
@@ -46,7 +47,10 @@ def _distinct(difficulty: Difficulty, seed: int) -> Iterator[Task]:
         question, answer = random.choice(_MAKERS[difficulty])(random)
         if question not in seen:
             seen.add(question)
-            yield Task(f"{difficulty}-{digest(question)}", question, str(answer), category=difficulty)
+            # As an example, the sum written out teaches a small model more than its bare answer does.
+            asked = re.fullmatch(r"What is (.+)\?", question)
+            id, reply = f"{difficulty}-{digest(question)}", f"{asked[1]} = {answer}" if asked else None
+            yield Task(id, question, str(answer), category=difficulty, reply=reply)
 
 
 def _sum(random: Random) -> Problem:
@@ -210,4 +214,5 @@ def _task(row: Row) -> Task | None:
         answer = text.rpartition("####")[2].strip() if stated or "####" in text else ""
     if not answer or len(answer) > MAX_ANSWER_CHARS:
         raise row.error(r"has no final answer; put it in \boxed{…}, after ####, or alone under 'answer'")
-    return Task("", question, answer, category=as_text(row.get("level")) or None)
+    reply = text if text != answer else None
+    return Task("", question, answer, category=as_text(row.get("level")) or None, reply=reply)

@@ -20,8 +20,11 @@ from clawloop.learn.rules.pool import TaskPool
 if TYPE_CHECKING:  # numpy is imported once learning starts
     from clawloop.learn.rules.evidence import Evidence
 
-MAX_CANDIDATES, MAX_OBSERVATIONS = 100, 2500
-"""Past either, the edits are settled and the model starts afresh, so that a round's work is bounded."""
+MAX_CANDIDATES, MAX_OBSERVATIONS = 40, 2500
+"""Past either, the edits are settled and the model starts afresh, so that a round's work is bounded.
+
+That also learns more: among many edits, those that do the same hide each other's effect.
+"""
 MAX_TIMES_SHOWN, FEWEST_TO_TEST = 6, 8
 MAX_RUNS, MAX_REPEATS = 24, 2
 """The most episodes of one task, and of one task with the same edits."""
