@@ -5,12 +5,14 @@ python -m benchmarks.warm_start FOLDER accuracy
 
 FOLDER holds Banking77's train.csv and test.csv. For the rate, both sides make one pass over the same rows
 in batches of 16, with a loss on the reply alone. clawloop's time includes tokenising and its checkpoint.
+TRL runs with and without packing; packed, a batch has about as many rows.
 """
 
 import argparse
 import json
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
@@ -18,7 +20,7 @@ from tempfile import TemporaryDirectory
 
 import clawloop
 from benchmarks.nearest import TEST, TRAIN, asked, shuffled
-from benchmarks.weights_sides import PRECISIONS, trl_precision
+from benchmarks.weights_sides import MODEL, PRECISIONS, native_precisions, now, trl_precision
 from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.events import PhaseStarted, print_event
@@ -26,6 +28,7 @@ from clawloop.learn.examples.gathering import nearest_examples
 
 SYSTEM = "Classify the bank customer's message. Reply with its intent label only."
 VAL = 40
+PACKING = {"packing": True, "max_length": 256, "per_device_train_batch_size": 4}
 
 
 def run_clawloop(model: str, rows: dict[str, list[dict]], epochs: int) -> tuple[float, clawloop.Result]:
@@ -35,7 +38,7 @@ def run_clawloop(model: str, rows: dict[str, list[dict]], epochs: int) -> tuple[
     def clock(event):
         print_event(event)
         if isinstance(event, PhaseStarted):
-            starts[event.name] = time.perf_counter()
+            starts[event.name] = now()
 
     with TemporaryDirectory() as folder:
         for key, some in rows.items():
@@ -55,7 +58,7 @@ def run_clawloop(model: str, rows: dict[str, list[dict]], epochs: int) -> tuple[
     return starts["Choosing the adapter"] - starts["Warm start"], result
 
 
-def run_trl(model: str, rows: list[dict], dtype: str | None) -> float:
+def run_trl(model: str, rows: list[dict], dtype: str | None, is_packed: bool) -> float:
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
@@ -73,16 +76,18 @@ def run_trl(model: str, rows: list[dict], dtype: str | None) -> float:
             folder,
             use_cpu=True,
             num_train_epochs=1,
-            per_device_train_batch_size=ours.warm_start_batch_size,
             learning_rate=ours.warm_start_learning_rate,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
             **trl_precision(dtype),
+            **(PACKING if is_packed else {"per_device_train_batch_size": ours.warm_start_batch_size}),
         )
         lora = LoraConfig(r=ours.rank, lora_alpha=ours.alpha, target_modules="all-linear")
         trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(pairs), peft_config=lora)
-        return trainer.train().metrics["train_runtime"]
+        started = now()
+        trainer.train()
+        return now() - started
 
 
 def apart(function, *args):
@@ -94,8 +99,9 @@ def apart(function, *args):
 def rate(options: argparse.Namespace, train: list[dict], test: list[dict]) -> dict:
     rows = {"path": train[: options.rows], "val_path": train[-2:], "test_path": test[:2]}
     seconds = {"clawloop": apart(run_clawloop, options.model, rows, 1)[0]}
-    for name in options.precisions:
-        seconds[f"TRL, {name}"] = apart(run_trl, options.model, rows["path"], PRECISIONS[name])
+    for name, is_packed in product(options.precisions, (True, False)):
+        side = f"TRL, {name}{', packed' * is_packed}"
+        seconds[side] = apart(run_trl, options.model, rows["path"], PRECISIONS[name], is_packed)
     return {
         side: f"{options.rows / taken:.1f} rows/s, {taken / seconds['clawloop']:.1f}x clawloop's time"
         for side, taken in seconds.items()
@@ -124,9 +130,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("what", choices=["rate", "accuracy"])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=320)
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=["default", "bfloat16"])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=native_precisions())
     options = parser.parse_args()
     splits = (shuffled(options.folder / name) for name in ("train.csv", "test.csv"))
     print(json.dumps((rate if options.what == "rate" else accuracy)(options, *splits), indent=2))

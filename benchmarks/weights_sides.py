@@ -8,9 +8,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 from unittest import mock
 
@@ -34,6 +35,16 @@ OURS, UNSKIPPED, TRL = "clawloop", "clawloop, no group skipped", "TRL"
 WEIGHTS = {"group_size": 8, "learning_rate": 3e-4, "rank": 16, "alpha": 32}
 WHOLE_IMAGES = {"do_image_splitting": False}
 PRECISIONS = {"float32": "float32", "default": None, "bfloat16": "bfloat16"}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+now = time.process_time if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter
+"""The clock. One thread is timed by its CPU time, which other work on the machine changes less."""
+
+
+def native_precisions() -> list[str]:
+    """Return those that this CPU has instructions for. To emulate the others would flatter clawloop."""
+    from clawloop.llm.local.products import cpu_has_bfloat16
+
+    return list(PRECISIONS) if cpu_has_bfloat16() else ["float32"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Job:
     trl_settings: dict = field(default_factory=dict)
     screens: bool = False
     """Each question is the number of an alarm on the example desktop, and comes with its screenshot."""
+    preamble: list[dict] = field(default_factory=list)
+    """The messages before each question."""
 
     @property
     def episodes(self) -> int:
@@ -65,6 +78,12 @@ class Timing(NamedTuple):
     """In the order that they were played."""
     foreign_load: float
     """Cores that other processes kept busy meanwhile. A figure to trust has nearly none."""
+    reply_tokens: float
+    """The mean length of a reply."""
+
+
+Steps = tuple[list[float], list, list[int]]
+"""The seconds of each step, the tasks in order, and the length of each reply."""
 
 
 def measure(side: str, job: Job, folder: Path) -> Timing:
@@ -80,10 +99,33 @@ def measure(side: str, job: Job, folder: Path) -> Timing:
     return Timing(*json.loads((folder / "timing.json").read_text()))
 
 
+def measure_sides(job: Job, folder: Path, ours: list[str], precisions: list[str]) -> dict[str, Timing]:
+    """Measure clawloop, and then TRL in each precision on the same tasks in the same order."""
+    timings = {side: measure(side, job, folder / side) for side in ours}
+    for name in precisions:
+        peer = replace(job, tasks=timings[ours[0]].tasks, dtype=PRECISIONS[name])
+        timings[f"{TRL}, {name}"] = measure(TRL, peer, folder / f"{TRL}, {name}")
+    return timings
+
+
+def print_steps(timings: dict[str, Timing]) -> None:
+    """Print each side's mean step and peak memory, with their ratios to TRL's in its fastest precision."""
+    peers = [timing for side, timing in timings.items() if side.startswith(TRL)] or timings.values()
+    peer = min(peers, key=lambda timing: fmean(timing.seconds))
+    for side, timing in timings.items():
+        step = fmean(timing.seconds)
+        print(
+            f"{side:27} {step:6.1f} s a step ({fmean(peer.seconds) / step:.1f}x)  "
+            f"{timing.peak_bytes / 1e9:.2f} GB ({timing.peak_bytes / peer.peak_bytes:.2f})  "
+            f"{timing.reply_tokens:.0f} tokens a reply, beside {timing.foreign_load:.2f} busy cores",
+            flush=True,
+        )
+
+
 def messages_of(job: Job, question: str, image_part: Callable) -> list[dict]:
     """On screens, what the waa environment sends."""
     if not job.screens:
-        return [{"role": "user", "content": question}]
+        return [*job.preamble, {"role": "user", "content": question}]
     task = {"type": "text", "text": f"Task: {desktop.instruction(int(question))}"}
     return [
         {"role": "system", "content": INSTRUCTIONS.format(max_steps=1)},
@@ -116,7 +158,7 @@ class Questions:
         )
 
 
-def run_clawloop(job: Job, folder: Path) -> tuple[list[float], list]:
+def run_clawloop(job: Job, folder: Path) -> Steps:
     """The whole product: a step includes journalling its episodes and writing its checkpoint."""
     tasks = [clawloop.Task(str(n), *task, split="train") for n, task in enumerate(job.tasks)]
     tasks += [clawloop.Task(split, f"-{n}", split=split) for n, split in enumerate(("val", "test"), 1)]
@@ -139,20 +181,21 @@ def run_clawloop(job: Job, folder: Path) -> tuple[list[float], list]:
 
     def clock(event):
         if isinstance(event, PhaseStarted):
-            starts.append(time.perf_counter())
+            starts.append(now())
         elif isinstance(event, Notice) and event.text.startswith("Iteration"):
-            seconds.append(time.perf_counter() - starts[-1])
+            seconds.append(now() - starts[-1])
             if (checkpoint := folder / f"run/checkpoints/step-{len(seconds):04d}").exists():
                 shutil.copytree(checkpoint, folder / f"adapter-{len(seconds)}", copy_function=os.link)
 
     result = clawloop.train(config, on_event=clock)
     assert result.status == "completed", result.message
     episodes = sorted(read_lines(folder / "run/episodes.jsonl"), key=lambda row: row["sample"])
-    played = [row["task_id"] for row in episodes if row["split"] == "train"]
-    return seconds, [job.tasks[int(n)] for n in dict.fromkeys(played)]
+    trained = [row for row in episodes if row["split"] == "train"]
+    order = [job.tasks[int(n)] for n in dict.fromkeys(row["task_id"] for row in trained)]
+    return seconds, order, [row["usage"]["output_tokens"] for row in trained]
 
 
-def run_clawloop_unskipped(job: Job, folder: Path) -> tuple[list[float], list]:
+def run_clawloop_unskipped(job: Job, folder: Path) -> Steps:
     """An advantage too small to matter in place of 0, so that every group takes the backward pass."""
     exact = weights_learner.advantages
     with mock.patch.object(
@@ -166,27 +209,28 @@ def trl_precision(dtype: str | None) -> dict:
     return {"model_init_kwargs": {"dtype": dtype}, "bf16": dtype == "bfloat16"} if dtype else {}
 
 
-def run_trl(job: Job, folder: Path) -> tuple[list[float], list]:
+def run_trl(job: Job, folder: Path) -> Steps:
     """What the job does not set is TRL's default. Saving its adapters is not timed."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoProcessor, TrainerCallback, set_seed
     from trl import GRPOConfig, GRPOTrainer
 
-    seconds = []
+    seconds, lengths = [], []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_, **__):
-            self.started = time.perf_counter()
+            self.started = now()
 
         def on_step_end(self, *_, model, **__):
-            seconds.append(time.perf_counter() - self.started)
+            seconds.append(now() - self.started)
             model.save_pretrained(folder / f"adapter-{len(seconds)}")
 
     def reward(prompts, answer, completions, completion_ids, **_):
         stop = getattr(trainer.processing_class, "tokenizer", trainer.processing_class).eos_token_id
+        lengths.extend(map(len, completion_ids))
         return [
-            reward_of(prompt[0]["content"], expected, reply[0]["content"], ids, ids[-1] != stop)
+            reward_of(prompt[-1]["content"], expected, reply[0]["content"], ids, ids[-1] != stop)
             for prompt, expected, reply, ids in zip(prompts, answer, completions, completion_ids, strict=True)
         ]
 
@@ -227,7 +271,7 @@ def run_trl(job: Job, folder: Path) -> tuple[list[float], list]:
         peft_config=LoraConfig(r=WEIGHTS["rank"], lora_alpha=WEIGHTS["alpha"], target_modules=layers),
     )
     trainer.train()
-    return seconds, job.tasks
+    return seconds, job.tasks, lengths
 
 
 def peak_bytes(device: str) -> int:
@@ -249,6 +293,7 @@ if __name__ == "__main__":
     side, folder = sys.argv[1], Path(sys.argv[2])
     job = Job(**json.loads((folder / "job.json").read_text()))
     started, before = time.perf_counter(), foreign_cpu_seconds()
-    seconds, tasks = SIDES[side](job, folder)
+    seconds, tasks, lengths = SIDES[side](job, folder)
     load = (foreign_cpu_seconds() - before) / (time.perf_counter() - started)
-    (folder / "timing.json").write_text(json.dumps(Timing(seconds, peak_bytes(job.device), tasks, load)))
+    timing = Timing(seconds, peak_bytes(job.device), tasks, load, fmean(lengths))
+    (folder / "timing.json").write_text(json.dumps(timing))

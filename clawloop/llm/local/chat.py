@@ -203,11 +203,15 @@ class ChatFormat:
         return next((close for start, close in THINKING_MARKS.items() if opened.endswith(start)), "")
 
     def _end_of(self, prompt_ids: list[int]) -> str:
-        return str(self._tokenizer.decode([n for n in prompt_ids[-_PROMPT_END_TOKENS:] if n >= 0]))
+        return self._text([n for n in prompt_ids[-_PROMPT_END_TOKENS:] if n >= 0])
 
     def spell(self, ids: list[int]) -> str:
         """Return sampled tokens as text, with only those special tokens that its markup needs."""
-        return str(self._tokenizer.decode([token for token in ids if token not in self._hidden]))
+        return self._text([token for token in ids if token not in self._hidden])
+
+    def _text(self, ids: list[int]) -> str:
+        # Llama 3 and SmolLM3 ask for the clean-up, which transformers refuses with a warning.
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(storable(text), add_special_tokens=False, verbose=False))
