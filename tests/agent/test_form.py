@@ -82,7 +82,7 @@ def test_a_field_that_always_stands_in_the_input_is_held_to_its_passages():
 
 def test_a_passage_is_not_cut_where_values_run_on():
     quote = quoting().quotes["price"]
-    assert ["50" in quote.passages(text) for text in ("$50", "just 50")] == [False, True]
+    assert ["5" in quote.passages(text) for text in ("$5", "just 5")] == [False, True]
 
 
 @pytest.mark.parametrize("asked", ["", " ".join(f"w{n}" for n in range(600)), "x" * 20_000], ids=len)
