@@ -32,6 +32,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?: ?(\{)| ([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _TAG = re.compile(r"<answer>([^<]*)</answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)####(?!#| *\**(?:\d+[.):] +\**)?[A-Za-z]{2})\s*")  # not a Markdown heading
+_CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
 _PHRASE = re.compile(
     rf"""(?<!this\ )(?<!that\ )(?<![a-z])(?:{ANSWER_WORD})[*_" ]{{0,4}}
     (?:(?:is|are|ist|es|est|(?:would|will|should|must)\ be)\b[*_ ]{{0,4}}:?|[:=：是は은]|(?=\n))
@@ -78,6 +79,11 @@ def without_thinking(reply: str) -> str:
                 kept.clear()
         position, is_thinking = tag.end(), not tag[1]
     return "\n".join(kept if is_thinking else [*kept, reply[position:]])
+
+
+def without_calculator_notes(text: str) -> str:
+    """Return a worked solution without notes like GSM8K's `<<2+2=4>>`, which a model would imitate."""
+    return _CALCULATOR_NOTE.sub("", text)
 
 
 def tail(reply: str) -> str:

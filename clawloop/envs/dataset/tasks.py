@@ -1,7 +1,6 @@
 """Turning the user's rows into tasks, and a teacher's reply into a missing answer."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -28,7 +27,7 @@ from clawloop.envs.dataset.chats import (
 from clawloop.envs.dataset.config import TEMPLATE_FIELD, DatasetConfig, EmptyCell
 from clawloop.envs.dataset.options import options_of
 from clawloop.envs.dataset.ratings import Rated, bad_ratings
-from clawloop.grading.answers import NoAnswer
+from clawloop.grading.answers import NoAnswer, without_calculator_notes
 from clawloop.grading.base import CORRECT, Grader, fold
 from clawloop.grading.judge import BAD_ANSWER
 from clawloop.grading.metrics import TEACHER_ANSWER
@@ -38,7 +37,6 @@ _IF_MEANT = "if rows may lack it, set env_config.defaults or env_config.skip_emp
 _OR_TEACHER = ", or add llm_clients.teacher to answer them"
 _RATED, _WORKING = "clawloop.ratings", "clawloop.working"
 _READS_PAST_WORKING = ("number", "choice", "label")
-_CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*=[^<>\n]*>>")
 NO_CELL, WITHHELD = "with no usable input or answer", "whose class is withheld (-1)"
 IF_RATED = "to learn from bad answers too, use grader: judge, or env_type: traces"
 IF_NO_RATING = "If that is no rating, set rating_key: false"
@@ -204,7 +202,7 @@ def _working(config: DatasetConfig, row: Row, chat: list[Message] | None) -> str
     if not (config.answer_after and config.grader in _READS_PAST_WORKING):
         return ""
     whole = config.model_copy(update={"answer_after": None}).answer_in(row, chat).answer
-    return _CALCULATOR_NOTE.sub("", as_text(whole).rpartition(config.answer_after)[0]).strip()
+    return without_calculator_notes(as_text(whole).rpartition(config.answer_after)[0]).strip()
 
 
 def _asked(config: DatasetConfig, row: Row, chat: list[Message]) -> list[Message]:

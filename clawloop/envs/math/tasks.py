@@ -15,7 +15,7 @@ from clawloop.core.digest import digest, seed_from
 from clawloop.core.task import Split, Task
 from clawloop.data.rows import Row, as_text
 from clawloop.data.sources import FileOptions, read_tasks
-from clawloop.grading.answers import boxed
+from clawloop.grading.answers import boxed, without_calculator_notes
 
 Difficulty = Literal["sums", "arithmetic", "expressions", "equations", "word_problems"]
 Problem = tuple[str, int]
@@ -214,5 +214,5 @@ def _task(row: Row) -> Task | None:
         answer = text.rpartition("####")[2].strip() if stated or "####" in text else ""
     if not answer or len(answer) > MAX_ANSWER_CHARS:
         raise row.error(r"has no final answer; put it in \boxed{…}, after ####, or alone under 'answer'")
-    reply = text if text != answer else None
+    reply = without_calculator_notes(text) if text != answer else None
     return Task("", question, answer, category=as_text(row.get("level")) or None, reply=reply)
