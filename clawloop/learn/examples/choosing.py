@@ -119,7 +119,7 @@ class Chooser:
             z, self.has_compared = sign_flip_z(differences), True
             lead = sum(differences) / len(rewards) if z >= enough else None
             is_hopeless = z <= 0 and len(failed) >= FAIR_CHANCES
-            is_solved = not failed and 4 * size >= len(tasks)
+            is_solved = not (failed or self.best.nearest) and 4 * size >= len(tasks)
             if z >= CLEAR_Z or is_hopeless or is_solved or size >= len(tasks):
                 break
             size *= 2

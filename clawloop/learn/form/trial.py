@@ -59,7 +59,9 @@ class Trial:
 
     async def choose(self, tasks: Sequence[Task]) -> Choice:
         """Return the form that scores most, if it clearly beats none. Raises `NotEnforced`."""
-        if not await self._helpful(await self._free_replies(tasks[:FIRST_LOOK])):
+        # An agent that copies examples fails seldom, so a first look would often miss what a hold fixes.
+        first = tasks if self.free.nearest else tasks[:FIRST_LOOK]
+        if not await self._helpful(await self._free_replies(first)):
             return Choice()
         free = await self._free_replies(tasks)
         if not (helpful := await self._helpful(free)):
