@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all check install
 
-demo: $(VENV)/.local  ## teach a local model to route requests, and print its held-out score before and after
+demo: $(VENV)/.local  ## teach a local model to fill in bookings, and print its held-out score before and after
 	$(BIN)/clawloop run examples/office/config.yaml $(ARGS)
 
 test: $(VENV)/.dev  ## the quick tests: no model, key or network
