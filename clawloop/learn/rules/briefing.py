@@ -17,6 +17,7 @@ from clawloop.core.messages import (
     text_of,
 )
 from clawloop.core.stats import grouped
+from clawloop.learn.rules.edits import Edit
 from clawloop.learn.rules.faults import faults_of
 from clawloop.learn.rules.texts import Texts, runs_in
 
@@ -81,7 +82,7 @@ class Briefing(NamedTuple):
     texts: Texts
     failures: Sequence[Episode]
     successes: Sequence[Episode]
-    rejected: Sequence[str]
+    rejected: Sequence[Edit]
     mistakes: str
     """The commonest confusions between labels, or the weakest fields."""
     contrasts: Sequence[Episode] = ()
@@ -107,11 +108,17 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
     reply = (AS_LIST if is_plain else AS_JSON).format(config.max_edits)
     entries = [f"[{entry.id}] {_entry(entry, texts)}" for entry in playbook.entries]
     entries += [MAKE_ROOM] * is_crowded
+    # A small model copies these, and only a bare rule is then known for a repeat.
+    rejected = [
+        one_line(edit.text, 300) if is_plain else edit.describe(300)
+        for edit in briefing.rejected
+        if edit.text or not is_plain
+    ]
     sections = {
         "The agent's own texts, as it is sent them": _own_texts(texts, playbook, room),
         "Passages that no edit may touch or contradict": _listed(config.protect, room),
         f"Its playbook ({playbook.tokens} of {config.max_tokens} tokens)": "\n".join(entries),
-        "Edits already rejected": _listed(briefing.rejected, room),
+        "Edits already rejected": _listed(rejected, room),
         "Its commonest mistakes": briefing.mistakes,
         "Episodes": "\n\n".join(_traces(briefing, room)),
         "What the feedback said": points,
@@ -147,7 +154,7 @@ def _points(failures: Sequence[Episode], most: int) -> tuple[str, bool]:
 
 
 def _request_of(episode: Episode) -> str:
-    requests = [text_of(message) for message in episode.messages if message["role"] in ("user", "tool")]
+    requests = [text_of(message) for message in episode.messages if message.get("role") in ("user", "tool")]
     return f'"{one_line("".join(requests[-1:]), MAX_POINT_CHARS // 2)}"'
 
 

@@ -77,7 +77,8 @@ class Planner:
     @property
     def race_episodes(self) -> int:
         """The episodes that a race of whole playbooks gets if learning ends now."""
-        episodes = int(min(self._spare, self._config.gate.max_episodes // 2))
+        most = self._memory.episodes * race.SHARE_IF_STUCK / (1 - race.SHARE_IF_STUCK)
+        episodes = int(min(self._spare, most, self._config.gate.max_episodes // 2))
         return episodes if episodes >= race.FEWEST_EPISODES and self._is_worth_a_race else 0
 
     def next_step(self) -> tuple[Step, Round | None]:

@@ -180,7 +180,7 @@ class Proposer:
             self._texts,
             failures=self._failed(ids),
             successes=self._successes(ids, SUCCESSES_SHOWN),
-            rejected=[edit.describe(300) for edit in [*dropped, *memory.barred.values()]],
+            rejected=[*dropped, *memory.barred.values()],
             mistakes=describe_mistakes(
                 self._read(each) for each in mistakes if not self._scale.is_success(each)
             ),
