@@ -6,6 +6,7 @@ The weights are random and the reward is a coin, so replies share nothing and ha
 """
 
 import argparse
+import os
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -53,6 +54,7 @@ def main() -> None:
     options = parser.parse_args()
     if not (options.tiny or torch.cuda.is_available()):
         parser.error("this needs a CUDA GPU")
+    os.environ.pop("OMP_NUM_THREADS", None)  # so that both sides are timed by the wall clock
     with TemporaryDirectory() as scratch:
         job = build_job(Path(scratch, "model"), options.steps + 1, options.tiny)
         ours = measure(UNSKIPPED, job, Path(scratch, "ours"))
