@@ -15,7 +15,7 @@ from tests.world import World, scripted, world_config
 
 
 def test_run_eval_and_export(cli):
-    config = write_config(world_config(system_prompt="Start.", n_iterations=3))
+    config = write_config(world_config(system_prompt="Start.", n_iterations=3, playbook={"max_examples": 0}))
     with scripted(World(failure_rate=0, accuracy=1, repeatable=True).respond):
         printed = cli("run", config, "--json")
         result = json.loads(printed.out)
