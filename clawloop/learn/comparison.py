@@ -71,7 +71,7 @@ class Verdict(BaseModel):
             tasks = f"{tasks}, which" if tasks else f"the {counted(seen.tasks, 'task')} run both ways"
             return f"{tasks} scored {seen}"
         if self.gain is None and not (self.wins or self.losses):
-            return "no two episodes of a task differed in it alone"
+            return f"it was on in {counted(self.episodes, 'episode')}, and no task was seen to need it"
         size = "" if self.gain is None else f"{self.gain:+z.2f}"
         if self.low is not None:
             size += f", 95% interval {self.low:+z.2f} to {self.high:+z.2f}"

@@ -106,7 +106,7 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
     points, is_for_all = _points(briefing.failures, 2 * config.max_edits)
     cause, scope = BY_POINT if points else BY_CAUSE, FOR_ALL if is_for_all and is_plain else FOR_SOME
     reply = (AS_LIST if is_plain else AS_JSON).format(config.max_edits)
-    entries = [f"[{entry.id}] {_entry(entry, texts)}" for entry in playbook.entries]
+    entries = [f"{'-' if is_plain else f'[{each.id}]'} {_entry(each, texts)}" for each in playbook.entries]
     entries += [MAKE_ROOM] * is_crowded
     # A small model copies these, and only a bare rule is then known for a repeat.
     rejected = [

@@ -13,7 +13,8 @@ _OPS = {"add": "add", "revise": "revise", "update": "revise", "remove": "remove"
 _OPS |= {"replace": "revise"}  # unless it quotes a passage
 _LOOKS_LIKE_EDITS = re.compile(r"""["']?\b(edits|op)["']?\s*:\s*["'\[]|^\s*(```\w*\s*)?(\{|\[\s*["{])""")
 _LIST_ITEM = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s+(.+)$", re.MULTILINE)
-_UNDER_A_LABEL = re.compile(r"^\[\w+\]\s+(.+)$", re.MULTILINE)
+_UNDER_A_ID = re.compile(r"^\[r\d+\]\s*")
+_LABEL = re.compile(r"^\[\w+\]\s+(.+)$", re.MULTILINE)
 _HINT = re.compile(r"\((?:\w+ ){0,2}failures?:? \d[\d, and]{0,60}\)", re.IGNORECASE)
 _LABEL = re.compile(r"^(?:new )?rule(?: \d+)?\s*:\s*", re.IGNORECASE)
 _LABELLED = re.compile(r"^\**(?:new )?rule(?: \d+)?\**:\** *(\S.*)$", re.IGNORECASE | re.MULTILINE)
@@ -112,7 +113,7 @@ def _read_item(item: Any) -> Edit | None:
     if op is None or not isinstance(text, str):
         return None
     id = None if op == "add" else str(item.get("id")).strip("[] ").lower()
-    text = "" if op == "remove" else storable(text.strip())
+    text = "" if op == "remove" else storable(_ID.sub("", text.strip()))
     return Edit.model_validate(
         {"op": op, "id": id, "text": text, "target": target or None, "failures": failures}
     )
@@ -123,5 +124,5 @@ def _lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tidy(line: str) -> str:
-    rule = _LABEL.sub("", " ".join(line.replace("**", "").split()))
+    rule = _LABEL.sub("", _ID.sub("", " ".join(line.replace("**", "").split())))
     return rule[1:-1] if rule.count('"') == 2 and rule[0] == rule[-1] == '"' else rule

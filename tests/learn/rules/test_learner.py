@@ -59,7 +59,10 @@ def test_the_good_edit_in_a_bad_batch_is_kept_and_the_reflector_hears_what_faile
     assert kept_rules() == ["Follow rule 1."]
     assert (result.edits.tried, result.edits.kept) == (3, 1)
     assert re.search(r"already rejected\n(.*\n)?.*Harmful advice", prompts[-1])
-    assert all(part in prompts[-1] for part in ("] Follow rule 1.", "## Success", "Feedback: It needed rule"))
+    assert all(
+        part in prompts[-1]
+        for part in ("tokens)\n- Follow rule 1.", "## Success", "Feedback: It needed rule")
+    )
     assert "needed rule 1" not in prompts[-1]
 
 
