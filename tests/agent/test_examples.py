@@ -38,10 +38,12 @@ def test_an_example_is_asked_as_the_task_is_and_graded_right(run, scripted, answ
     assert run(adapter.run_episode(task, scripted(reply))).reward == 1
 
 
-def test_a_maths_answer_is_boxed(run, scripted):
-    adapter, task = built("math", difficulty="sums")
+@pytest.mark.parametrize("difficulty", ["sums", "equations"])
+def test_a_maths_answer_is_worked_out_or_else_boxed(run, scripted, difficulty):
+    adapter, task = built("math", difficulty=difficulty)
     question, reply = (message["content"] for message in example_of(task))
-    assert (question, reply) == (task.input, rf"\boxed{{{task.answer}}}")
+    worked, boxed = f"{task.input[len('What is ') : -1]} = {task.answer}", rf"\boxed{{{task.answer}}}"
+    assert (question, reply) == (task.input, worked if difficulty == "sums" else boxed)
     assert run(adapter.run_episode(task, scripted(reply))).reward == 1
 
 

@@ -22,7 +22,9 @@ def test_run_eval_and_export(cli):
         assert result == json.loads(Path("run/result.json").read_text())
         assert "): distinguishable from zero" in printed.err
         assert f"{result['edits']['kept']} kept" in printed.err
-        assert re.search(r"kept: add rule \"Follow rule \d.*better: fixed \d+ tasks \(t\d", printed.err)
+        assert re.search(
+            r"kept: add rule \"Follow rule \d.*(better|on trust): fixed \d+ tasks? \(t\d", printed.err
+        )
 
         before = {path: path.read_bytes() for path in Path().rglob("*.*")}
         scores = [
@@ -38,7 +40,8 @@ def test_run_eval_and_export(cli):
         assert "below the 0.9" in cli("eval", "run", "--min-reward", "0.9", code=1).err
 
     prompt = cli("export", "run").out.strip()
-    assert prompt.startswith("Start.\n\nFollow these rules:\n- Follow rule")
+    assert prompt.startswith("Start.\n\nFollow these rules:\n- ")
+    assert "\n- Follow rule" in prompt
     assert json.loads(cli("export", "run", "--format", "messages").out) == [
         {"role": "system", "content": prompt}
     ]

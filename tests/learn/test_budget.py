@@ -32,7 +32,7 @@ def test_the_final_test_is_paid_for_out_of_what_was_set_aside(cap, spent):
     clients = {
         role: c | {"input_price": 1, "output_price": 1} for role, c in world_config()["llm_clients"].items()
     }
-    result = train_in(World().respond, budget=cap, llm_clients=clients, n_iterations=30)
+    result = train_in(World(accuracy=1).respond, budget=cap, llm_clients=clients, n_iterations=30)
     assert (result.status, result.final.n) == ("budget_exhausted", 60)
     assert result.gain.low > 0
     assert getattr(result.usage, spent) <= next(iter(cap.values()))
@@ -72,11 +72,11 @@ def test_the_plan_comes_before_any_call():
 @pytest.mark.slow
 def test_50_calls_are_mostly_enough_to_learn_from_25_tasks():
     learned, settings = 0, {"env_config": {"tasks": 25}, "budget": {"max_calls": 50}}
-    for seed in range(10):
+    for seed in range(20):
         result = train_in(World(seed, failure_rate=0).respond, seed=seed, output_dir=str(seed), **settings)
         assert (result.usage.calls <= 50, result.final.n, result.partial) == (True, 6, False)
         learned += "Follow rule" in clawloop.load(str(seed)).playbook.text
-    assert learned >= 7
+    assert learned >= 10  # of 200 seeds, 126 learn
 
 
 @pytest.mark.slow

@@ -62,7 +62,9 @@ def test_only_a_hosted_model_with_no_budget_gets_the_default(client, caps):
 
 
 @pytest.mark.slow
-def test_the_default_changes_no_step_and_no_request_of_an_ordinary_run(model_server):
+def test_the_default_changes_no_step_and_no_request_of_an_ordinary_run(model_server, monkeypatch):
+    # Only the first run's reflector has a price, which would change its question.
+    monkeypatch.setattr("clawloop.learn.rules.proposer.wants_plain_question", lambda *_: False)
     seen, server = [], model_server(deterministic().respond)
     train(TrainConfig(**priced(server, n_iterations=1, **SMALL)), on_event=seen.append)
     train_in(deterministic().respond, output_dir="free", n_iterations=1, **SMALL)
@@ -141,7 +143,7 @@ def test_the_plan_is_corrected_once_episodes_prove_longer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("env_type", "cap"), [("tests.world:build", 260), ("talk", 560)])
+@pytest.mark.parametrize(("env_type", "cap"), [("tests.world:build", 260), ("talk", 540)])
 def test_a_run_killed_anywhere_under_max_calls_decides_as_if_it_never_was(env_type, cap):
     """A copy of the run directory, taken as a call is answered, is what a kill at that moment leaves."""
     clawloop.register_env("talk")(lambda config, clients: (Talk(), build(config, clients)[1]))

@@ -100,16 +100,17 @@ class Closing:
             return race.Outcome(self.learned, [], [])
         self._state.emit(PhaseStarted("Comparing whole playbooks"))
         orders = race.reordered(evidence.policy_with(evidence.urged).playbook, self._config.seed)
-        others = [(evidence.policy_with(evidence.harmless).playbook, "all its rules")]
-        others += [(each, "its rules in another order") for each in orders]
+        whole, doubted = evidence.policy_with(evidence.harmless), evidence.harmless - evidence.urged
+        others = [race.Entrant(whole.playbook, "all its rules", len(doubted))]
+        others += [race.Entrant(each, "its rules in another order") for each in orders]
         if merges := [*filter(None, (each.entry for each in self._merges()))]:
             rest = [each for each in self.learned.playbook.entries if each not in self.own_rules]
-            others.append((Playbook(entries=(*rest, *merges)), "its rules merged"))
-        fitting = [each for each, _ in others if fits(each, self._config.playbook)]
+            others.append(race.Entrant(Playbook(entries=(*rest, *merges)), "its rules merged"))
+        fitting = [each for each in others if fits(each.playbook, self._config.playbook)]
         tasks = [*self._pool.tasks.values()][::-1]  # practice began at the other end
         outcome = await race.race(self._experience, self.learned, fitting, tasks, episodes)
         if outcome.pairs:
-            name = next(name for each, name in others if each == outcome.winner.playbook)
+            name = next(each.name for each in others if each.playbook == outcome.winner.playbook)
             score = _score(verdict_of(outcome.pairs, math.inf))
             self._state.emit(Notice(f"The playbook with {name} {score}, and takes over."))
         return outcome

@@ -52,7 +52,7 @@ class Evidence:
                 self._by_task, self.scale, len(self._candidates), self._recorded_failures, base.weights
             )
             edits = edits_of(self._candidates, self._by_task, self.scale, pool, task_H)
-            self.model = Model(histories, edits._replace(is_stalled=not memory.may_reflect), memory.beliefs)
+            self.model = Model(histories, edits._replace(is_stalled=memory.is_stalled), memory.beliefs)
             cost_E = TOKEN_PRICE * np.array([each.added_tokens for each in self._candidates])
             may_harm_E = np.array([not each.is_merge for each in self._candidates])
             self.stakes = Stakes(self.model, histories.is_latest_H, cost_E, may_harm_E)

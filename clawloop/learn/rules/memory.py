@@ -18,6 +18,7 @@ from clawloop.runs.episodes import episode_key
 # The reflector is asked no more after this many replies in a row that are unreadable, or hold nothing new,
 # or after this many that have not added to the expected gain.
 MAX_UNUSABLE, MAX_NOTHING_NEW, MAX_WITHOUT_GAIN = 3, 4, 16
+STALLED_AT = 6
 
 
 class Observation(NamedTuple):
@@ -144,6 +145,11 @@ class PlaybookMemory(BaseModel):
     @property
     def episodes(self) -> int:
         return self.settled_episodes + len(self.observations)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether advice has stopped helping. Then the failures that are left may be an edit's doing."""
+        return self.reflector.calls - self.reflector.calls_at_last_gain >= STALLED_AT or not self.may_reflect
 
     @property
     def may_reflect(self) -> bool:

@@ -31,7 +31,8 @@ AIM = 1.2
 """How many of the failures that it was written for a working edit is expected to fix."""
 OFF_TARGET = 0.08
 """The odds that a working edit fixes none of them."""
-SWEEPS = 3
+SWEEPS, STEP, LONGEST_STEP = 3, 0.65, 2
+"""A sweep goes this share of the way, and shifts at most this much probability over all the edits."""
 
 
 class Histories(NamedTuple):
@@ -58,7 +59,7 @@ class Edits(NamedTuple):
     log_odds_E: Array
     """Further evidence that the edit works."""
     is_stalled: bool = False
-    """Whether the reflector has no more to offer."""
+    """Whether advice has stopped helping."""
 
 
 class Explanation(NamedTuple):
@@ -141,14 +142,20 @@ class Model:
             known = len(last.breaking)
             self.kind_RE[:, :known], self.breaking_E[:known] = last.kinds, last.breaking
         subsets, self._fix_RHE = Subsets(histories), self._chances_of_a_fix()
-        for sweep in range(SWEEPS):
+        for _ in range(SWEEPS):
             fix_HE = np.einsum("re,rhe->he", self.kind_RE, self._fix_RHE).clip(1e-9)
             break_E = (DAMAGE * self.breaking_E).clip(1e-9)
             self.explanation = subsets.explain(fix_HE, break_E, self.rates)
-            # Edits are updated at once, so two that were always on together would overshoot undamped.
-            kept = 0.3 * (sweep < SWEEPS - 1)
-            self.kind_RE = kept * self.kind_RE + (1 - kept) * self._kinds(fix_HE)
-            self.breaking_E = kept * self.breaking_E + (1 - kept) * self._breaking(break_E)
+            to_kind_RE, to_breaking_E = (
+                self._kinds(fix_HE) - self.kind_RE,
+                self._breaking(break_E) - self.breaking_E,
+            )
+            # All edits are updated at once, so those that were on together overshoot, and may all flip.
+            step = min(STEP, LONGEST_STEP / (abs(to_kind_RE).sum() / 2 + abs(to_breaking_E).sum() + 1e-9))
+            self.kind_RE, self.breaking_E = (
+                self.kind_RE + step * to_kind_RE,
+                self.breaking_E + step * to_breaking_E,
+            )
             self.rates = self._rates()
 
     @property

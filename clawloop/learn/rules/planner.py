@@ -118,7 +118,7 @@ class Planner:
         is_all_well = not any(evidence.failures) and len(self._runs) == len(self._pool.tasks)
         wanted = chain(
             evidence.checks(is_thorough=not memory.may_reflect),
-            () if memory.may_reflect else evidence.controls(),
+            evidence.controls() if memory.is_stalled else (),
             evidence.trials(least, seed_from(self._config.seed, "trials", memory.rounds)),
             evidence.checks(is_thorough=True) if is_all_well or not is_exploring else (),
         )

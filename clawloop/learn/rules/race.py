@@ -20,6 +20,8 @@ SHARE, SHARE_IF_STUCK = 0.12, 0.4
 """The race's share of the budget, and its share once the reflector repeats itself."""
 FAILING = 0.3
 """The share of failed practice from which another order may do much better."""
+DOUBTED_RULE = 0.02
+"""The lead that an entrant needs for each doubted rule, or luck would often let those in."""
 LONG = 12
 """The number of rules from which a shorter playbook is worth a race."""
 
@@ -31,6 +33,13 @@ def reordered(playbook: Playbook, seed: int) -> list[Playbook]:
     return [Playbook(entries=(*order, *others)) for order in orders]
 
 
+class Entrant(NamedTuple):
+    playbook: Playbook
+    name: str
+    doubted: int = 0
+    """How many of its rules the episodes so far speak against."""
+
+
 class Outcome(NamedTuple):
     winner: Policy
     pairs: list[Pair]
@@ -40,24 +49,25 @@ class Outcome(NamedTuple):
 
 
 async def race(
-    experience: Experience, learned: Policy, others: Sequence[Playbook], tasks: Sequence[Task], episodes: int
+    experience: Experience, learned: Policy, others: Sequence[Entrant], tasks: Sequence[Task], episodes: int
 ) -> Outcome:
     """Run all on the same tasks with half of the episodes, and `learned` and the best other with the rest.
 
     At a tie, the shorter one wins.
     """
-    versions = {each.version: each for each in others if each.version != learned.playbook.version}
+    versions = {each.playbook.version: each for each in others if each.playbook != learned.playbook}
     if not versions:
         return Outcome(learned, [], [])
     pairs: dict[str, list[Pair]] = {version: [] for version in versions}
 
     async def run(version: str, stage: Sequence[Task]) -> list[Pair]:
-        policy = replace(learned, playbook=versions[version])
+        policy = replace(learned, playbook=versions[version].playbook)
         jobs = [Job(task, policy, 2 * FIRST_SAMPLE, purpose="comparison") for task in stage]
         return await paired(experience.runner, learned, jobs)
 
     def lead(version: str) -> tuple[float, int]:
-        return fmean([each.difference for each in pairs[version]] or [-1]), -versions[version].tokens
+        mean, entrant = fmean([each.difference for each in pairs[version]] or [-1]), versions[version]
+        return mean - DOUBTED_RULE * entrant.doubted, -entrant.playbook.tokens
 
     first = episodes // 2 // (len(pairs) + 1)
     second, final = (episodes - first * (len(pairs) + 1)) // 2, []
@@ -68,5 +78,5 @@ async def race(
         pairs[best] += final
         if lead(best) > (0, -learned.playbook.tokens):
             rewards = [each.current + each.difference for each in final]
-            return Outcome(replace(learned, playbook=versions[best]), pairs[best], rewards)
+            return Outcome(replace(learned, playbook=versions[best].playbook), pairs[best], rewards)
     return Outcome(learned, [], [each.current for each in final])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from clawloop.core.episode import Episode
 from clawloop.learn.rules.faults import faults_of
 from clawloop.learn.rules.memory import Observation, Rates
-from clawloop.learn.rules.model import Histories, Subsets, smoothed
+from clawloop.learn.rules.model import Edits, Histories, Model, Subsets, smoothed
 from clawloop.learn.rules.pruning import Checks
 from clawloop.learn.rules.regression import Regression, odds_of_a_rise
 from clawloop.learn.rules.rewards import Scale
@@ -134,3 +134,16 @@ def test_of_two_edits_that_do_the_same_only_the_later_is_spare():
 @pytest.mark.parametrize(("horizon", "concurrency", "size"), [(30, 32, 6), (250, 32, 12), (2000, 64, 128)])
 def test_rounds_grow_with_the_budget(horizon, concurrency, size):
     assert round_size(horizon, concurrency) == size
+
+
+def test_the_fit_settles_where_many_edits_were_always_on_together():
+    tasks, count = 60, 12
+    on_HKE = np.broadcast_to(np.array([False, True, True])[None, :, None], (tasks, 3, count))
+    passes_HK = np.tile([[1.0, 0, 0], [1, 1, 1], [0, 1, 1]], (tasks // 3, 1))
+    histories = Histories(on_HKE, passes_HK, 1 - passes_HK, np.full(tasks, 3), np.full(tasks, True))
+    edits = Edits(*np.ones((2, tasks, count)), np.zeros(count), np.ones(count), np.zeros(count))
+    fits = [Model(histories, edits, None)]
+    for _ in range(12):
+        fits.append(Model(histories, edits, fits[-1].beliefs))
+    assert abs(fits[-1].kind_RE - fits[-2].kind_RE).max() < 0.25
+    assert abs(fits[-1].breaking_E - fits[-2].breaking_E).max() < 0.25
