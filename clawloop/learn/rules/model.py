@@ -32,7 +32,7 @@ AIM = 1.2
 OFF_TARGET = 0.08
 """The odds that a working edit fixes none of them."""
 SWEEPS, STEP, LONGEST_STEP = 3, 0.65, 2
-"""A sweep goes this share of the way, and shifts at most this much probability over all the edits."""
+"""A sweep goes this share of the way, and shifts at most this much probability over up to 50 edits."""
 
 
 class Histories(NamedTuple):
@@ -142,6 +142,7 @@ class Model:
             known = len(last.breaking)
             self.kind_RE[:, :known], self.breaking_E[:known] = last.kinds, last.breaking
         subsets, self._fix_RHE = Subsets(histories), self._chances_of_a_fix()
+        longest = LONGEST_STEP * max(1, count / 50) ** 2
         for _ in range(SWEEPS):
             fix_HE = np.einsum("re,rhe->he", self.kind_RE, self._fix_RHE).clip(1e-9)
             break_E = (DAMAGE * self.breaking_E).clip(1e-9)
@@ -151,7 +152,7 @@ class Model:
                 self._breaking(break_E) - self.breaking_E,
             )
             # All edits are updated at once, so those that were on together overshoot, and may all flip.
-            step = min(STEP, LONGEST_STEP / (abs(to_kind_RE).sum() / 2 + abs(to_breaking_E).sum() + 1e-9))
+            step = min(STEP, longest / (abs(to_kind_RE).sum() / 2 + abs(to_breaking_E).sum() + 1e-9))
             self.kind_RE, self.breaking_E = (
                 self.kind_RE + step * to_kind_RE,
                 self.breaking_E + step * to_breaking_E,

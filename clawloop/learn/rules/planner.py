@@ -20,10 +20,10 @@ from clawloop.learn.rules.pool import TaskPool
 if TYPE_CHECKING:  # numpy is imported once learning starts
     from clawloop.learn.rules.evidence import Evidence
 
-MAX_CANDIDATES, MAX_OBSERVATIONS = 40, 2500
-"""Past either, the edits are settled and the model starts afresh, so that a round's work is bounded.
+CANDIDATES, TASKS_PER_CANDIDATE, MAX_OBSERVATIONS = (40, 100), 10, 2500
+"""Past these, the edits are settled and the model starts afresh, so that a round's work is bounded.
 
-That also learns more: among many edits, those that do the same hide each other's effect.
+Few tasks cannot tell many edits apart, since those that do the same hide each other's effect.
 """
 MAX_TIMES_SHOWN, FEWEST_TO_TEST = 6, 8
 MAX_RUNS, MAX_REPEATS = 24, 2
@@ -58,9 +58,8 @@ class Planner:
         )
         self._size = schedule.round_size(self._horizon, experience.runner.engine.max_concurrency)
         self._room = self._spare - self._held_for_race()
-        self._is_full = (
-            len(memory.candidates) >= MAX_CANDIDATES or len(memory.observations) >= MAX_OBSERVATIONS
-        )
+        most = min(max(CANDIDATES[0], len(pool.tasks) // TASKS_PER_CANDIDATE), CANDIDATES[1])
+        self._is_full = len(memory.candidates) >= most or len(memory.observations) >= MAX_OBSERVATIONS
         self.should_settle = False
         """Whether the model is as large as it may get, and the round that was planned has few trials."""
 

@@ -294,7 +294,7 @@ def test_a_shorter_playbook_takes_over_only_if_it_scores_the_same(merged, is_kep
 
 @pytest.mark.slow
 def test_settled_edits_stay_and_are_reported_when_the_model_starts_afresh(monkeypatch):
-    monkeypatch.setattr("clawloop.learn.rules.planner.MAX_CANDIDATES", 2)
+    monkeypatch.setattr("clawloop.learn.rules.planner.CANDIDATES", (2, 2))
 
     def reflect(body):
         kinds = dict.fromkeys(re.findall(r"It needed rule (\d)", body["messages"][-1]["content"]))
