@@ -154,7 +154,7 @@ def test_a_spent_budget_gives_no_gain_and_fails_a_check(calls):
 
 @pytest.mark.slow
 def test_runs_are_compared_on_tasks_that_neither_learned_from():
-    world = World(failure_rate=0, accuracy=1)
+    world = World(failure_rate=0, accuracy=1, repeatable=True)
     small = {"n_iterations": 1, "env_config": {"tasks": 80}}
     Path("rules.txt").write_text("Follow rule 1.\nFollow rule 2.")
     for name, seed in (("one", 1), ("two", 2)):
