@@ -184,9 +184,8 @@ class Evidence:
         if self.stakes:
             fixed_N = self.stakes.needs_NE[:, sorted(self.kept)].sum(1).clip(0, 1 - self.stakes.stuck_N)
             promise |= dict(zip(self.task_ids, fixed_N.tolist(), strict=True))
-        for each in chain(
-            *self._by_task.values()
-        ):  # at temperature 0 the baseline would only repeat its failure
+        # At temperature 0 the baseline would only repeat its failure.
+        for each in chain(*self._by_task.values()):
             promise[each.task_id] *= 1 if each.edits else 0.7
         shuffled = np.random.default_rng(seed).permutation(len(promise)).tolist()
         ids = [*promise]

@@ -106,6 +106,10 @@ class ReflectorRecord(BaseModel):
     nothing_new_in_a_row: int = 0
     calls_at_last_gain: int = 0
 
+    @property
+    def calls_without_gain(self) -> int:
+        return self.calls - self.calls_at_last_gain
+
 
 class PlaybookMemory(BaseModel):
     start: Playbook | None = None
@@ -149,16 +153,16 @@ class PlaybookMemory(BaseModel):
     @property
     def is_stalled(self) -> bool:
         """Whether advice has stopped helping. Then the failures that are left may be an edit's doing."""
-        return self.reflector.calls - self.reflector.calls_at_last_gain >= STALLED_AT or not self.may_reflect
+        return self.reflector.calls_without_gain >= STALLED_AT or not self.may_reflect
 
     @property
     def may_reflect(self) -> bool:
         record = self.reflector
-        has_stalled = record.calls - record.calls_at_last_gain >= MAX_WITHOUT_GAIN
+        is_spent = record.calls_without_gain >= MAX_WITHOUT_GAIN
         return (
             record.unusable_in_a_row < MAX_UNUSABLE
             and record.nothing_new_in_a_row < MAX_NOTHING_NEW
-            and not (has_stalled and self.rounds - self.round_of_last_gain >= MAX_WITHOUT_GAIN // 2)
+            and not (is_spent and self.rounds - self.round_of_last_gain >= MAX_WITHOUT_GAIN // 2)
         )
 
     def policy_with(self, policy: Policy, positions: Iterable[int]) -> Policy:

@@ -185,8 +185,8 @@ class Planner:
         return min(left, experience.max_episodes - memory.episodes)
 
     def _held_for_race(self) -> float:
-        unheeded = [edit for edit in self._evidence.urged if not self._evidence.is_proven(edit)]
-        is_stuck = self._memory.reflector.nothing_new_in_a_row >= (1 if unheeded else 2)
+        evidence, repeats = self._evidence, self._memory.reflector.nothing_new_in_a_row
+        is_stuck = repeats > 1 or (repeats == 1 and not all(map(evidence.is_proven, evidence.urged)))
         share = self._horizon * (race.SHARE_IF_STUCK if is_stuck else race.SHARE)
         is_held = min(share, self._spare) >= race.FEWEST_EPISODES and self._is_worth_a_race
         return min(share, self._config.gate.max_episodes // 2) if is_held else 0

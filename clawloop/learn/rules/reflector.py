@@ -5,12 +5,7 @@ from contextlib import suppress
 
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.errors import EpisodeError, RunFailed
-from clawloop.core.messages import (
-    BYTES_PER_TOKEN,
-    Message,
-    count_message_tokens,
-    shorten,
-)
+from clawloop.core.messages import BYTES_PER_TOKEN, Message, count_message_tokens, shorten
 from clawloop.learn.rules.briefing import Briefing, build_prompt
 from clawloop.learn.rules.edits import says_the_same
 from clawloop.learn.rules.memory import Reflection, ReflectorRecord
@@ -37,7 +32,7 @@ def wants_plain_question(client: LLMClient, record: ReflectorRecord, texts: Text
     Such a model's third reflection in a row that adds no gain gets the other question.
     """
     is_simple = len(texts.all) <= 1 and all(len(text.versions[0]) <= SHORT_TEXT for text in texts.all)
-    idle = max(record.calls - record.calls_at_last_gain, record.nothing_new_in_a_row)
+    idle = max(record.calls_without_gain, record.nothing_new_in_a_row)
     return not client.priced(1, 1).usd and is_simple != (idle % 3 == 2)
 
 
