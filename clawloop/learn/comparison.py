@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -55,6 +56,8 @@ class Verdict(BaseModel):
     broke: list[str] = Field(default_factory=list)
     """The ids of those tasks."""
     seen: Seen | None = None
+    errors: int = 0
+    """The episodes that errored twice with the change, and not without."""
 
     @property
     def kept(self) -> bool:
@@ -65,6 +68,8 @@ class Verdict(BaseModel):
 
     @property
     def details(self) -> str:
+        if self.errors:
+            return f"{counted(self.errors, 'episode')} errored twice with it, and not without"
         if seen := self.seen:
             changes = [(verb, ids) for verb, ids in (("fixed", self.mended), ("broke", self.broke)) if ids]
             tasks = " and ".join(f"{verb} {counted(len(ids), 'task')}{_named(ids)}" for verb, ids in changes)
@@ -139,10 +144,7 @@ async def compare(
         both = [each for job in batch for each in (job, job._replace(policy=current))]
         try:
             batch = batch[: max(1, len(experience.budget.affordable(both)) // 2)]
-            first = await paired(runner, current, batch)
-            errored = [pair.job._replace(attempt=1) for pair in first if pair.candidate is None]
-            # Running both again tells a bad change from an outage.
-            pairs += [p for p in first if p.candidate is not None] + await paired(runner, current, errored)
+            pairs += await paired(runner, current, batch)
         except BudgetExhausted as error:
             stop = error
             break
@@ -154,13 +156,22 @@ async def compare(
 
 
 async def paired(runner: Runner, current: Policy, jobs: Sequence[Job]) -> list[Pair]:
-    """Run the jobs under both agents, and return the pairs in which the current one did not error."""
+    """Run the jobs under both agents, and return the pairs in which the current one did not error.
+
+    Where only the candidate errors, both run once more. That tells a bad change from an outage.
+    """
     rewards = await runner.rewards([*(job._replace(policy=current) for job in jobs), *jobs], trusted=current)
-    return [
+    pairs = [
         Pair(job, before, after)
         for job, before, after in zip(jobs, rewards, rewards[len(jobs) :], strict=False)
         if before is not None
     ]
+    if again := [job._replace(attempt=1) for job, _, reward in pairs if reward is None and not job.attempt]:
+        with suppress(BudgetExhausted):  # then the errors stand, as losses
+            return [each for each in pairs if each.candidate is not None] + await paired(
+                runner, current, again
+            )
+    return pairs
 
 
 def bayes_factor(differences: Collection[float]) -> float:

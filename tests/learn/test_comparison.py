@@ -1,8 +1,14 @@
+import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from clawloop.learn.comparison import WIN_RATES, Pair, bayes_factor
+from clawloop import Task
+from clawloop.agent.policy import Policy
+from clawloop.core.errors import BudgetExhausted
+from clawloop.learn.comparison import WIN_RATES, Pair, bayes_factor, paired
+from clawloop.rollout.engine import Job
 
 
 def test_the_bayes_factor_of_wins_and_losses_is_as_worked_by_hand():
@@ -24,3 +30,14 @@ def test_pure_noise_seldom_reaches_clear_odds():
     dice = random.Random(0)
     factors = [bayes_factor([dice.choice((-1, 0, 1)) for _ in range(30)]) for _ in range(300)]
     assert sum(factor > 12 for factor in factors) < 300 / 12
+
+
+def test_an_error_that_cannot_be_run_again_is_a_loss_and_the_paid_pairs_stay():
+    async def rewards(jobs, trusted):
+        if jobs[0].attempt:
+            raise BudgetExhausted("no room")
+        return [1, 1, 0, None]
+
+    jobs = [Job(Task(id, ""), Policy()) for id in "ab"]
+    pairs = asyncio.run(paired(SimpleNamespace(rewards=rewards), Policy(), jobs))
+    assert [each.difference for each in pairs] == [-1, -1]

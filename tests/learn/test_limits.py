@@ -219,3 +219,9 @@ def test_a_server_refuses_constraints_until_they_are_removed():
         load_live_config(file)
     assert load_live_config(file, ["constraints=null"])
     assert clawloop.load_config(file, ["constraints.refused=null"]).constraints == {}
+
+
+def test_another_order_of_the_same_rules_is_a_change_to_check():
+    rules = Rule(id="r1", text="Be brief."), Rule(id="r2", text="Be kind.")
+    start, final = (Policy(playbook=Playbook(entries=order)) for order in (rules, rules[::-1]))
+    assert [*map(str, changes_between(start, final))] == ["the new order of the rules"]

@@ -26,7 +26,7 @@ class Change:
     old: tuple[Entry, ...] = ()
 
     def __str__(self) -> str:
-        return PARTS[self.part] if self.part else self._edit.describe(100)
+        return PARTS.get(self.part, "the new order of the rules") if self.part else self._edit.describe(100)
 
     def record(self, policy: Policy) -> dict[str, Any]:
         """Return its fields for a line of the edit log."""
@@ -53,7 +53,8 @@ def changes_between(start: Policy, final: Policy) -> list[Change]:
         else:
             removals.append(Change(old=(gone,)))
     parts = [Change(part) for part in PARTS if getattr(start, part) != getattr(final, part)]
-    return [*parts, *(Change(new=after[id], old=tuple(each)) for id, each in old.items()), *removals]
+    changes = [*parts, *(Change(new=after[id], old=tuple(each)) for id, each in old.items()), *removals]
+    return changes or [Change("playbook")] * (start.playbook != final.playbook)
 
 
 def _takes_the_place_of(new: Entry, old: Entry) -> bool:

@@ -28,7 +28,7 @@ NOISE = 1.28
 CLEAR = 2.0
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     """What a check found of one limit."""
 
     readings: Readings
@@ -79,7 +79,7 @@ class Checker:
     most: int
     """The episodes of one agent at which a check ends. A close call may take twice as many."""
 
-    async def check(self, policy: Policy, limit: Limit) -> Finding:
+    async def check(self, policy: Policy, limit: Limit) -> Check:
         """Raises `BudgetExhausted` if not even the first batch fits."""
         if not (tasks := self.tasks[limit.metric]):  # the budget left no room to look for them
             raise self.experience.budget.exhausted(policy)
@@ -105,22 +105,22 @@ class Checker:
         again = iter(await runner.run(errored, EpisodeSummary.of, trusted=self.baseline))
         return [next(again) if each.reward is None else each for each in first]
 
-    async def _finding(self, limit: Limit, jobs: Sequence[Job], spared: int = 0) -> Finding:
+    async def _finding(self, limit: Limit, jobs: Sequence[Job], spared: int = 0) -> Check:
         """Run the jobs. The baseline is paid for only where the verdict may depend on it."""
         if not limit.is_relative:
             cases = (
                 Case(job.task, [own]) for job, own in zip(jobs, await self.run(jobs, spared), strict=True)
             )
             if (alone := Readings(limit, cases, all_report=True)).holds:
-                return Finding(alone)
+                return Check(alone)
         both = await self.run([each for j in jobs for each in (j._replace(policy=self.baseline), j)], spared)
         pairs = zip(jobs, both[::2], both[1::2], strict=True)
         readings = Readings(limit, (Case(j.task, [own], [old]) for j, old, own in pairs), all_report=True)
         leads = [limit.sign * (each.value - each.baseline) for each in readings.each]
-        return Finding(readings, sign_flip_z(leads)) if leads else Finding(readings)
+        return Check(readings, sign_flip_z(leads)) if leads else Check(readings)
 
 
-def _is_settled(finding: Finding, *, is_baseline: bool) -> bool:
+def _is_settled(finding: Check, *, is_baseline: bool) -> bool:
     """Whether more episodes are unlikely to change the verdict: it is clear, or the agent never varies."""
     if not (readings := finding.readings).each:
         return False

@@ -16,7 +16,7 @@ from clawloop.core.task import Task
 from clawloop.envs.protocol import Needs
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import AddOn, Block, Estimate, Extras, Summary, Workload
-from clawloop.learn.limits.checking import FIRST_BATCH, PURPOSE, Checker, Finding
+from clawloop.learn.limits.checking import FIRST_BATCH, PURPOSE, Check, Checker
 from clawloop.learn.limits.search import Search
 from clawloop.llm.prices import has_price
 from clawloop.measure.constraints import score_limit, unreported, value_of
@@ -46,7 +46,7 @@ class LimitsLearner(AddOn):
     name = "limits"
 
     _surveyed: Sequence[EpisodeSummary] = ()
-    _unmet: Sequence[Finding] = ()
+    _unmet: Sequence[Check] = ()
     _stop: BudgetExhausted | None = None
 
     @staticmethod
@@ -175,7 +175,7 @@ class LimitsLearner(AddOn):
             raise RunFailed(problem + ". If it is only rare, raise the budget" * (len(episodes) < len(tasks)))
         return episodes
 
-    async def _broken_by_baseline(self, checker: Checker) -> list[Finding]:
+    async def _broken_by_baseline(self, checker: Checker) -> list[Check]:
         broken = []
         with suppress(BudgetExhausted):
             for limit in self._limits:

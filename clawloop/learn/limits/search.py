@@ -1,4 +1,4 @@
-"""Finding the changes that break a limit, so that the others can be kept."""
+"""Check the changes that break a limit, so that the others can be kept."""
 
 import math
 import random
@@ -13,13 +13,13 @@ from clawloop.config.constraints import Limit
 from clawloop.core.errors import BudgetExhausted
 from clawloop.learn.limits.changes import Change, changes_between, without
 from clawloop.learn.limits.cheaper import cheaper_forms
-from clawloop.learn.limits.checking import FIRST_BATCH, PURPOSE, Checker, Finding
+from clawloop.learn.limits.checking import FIRST_BATCH, PURPOSE, Check, Checker
 from clawloop.measure.constraints import value_of
 from clawloop.measure.scores import EpisodeSummary
 from clawloop.rollout.engine import Job
 
 PAIRS_PER_ROUND = 8
-FIRST_SAMPLE = 1000
+FIRST_DRAW = 1000
 """The first draw of the search. The luck that cleared a set of changes must not also pass its check."""
 CLEAR_LEAD = 6
 """The lead over the next suspect, in typical differences, at which a change is the cause."""
@@ -37,9 +37,9 @@ class Harm(NamedTuple):
 
 class Selection(NamedTuple):
     policy: Policy
-    dropped: Mapping[Change, Finding | None]
+    dropped: Mapping[Change, Check | None]
     """The changes that go, each with the limit that it broke. None if the budget ended before its check."""
-    unmet: Sequence[Finding] = ()
+    unmet: Sequence[Check] = ()
     """The limits that the others still break, though by no more than the baseline does."""
     reduced: Mapping[Change, str] = {}
     """How much is kept of any of the dropped changes."""
@@ -58,7 +58,7 @@ class Search:
 
     async def select(self) -> Selection:
         """Drop the changes that do most harm until the rest pass a check. Nothing is kept unchecked."""
-        dropped: dict[Change, Finding] = {}
+        dropped: dict[Change, Check] = {}
         doubted: list[Change] = []
         no_worse: Selection | None = None
         try:
@@ -83,7 +83,7 @@ class Search:
             return Selection(self._checker.baseline, dict.fromkeys(self._changes) | dropped)
         return await self._restored(dropped, doubted)
 
-    async def _broken(self, policy: Policy) -> list[Finding]:
+    async def _broken(self, policy: Policy) -> list[Check]:
         """Return the first limit that the policy breaks, or else all that the baseline breaks too."""
         inherited = []
         for limit in self._limits:
@@ -94,7 +94,7 @@ class Search:
             inherited.append(finding)
         return inherited
 
-    async def _restored(self, dropped: dict[Change, Finding], doubted: Sequence[Change]) -> Selection:
+    async def _restored(self, dropped: dict[Change, Check], doubted: Sequence[Change]) -> Selection:
         """Bring back what fits: changes that were blamed on little evidence, and less of a dear one."""
         with suppress(BudgetExhausted):
             for change in doubted[:MAX_SECOND_CHANCES]:
@@ -109,7 +109,7 @@ class Search:
         return Selection(self._without(dropped), dropped)
 
     async def _harms(
-        self, kept: Sequence[Change], dropped: Collection[Change], broken: Finding
+        self, kept: Sequence[Change], dropped: Collection[Change], broken: Check
     ) -> dict[Change, Harm]:
         """Return each change's harm, the greatest first.
 
@@ -128,7 +128,7 @@ class Search:
                     Job(
                         tasks[n % len(tasks)],
                         self._without({*dropped, *off}),
-                        FIRST_SAMPLE + n,
+                        FIRST_DRAW + n,
                         purpose=PURPOSE,
                     )
                     for n, half in enumerate(halves, len(losses))
@@ -164,7 +164,7 @@ def _has_clear_lead(totals: Mapping[Change, float], losses: Sequence[float]) -> 
     return bool(decided) and first - second >= CLEAR_LEAD * math.sqrt(fmean(decided))
 
 
-def _culprits(harms: Mapping[Change, Harm], broken: Finding, fewest: int) -> list[Change]:
+def _culprits(harms: Mapping[Change, Harm], broken: Check, fewest: int) -> list[Change]:
     """Return the most harmful changes: `fewest`, and any more that the shortfall clearly takes."""
     shortfall, culprits = -fmean(broken.readings.margins or [0]), list[Change]()
     for change, harm in harms.items():

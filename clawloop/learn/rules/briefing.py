@@ -18,7 +18,7 @@ from clawloop.core.messages import (
 )
 from clawloop.core.stats import grouped
 from clawloop.learn.rules.edits import Edit
-from clawloop.learn.rules.faults import faults_of
+from clawloop.learn.rules.faults import points_of
 from clawloop.learn.rules.texts import Texts, runs_in
 
 MIN_TRACE_CHARS = 600
@@ -92,7 +92,7 @@ class Briefing(NamedTuple):
 
 
 def failures_per_reflection(config: PlaybookConfig) -> int:
-    """About one for each edit: with more, it is harder to tell which an edit was written for."""
+    """Return about one for each edit. With more, it is harder to tell which an edit was written for."""
     return min(max(config.max_edits, 3), max(2, config.trace_tokens * BYTES_PER_TOKEN // MIN_TRACE_CHARS))
 
 
@@ -137,7 +137,7 @@ def _points(failures: Sequence[Episode], most: int) -> tuple[str, bool]:
     Where each failure has one fault of its own, as with labels, that is listed beside the request. The reply
     is left out, since a small model takes the wrong one for the right one.
     """
-    faults = [dict.fromkeys(faults_of(each)) for each in failures]
+    faults = [dict.fromkeys(points_of(each)) for each in failures]
     asked = grouped(
         (fault, _request_of(each)) for each, own in zip(failures, faults, strict=True) for fault in own
     )

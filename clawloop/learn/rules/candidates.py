@@ -15,7 +15,7 @@ from clawloop.learn.rules.edits import Edit
 class Candidate(BaseModel):
     edit: Edit
     id: str
-    """Of the entry that it adds, rewrites or removes."""
+    """The id of the entry that it adds, rewrites or removes."""
     replaces: list[Entry] = Field(default_factory=list)
     """The entries that it affects, as they read when it was proposed. It applies only to these."""
     written_for: list[str] = Field(default_factory=list)
@@ -67,7 +67,7 @@ class Candidate(BaseModel):
 
 
 def playbook_with(base: Playbook, candidates: Iterable[Candidate]) -> Playbook | None:
-    """None if one of them lacks the entry that it was written against."""
+    """Return the base with these edits, or None if one lacks the entry that it was written against."""
     entries = {entry.id: entry for entry in base.entries}
     for candidate in candidates:
         if any(entries.get(old.id) != old for old in candidate.replaces):
@@ -94,7 +94,7 @@ def fits(playbook: Playbook | None, config: PlaybookConfig) -> bool:
 
 
 def prerequisites(candidates: Sequence[Candidate]) -> list[set[int]]:
-    """For each, the earlier ones that made the entries which it replaces, and theirs in turn."""
+    """Return for each the earlier ones that made the entries which it replaces, and theirs in turn."""
     needed: list[set[int]] = []
     for position, candidate in enumerate(candidates):
         earlier = range(position) if candidate.replaces else ()

@@ -17,7 +17,7 @@ from clawloop.learn.experience import Experience
 from clawloop.learn.rules import race
 from clawloop.learn.rules.candidates import Candidate, edits_in, fits
 from clawloop.learn.rules.edits import Edit
-from clawloop.learn.rules.findings import verdict_on
+from clawloop.learn.rules.findings import on_trust, verdict_on
 from clawloop.learn.rules.memory import PlaybookMemory
 from clawloop.learn.rules.pool import TaskPool
 from clawloop.learn.state import RunState
@@ -79,11 +79,12 @@ class Closing:
             policy, merged = replace(self._baseline, playbook=ended.playbook), []
             kept = edits_in(ended.playbook, candidates)
         else:
-            outcome = await self._race()
-            policy, kept = outcome.winner, self._evidence.kept | edits_in(outcome.winner.playbook, candidates)
-            verdict = verdict_of(outcome.pairs, math.inf).model_copy(update={"finding": "on trust"})
-            merged = [(each, verdict) for each in self._merges() if each.entry in policy.playbook.entries]
-            odds = self._evidence.odds_given(outcome.rewards, is_kept=not outcome.pairs)
+            winner, pairs, rewards = await self._race()
+            policy = replace(self.learned, playbook=winner.playbook) if winner else self.learned
+            kept = self._evidence.kept | edits_in(policy.playbook, candidates)
+            merges = (each for each in self._merges() if each.entry in policy.playbook.entries)
+            merged = [(each, on_trust(pairs)) for each in merges]
+            odds = self._evidence.odds_given(rewards, is_kept=not winner)
             if policy.version == self._baseline.version or not await self._beats_baseline(policy, odds):
                 policy, kept, merged = self._baseline, set(), []
         for candidate, verdict in self._memory.settled:
@@ -94,26 +95,30 @@ class Closing:
             self._record(candidate, verdict, policy)
         return policy
 
-    async def _race(self) -> race.Outcome:
+    async def _race(self) -> race.Result:
         evidence, episodes = self._evidence, self._memory.race_episodes
         if not episodes:
-            return race.Outcome(self.learned, [], [])
+            return race.Result(None, [], [])
         self._state.emit(PhaseStarted("Comparing whole playbooks"))
-        orders = race.reordered(evidence.policy_with(evidence.urged).playbook, self._config.seed)
-        whole, doubted = evidence.policy_with(evidence.harmless), evidence.harmless - evidence.urged
+        orders = race.reordered(evidence.policy_with(evidence.kept_or_repeated).playbook, self._config.seed)
+        whole, doubted = (
+            evidence.policy_with(evidence.kept_or_plausible),
+            evidence.kept_or_plausible - evidence.kept_or_repeated,
+        )
         others = [race.Entrant(whole.playbook, "all its rules", len(doubted))]
-        others += [race.Entrant(each, "its rules in another order") for each in orders]
+        added = len(evidence.kept_or_repeated - evidence.kept)
+        name = "its rules in another order" + f", and {added} more that the reflector repeats" * bool(added)
+        others += [race.Entrant(each, name) for each in orders]
         if merges := [*filter(None, (each.entry for each in self._merges()))]:
             rest = [each for each in self.learned.playbook.entries if each not in self.own_rules]
             others.append(race.Entrant(Playbook(entries=(*rest, *merges)), "its rules merged"))
         fitting = [each for each in others if fits(each.playbook, self._config.playbook)]
         tasks = [*self._pool.tasks.values()][::-1]  # practice began at the other end
-        outcome = await race.race(self._experience, self.learned, fitting, tasks, episodes)
-        if outcome.pairs:
-            name = next(each.name for each in others if each.playbook == outcome.winner.playbook)
-            score = _score(verdict_of(outcome.pairs, math.inf))
-            self._state.emit(Notice(f"The playbook with {name} {score}, and takes over."))
-        return outcome
+        result = await race.race(self._experience, self.learned, fitting, tasks, episodes)
+        if result.winner:
+            score = _score(verdict_of(result.pairs, math.inf))
+            self._state.emit(Notice(f"The playbook with {result.winner.name} {score}, and takes over."))
+        return result
 
     def _merges(self) -> list[Candidate]:
         version, texts = self._memory.rewritten or ("", [])
@@ -139,7 +144,8 @@ class Closing:
             first_batch=max(FIRST_PAIRS, min(self._memory.episodes // 32, 16)),
         )
         luck = int(self._memory.episodes >= FEW_EPISODES)  # the lead that chance often gives
-        is_kept = verdict.kept and (verdict.wins - verdict.losses > luck or odds > CLEAR_ODDS**0.5)
+        least_lead = 0 if odds > CLEAR_ODDS**0.5 else luck + 1
+        is_kept = verdict.kept and (verdict.wins - verdict.losses >= least_lead or (verdict.low or 0) > 0)
         if verdict.episodes < FIRST_PAIRS and verdict.wins >= verdict.losses:  # the budget cut it short
             is_kept |= bool(self._memory.start) or any(map(self._evidence.is_proven, self._evidence.kept))
         outcome = "it is kept" if is_kept else "that is not enough, so it is dropped"
@@ -154,7 +160,7 @@ class Closing:
         ]
 
     def _verdict(self, edit: int, *, kept: bool) -> Verdict:
-        return verdict_on(edit, self._evidence, self._memory.observations, self._experience, kept=kept)
+        return verdict_on(edit, self._evidence, self._memory, self._experience, kept=kept)
 
     def _record(self, candidate: Candidate, verdict: Verdict, policy: Policy) -> None:
         edit = candidate.edit.model_dump(exclude_none=True) | ({"id": candidate.id} if verdict.kept else {})

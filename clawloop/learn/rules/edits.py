@@ -13,6 +13,7 @@ from clawloop.core.messages import Message, one_line, render
 MERGE_OVERLAP = 0.6
 
 _WORD = re.compile(r"\w+|[^\w\s.,;:!?'\"`“”‘’]")
+_QUOTED = re.compile(r'["“`]([^"“”`]{1,40})["”`]')
 _FILLER = frozenset({"the", "an", "please", "always", "you", "should", "must"})
 
 
@@ -38,10 +39,10 @@ class Edit(BaseModel):
 
     @property
     def key(self) -> str:
-        """Deduplication key; ignores case and punctuation."""
+        """What two edits share if one repeats the other."""
         where = [self.place.name] if self.place else []
         change = [self.old.split(), (self.new or "").split()] if self.old else []
-        return digest(self.op, self.id, gist(self.text), self.messages, *where, *change)
+        return digest(self.op, self.id, _meaning(self.text), self.messages, *where, *change)
 
     @property
     def adds_entry(self) -> bool:
@@ -80,8 +81,13 @@ def _quoted(text: str, limit: int) -> str:
 
 
 def gist(text: str) -> list[str]:
-    """Only case, punctuation and filler are ignored: two rules one word apart may say opposite things."""
+    """Return the words, less case, punctuation and filler. Rules one word apart may say opposite things."""
     return [word for word in _WORD.findall(text.casefold()) if word not in _FILLER]
+
+
+def _meaning(text: str) -> list[str]:
+    """Return the gist, and what is quoted. There case and punctuation may be the very demand."""
+    return [*gist(text), *_QUOTED.findall(text)]
 
 
 def says_the_same(new: str, old: str) -> bool:
@@ -102,13 +108,13 @@ def problem_with(edit: Edit, playbook: Playbook) -> str | None:
         return "that task is already an example" if is_taken else None
     if edit.op == "revise" and not isinstance(entries[str(edit.id)], Rule):
         return "an example can be removed, but not revised"
-    if not (words := gist(edit.text)):
+    if not gist(edit.text):
         return "it has no text"
     name = edit.place and edit.place.name
     for rule in playbook.rules:
         if (rule.place and rule.place.name) != name and (rule.place or rule.id == edit.id):
             continue
-        if rule.text == edit.text if rule.id == edit.id else gist(rule.text) == words:
+        if rule.text == edit.text if rule.id == edit.id else _meaning(rule.text) == _meaning(edit.text):
             return "it changes nothing" if rule.id == edit.id else f"it repeats {rule.id}"
     return None
 

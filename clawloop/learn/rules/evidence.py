@@ -18,7 +18,7 @@ from clawloop.learn.rules.pool import TaskPool
 from clawloop.learn.rules.pruning import Checks
 from clawloop.learn.rules.regression import odds_of_a_rise
 from clawloop.learn.rules.rewards import Scale
-from clawloop.learn.rules.tables import edits_of, histories_of
+from clawloop.learn.rules.tables import clues_of, histories_of
 from clawloop.learn.rules.trials import PROVEN, Stakes
 
 TOKEN_PRICE = 0.002 / 15
@@ -51,8 +51,8 @@ class Evidence:
             histories, task_H = histories_of(
                 self._by_task, self.scale, len(self._candidates), self._recorded_failures, base.weights
             )
-            edits = edits_of(self._candidates, self._by_task, self.scale, pool, task_H)
-            self.model = Model(histories, edits._replace(is_stalled=memory.is_stalled), memory.beliefs)
+            clues = clues_of(self._candidates, self._by_task, self.scale, pool, task_H)
+            self.model = Model(histories, clues._replace(is_stalled=memory.is_stalled), memory.beliefs)
             cost_E = TOKEN_PRICE * np.array([each.added_tokens for each in self._candidates])
             may_harm_E = np.array([not each.is_merge for each in self._candidates])
             self.stakes = Stakes(self.model, histories.is_latest_H, cost_E, may_harm_E)
@@ -71,15 +71,15 @@ class Evidence:
         return self._allowed((self.stakes.value_E > 0) & may_keep_E)
 
     @cached_property
-    def urged(self) -> set[int]:
+    def kept_or_repeated(self) -> set[int]:
         """The kept edits, and the rules that the reflector repeats. Another order may make them work."""
         return self._kept_with(edit for edit, each in enumerate(self._candidates) if each.is_repeated)
 
     @cached_property
-    def harmless(self) -> set[int]:
-        """Those, and all other new rules that may work. A real model often needs them all."""
+    def kept_or_plausible(self) -> set[int]:
+        """The kept edits, and all new rules that may work. A real model often needs them all."""
         likely = np.flatnonzero(self.stakes.works_E > 1 - PROVEN).tolist() if self.stakes else []
-        return self._kept_with([*self.urged, *likely])
+        return self._kept_with([*self.kept_or_repeated, *likely])
 
     @property
     def expected_gain(self) -> float:
@@ -172,7 +172,8 @@ class Evidence:
         firsts = [runs[0] for runs in self._by_task.values() if runs and runs[0].is_practice]
         firsts = [each for each in firsts if each.weights == self.base.weights]
         before, after = (
-            [o.reward or 0.0 for o in firsts if bool(o.edits) == is_on] for is_on in (False, True)
+            [self.scale.worst if o.reward is None else o.reward for o in firsts if bool(o.edits) == is_on]
+            for is_on in (False, True)
         )
         after = after[len(after) // 3 :] if self.kept and is_kept else []
         odds = HOPE * odds_of_a_rise(before, [*after, *rewards])

@@ -10,7 +10,7 @@ from clawloop.learn.rules.edits import Edit
 
 
 def from_successes(successes: Iterable[Episode]) -> list[Edit]:
-    """The clean ones, shortest first, since every later call pays for an example."""
+    """Return the clean ones as examples, shortest first, since every later call pays for an example."""
     offers = [
         Edit(op="add", task_id=episode.task_id, messages=turns)
         for episode in successes

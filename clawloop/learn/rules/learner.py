@@ -23,7 +23,7 @@ from clawloop.learn.rules.briefing import failures_per_reflection
 from clawloop.learn.rules.candidates import positions_in
 from clawloop.learn.rules.closing import Closing
 from clawloop.learn.rules.edits import edits_between
-from clawloop.learn.rules.faults import faults_of
+from clawloop.learn.rules.faults import failed_checks, faults_of
 from clawloop.learn.rules.memory import MAX_UNUSABLE, Observation, PlaybookMemory, ReflectorRecord, Round
 from clawloop.learn.rules.planner import Planner
 from clawloop.learn.rules.pool import MAX_TASKS, TaskPool
@@ -55,6 +55,8 @@ class PlaybookLearner(Learner):
         )
         if memory.reflector.settings != settings:
             memory.reflector = ReflectorRecord(settings=settings)
+        if memory.budget != config.budget:
+            memory.note_budget(config.budget)
         self._pool: TaskPool | None = None
         self._fitted: tuple[object, Evidence] | None = None
         self._is_idle = False
@@ -96,7 +98,8 @@ class PlaybookLearner(Learner):
         if self._memory.base != self.state.policy.playbook:
             self._memory.start_over(self.state.policy.playbook)
         self._pool = self._memory.round = self._memory.step = self._fitted = None
-        self._is_idle = False
+        self._memory.reflections, self._is_idle = {}, False
+        self._memory.note_budget(self.config.budget)
 
     @property
     def has_candidates(self) -> bool:
@@ -119,13 +122,19 @@ class PlaybookLearner(Learner):
         if self.is_done(experience):  # another learner goes on
             return {"note": "the playbook has nothing more to learn"}
         memory = self._memory
+        if memory.is_out_of_budget:
+            raise experience.budget.exhausted(self.state.policy)
         if not memory.step:
             memory.step, memory.round = self._planner(experience).next_step()
             if not memory.round:
                 return self._stop(experience)
             self.state.save()
         while memory.round:
-            if not await self._run_round(experience, memory.round):
+            if memory.round.settles:
+                self._closing(experience, self._evidence(experience)).settle()
+                memory.round = self._planner(experience).next_round()
+                self.state.save()
+            elif not await self._run_round(experience, memory.round):
                 return self._stop(experience)
         evidence = self._evidence(experience)
         self.state.adopt(evidence.policy_with(evidence.active))
@@ -143,6 +152,8 @@ class PlaybookLearner(Learner):
         """End learning for want of room: the budget's, or else what the experience allows."""
         self._memory.step = self._memory.round = None
         if experience.budget.episodes_left(self.state.policy) < experience.max_episodes:
+            self._memory.is_out_of_budget = True
+            self.state.save()
             raise experience.budget.exhausted(self.state.policy)
         self._is_idle = True
         return {}
@@ -161,10 +172,15 @@ class PlaybookLearner(Learner):
             (answers, (episodes, runs)), evidence = await both(working, in_thread(self._evidence, experience))
         else:
             evidence, (answers, (episodes, runs)) = self._evidence(experience), await working
-        if not (runs or answers):
+        if not (runs or current.groups):
             return False
+        memory.is_reflector_too_dear |= bool(current.groups) and not answers
         self._closing(experience, evidence).record_dropped()
         memory.note_round(runs, evidence.model.beliefs if evidence.model else None, evidence.expected_gain)
+        fine = {name for each in episodes if each.is_success for name in failed_checks(each.metrics)}
+        if not fine.issubset(memory.fine_if_false):
+            memory.fine_if_false = sorted(fine.union(memory.fine_if_false))
+            self._reread(experience)
         if not all(evidence.scale.is_success(each) for each in runs if each.is_practice):
             memory.episodes_at_last_failure = memory.episodes
         proposer.take(answers)
@@ -175,9 +191,6 @@ class PlaybookLearner(Learner):
             experience, evidence if plans_ahead else None, current if plans_ahead else None
         )
         memory.round = planner.next_round()
-        if planner.should_settle:
-            self._closing(experience, self._evidence(experience)).settle()
-            memory.round = self._planner(experience).next_round()
         self.state.save()
         return True
 
@@ -214,9 +227,20 @@ class PlaybookLearner(Learner):
             each = each._replace(weights=base.weights, policy=job.policy.version)
             if pair := again.get(each.task_id):
                 each = each._replace(attempt=1, is_loss=pair.candidate is None)
-            outcome = runner.log[each.key] if pair else episode
-            runs.append(each._replace(reward=outcome.reward, faults=len(faults_of(outcome))))
+            runs.append(self._scored(each, runner.log[each.key] if pair else episode))
         return [episode for *_, episode in done], runs
+
+    def _scored(self, run: Observation, episode: Episode) -> Observation:
+        return run._replace(reward=episode.reward, faults=len(faults_of(episode, self._memory.fine_if_false)))
+
+    def _reread(self, experience: Experience) -> None:
+        """Take the observations' rewards and faults from the log, and forget those that it lacks."""
+        log, tasks = experience.runner.log, self._tasks(experience).tasks
+        self._memory.observations = [
+            each if each.reward is None else self._scored(each, log[each.key])
+            for each in self._memory.observations
+            if each.task_id in tasks and (each.reward is None or each.key in log)
+        ]
 
     async def _prepare_race(self, experience: Experience) -> None:
         """Set the race's episodes aside. If this may be the last step, have the reflector merge the rules."""
@@ -267,12 +291,8 @@ class PlaybookLearner(Learner):
 
     def _tasks(self, experience: Experience) -> TaskPool:
         if self._pool is None:
-            self._pool, log = TaskPool(experience, self.config.seed), experience.runner.log
-            self._memory.observations = [  # the log's rewards win: stored replies may have been graded anew
-                each if each.reward is None else each._replace(reward=log[each.key].reward)
-                for each in self._memory.observations
-                if each.task_id in self._pool.tasks and (each.reward is None or each.key in log)
-            ]
+            self._pool = TaskPool(experience, self.config.seed)
+            self._reread(experience)  # stored replies may have been graded anew
         return self._pool
 
     def _evidence(self, experience: Experience, policy: Policy | None = None) -> "Evidence":

@@ -61,7 +61,9 @@ class Round(BaseModel):
     groups: list[dict[str, Observation | None]] = Field(default_factory=list)
     """For each reflection, the failed tasks with the episode to show. None stands for a recorded one."""
     promise: float = 1.0
-    """As in `Candidate`."""
+    """How many of the agent's failures are still open, from 0 to 1."""
+    settles: bool = False
+    """Whether it runs nothing, and makes the kept edits part of the base."""
 
 
 class Rates(NamedTuple):
@@ -143,6 +145,13 @@ class PlaybookMemory(BaseModel):
     """The round in progress. `reflections` are those of it that have been paid for."""
     reflections: dict[int, Reflection] = Field(default_factory=dict)
     ended: Ending | None = None
+    budget: BudgetConfig | None = None
+    """The budget that the next two fields were found under."""
+    is_out_of_budget: bool = False
+    """Whether the steps have ended for want of budget. What is left belongs to the last comparisons."""
+    is_reflector_too_dear: bool = False
+    fine_if_false: list[str] = Field(default_factory=list)
+    """The metrics that were false or 0.0 in a success, and so name no fault."""
     inherited: list[Edit] = Field(default_factory=list)
     """Proposed, and not yet tried, when a run of an earlier release stopped."""
 
@@ -160,7 +169,8 @@ class PlaybookMemory(BaseModel):
         record = self.reflector
         is_spent = record.calls_without_gain >= MAX_WITHOUT_GAIN
         return (
-            record.unusable_in_a_row < MAX_UNUSABLE
+            not self.is_reflector_too_dear
+            and record.unusable_in_a_row < MAX_UNUSABLE
             and record.nothing_new_in_a_row < MAX_NOTHING_NEW
             and not (is_spent and self.rounds - self.round_of_last_gain >= MAX_WITHOUT_GAIN // 2)
         )
@@ -179,14 +189,21 @@ class PlaybookMemory(BaseModel):
             self.highest_gain, self.round_of_last_gain = expected_gain, self.rounds
             self.reflector.calls_at_last_gain = self.reflector.calls
 
+    def note_budget(self, budget: BudgetConfig) -> None:
+        """Forget what the last budget could not afford."""
+        self.budget, self.is_out_of_budget, self.is_reflector_too_dear = budget, False, False
+
     def reserve_ids(self, playbook: Playbook) -> None:
-        """It may have been written elsewhere, and no new entry must take the id of one of its own."""
+        """Keep new entries from taking the ids of a playbook that was written elsewhere."""
         numbers = [int(n) for entry in playbook.entries for n in re.findall(r"\d+", entry.id)]
         self.entries_made = max([self.entries_made, *numbers])
 
     def start_over(self, base: Playbook) -> None:
         """Forget the evidence, which was about edits to another playbook."""
         self.reserve_ids(base)
-        kept = {name: getattr(self, name) for name in ("barred", "entries_made", "inherited")}
+        kept = {
+            name: getattr(self, name)
+            for name in ("barred", "budget", "entries_made", "fine_if_false", "inherited")
+        }
         for name, value in PlaybookMemory(base=base, **kept):
             setattr(self, name, value)

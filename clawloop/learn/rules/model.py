@@ -46,7 +46,7 @@ class Histories(NamedTuple):
     """Whether it is its task's latest history."""
 
 
-class Edits(NamedTuple):
+class Clues(NamedTuple):
     """What is known of the edits beside the histories."""
 
     aim_HE: Array
@@ -132,9 +132,9 @@ class Subsets:
 class Model:
     """Fits the edits' kinds, the trust in the reflector and the rates in turn, starting from the last fit."""
 
-    def __init__(self, histories: Histories, edits: Edits, last: Beliefs | None) -> None:
-        self._histories, self._edits, count = histories, edits, len(edits.round_E)
-        self.aim_HE = edits.aim_HE
+    def __init__(self, histories: Histories, clues: Clues, last: Beliefs | None) -> None:
+        self._histories, self._clues, count = histories, clues, len(clues.round_E)
+        self.aim_HE = clues.aim_HE
         self.rates = last.rates if last else RATES
         self.kind_RE = np.tile(_kind_prior(np.array([TRUST]), np.zeros(len(REACH_R))), count)
         self.breaking_E = np.full(count, BREAKING)
@@ -165,28 +165,28 @@ class Model:
 
     def _chances_of_a_fix(self) -> Array:
         """Return the chance that an edit of each kind fixes each history's open cause."""
-        weight_HE, by_kind = self._edits.aim_HE, []
-        for likeness_HE in (np.ones(weight_HE.shape), self._edits.likeness_HE):
+        weight_HE, by_kind = self._clues.aim_HE, []
+        for likeness_HE in (np.ones(weight_HE.shape), self._clues.likeness_HE):
             aim_HE = weight_HE * likeness_HE
             aim_HE = (AIM * aim_HE / aim_HE[self._histories.is_latest_H].sum(0).clip(1e-9)).clip(0, 0.9)
             by_kind += [1 - (1 - aim_HE) / (1 + reach / (1 - reach) * likeness_HE) for reach in REACHES]
         return np.stack([np.zeros(weight_HE.shape), *by_kind])
 
     def _kinds(self, fix_HE: Array) -> Array:
-        needs_HE, edits = self.explanation.needs_HE, self._edits
+        needs_HE, clues = self.explanation.needs_HE, self._clues
         if_fixed_HE, if_not_HE = needs_HE / fix_HE, (self.explanation.open_HE - needs_HE) / (1 - fix_HE)
         # A history's likelihood is linear in the chance of a fix.
         likelihood_RHE = (1 + (self._fix_RHE - fix_HE) * (if_fixed_HE - if_not_HE)).clip(1e-6)
         self.needs_RHE = (self._fix_RHE * if_fixed_HE / likelihood_RHE).clip(0, 1)
         """The probability that the task needs the edit, were that of each kind."""
-        logs_RE = np.log(likelihood_RHE).sum(1) + np.outer(REACH_R > 0, edits.log_odds_E)
-        logs_RE[1:] += np.log(1 + OFF_TARGET - (1 - self.needs_RHE[1:] * (edits.aim_HE > 0)).prod(1))
+        logs_RE = np.log(likelihood_RHE).sum(1) + np.outer(REACH_R > 0, clues.log_odds_E)
+        logs_RE[1:] += np.log(1 + OFF_TARGET - (1 - self.needs_RHE[1:] * (clues.aim_HE > 0)).prod(1))
         kind_RE: Array = _kind_prior(self._trust(), self.kind_RE.sum(1)) * np.exp(logs_RE - logs_RE.max(0))
         return np.asarray(kind_RE / kind_RE.sum(0))
 
     def _trust(self) -> Array:
         """Return each edit's prior of working: the record of the others, above all of those near in time."""
-        round_E, promise_E = np.unique(self._edits.round_E, return_inverse=True)[1], self._edits.promise_E
+        round_E, promise_E = np.unique(self._clues.round_E, return_inverse=True)[1], self._clues.promise_E
         near_EE = 0.5 ** abs(round_E[:, None] - round_E) - np.eye(len(round_E))
         record_E = smoothed(near_EE @ ((1 - self.kind_RE[0]) / promise_E), near_EE.sum(1), TRUST, 2)
         return np.asarray(record_E * promise_E).clip(LEAST_TRUST, 0.95)
@@ -198,7 +198,7 @@ class Model:
         self.breaks_if_breaking_HE = DAMAGE * if_broken_HE / likelihood_HE
         prior = smoothed(self.breaking_E.sum(), len(break_E), BREAKING, 10)
         logs_HE = np.log(likelihood_HE / if_not_HE)
-        if self._edits.is_stalled:
+        if self._clues.is_stalled:
             # A task that it breaks looks like one that nothing fixes, so only a pass without it can clear it.
             has_passed_HK = self._histories.passes_HK > self._histories.fails_HK
             logs_HE *= np.where((has_passed_HK[..., None] & ~self._histories.on_HKE).any(1), 1, 0.1)

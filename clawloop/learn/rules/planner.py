@@ -60,13 +60,11 @@ class Planner:
         self._room = self._spare - self._held_for_race()
         most = min(max(CANDIDATES[0], len(pool.tasks) // TASKS_PER_CANDIDATE), CANDIDATES[1])
         self._is_full = len(memory.candidates) >= most or len(memory.observations) >= MAX_OBSERVATIONS
-        self.should_settle = False
-        """Whether the model is as large as it may get, and the round that was planned has few trials."""
 
     @property
     def has_work(self) -> bool:
         """Whether another round would be worth its calls, if the budget had them."""
-        return self._is_full or bool(self._round(schedule.SMALLEST_ROUND, may_explore=True, begins_step=True))
+        return bool(self._round(schedule.SMALLEST_ROUND, may_explore=True, begins_step=True))
 
     @property
     def is_ending(self) -> bool:
@@ -126,7 +124,8 @@ class Planner:
         taken = {each.task_id for each in self._busy.episodes}
         episodes = [*islice(self._episodes(wanted, taken), max(1, size - practice))]
         has_few_trials, groups = len(episodes) < size / 2, []
-        self.should_settle = self._is_full and is_exploring and has_few_trials
+        if self._is_full and is_exploring and has_few_trials:
+            return Round(active=bits(evidence.active), settles=True)
         if is_exploring:
             new = sum(id not in memory.times_shown for id in evidence.failures[0])
             count = size - len(episodes) if new < ENOUGH_FAILURES else min(practice, size - len(episodes))
@@ -186,7 +185,9 @@ class Planner:
 
     def _held_for_race(self) -> float:
         evidence, repeats = self._evidence, self._memory.reflector.nothing_new_in_a_row
-        is_stuck = repeats > 1 or (repeats == 1 and not all(map(evidence.is_proven, evidence.urged)))
+        is_stuck = repeats > 1 or (
+            repeats == 1 and not all(map(evidence.is_proven, evidence.kept_or_repeated))
+        )
         share = self._horizon * (race.SHARE_IF_STUCK if is_stuck else race.SHARE)
         is_held = min(share, self._spare) >= race.FEWEST_EPISODES and self._is_worth_a_race
         return min(share, self._config.gate.max_episodes // 2) if is_held else 0
@@ -199,5 +200,5 @@ class Planner:
         failed = sum(1 - evidence.scale.share(each) for each in practice)
         rules = len(evidence.policy_with(evidence.kept).playbook.rules)
         return rules >= race.LONG or (
-            len(evidence.harmless) >= race.FEWEST_RULES and failed > race.FAILING * len(practice)
+            len(evidence.kept_or_plausible) >= race.FEWEST_RULES and failed > race.FAILING * len(practice)
         )

@@ -93,7 +93,7 @@ class Proposer:
         async def ask_about(slot: int) -> None:
             if slot not in memory.reflections:
                 seed = seed_from(self._config.seed, memory.rounds, slot)
-                with suppress(BudgetExhausted):  # episodes may still be affordable
+                with suppress(BudgetExhausted):  # then learning goes on without the reflector
                     briefing = self._briefing(groups[slot], client)
                     memory.reflections[slot] = await reflect(
                         client, ledger, briefing, self._config.playbook, seed
@@ -216,7 +216,7 @@ class Proposer:
     def _rows(self, shown: Sequence[str]) -> Rows:
         """Return the rows that the reflection on these failures read."""
         on, playbook = self._experience, self._policy.playbook
-        read = [*self._failed([id for id in shown if id in self._failures])]
+        read = [*self._failed(shown)]
         read += [self._recorded[id] for id in shown if id in self._recorded]
         read += [*self._successes(shown, SUCCESSES_SHOWN), *on.expert_successes(self._of_train(shown))]
         own = [*chain(*(text.versions for text in self._texts.all)), self._policy.system_prompt]
@@ -250,13 +250,13 @@ class Proposer:
         if objection:
             self._state.log_edit(edit.model_dump(exclude_none=True), "skipped", reason=objection)
             return
-        memory.entries_made += edit.adds_entry
         memory.candidates.append(self._candidate(edit, playbook, written_for, hinted))
+        memory.entries_made += edit.adds_entry
         self._state.checkpoint.edits.tried += 1
 
     def _objection(self, edit: Edit) -> str | None:
         memory, playbook = self._memory, self._policy.playbook
-        if edit.key in memory.barred:
+        if any(edit.key == each.key for each in memory.barred.values()):
             return "it was rolled back"
         if any(each.id in edit.affected and each in self._experience.protected for each in playbook.entries):
             return "it changes an entry of playbook.start_from, and playbook.rewrite is false"
@@ -271,7 +271,7 @@ class Proposer:
     def _candidate(
         self, edit: Edit, playbook: Playbook, written_for: list[str], hinted: Sequence[str] = ()
     ) -> Candidate:
-        new_id = f"{'e' if edit.messages else 't' if edit.old else 'r'}{self._memory.entries_made}"
+        new_id = f"{'e' if edit.messages else 't' if edit.old else 'r'}{self._memory.entries_made + 1}"
         replaces = [entry for entry in playbook.entries if entry.id in edit.affected]
         id, step = edit.id or new_id, self._state.steps + 1
         return Candidate(

@@ -40,24 +40,25 @@ class Entrant(NamedTuple):
     """How many of its rules the episodes so far speak against."""
 
 
-class Outcome(NamedTuple):
-    winner: Policy
+class Result(NamedTuple):
+    winner: Entrant | None
+    """None if no entrant beat the learned playbook."""
     pairs: list[Pair]
-    """The winner's episodes beside those of the learned playbook, unless that is the winner."""
+    """The winner's episodes beside those of the learned playbook, if there is a winner."""
     rewards: list[float]
-    """The winner's rewards in the final, whose tasks had no part in choosing the finalists."""
+    """The better playbook's rewards in the final, whose tasks had no part in choosing the finalists."""
 
 
 async def race(
     experience: Experience, learned: Policy, others: Sequence[Entrant], tasks: Sequence[Task], episodes: int
-) -> Outcome:
+) -> Result:
     """Run all on the same tasks with half of the episodes, and `learned` and the best other with the rest.
 
     At a tie, the shorter one wins.
     """
     versions = {each.playbook.version: each for each in others if each.playbook != learned.playbook}
     if not versions:
-        return Outcome(learned, [], [])
+        return Result(None, [], [])
     pairs: dict[str, list[Pair]] = {version: [] for version in versions}
 
     async def run(version: str, stage: Sequence[Task]) -> list[Pair]:
@@ -78,5 +79,5 @@ async def race(
         pairs[best] += final
         if lead(best) > (0, -learned.playbook.tokens):
             rewards = [each.current + each.difference for each in final]
-            return Outcome(replace(learned, playbook=versions[best].playbook), pairs[best], rewards)
-    return Outcome(learned, [], [each.current for each in final])
+            return Result(versions[best], pairs[best], rewards)
+    return Result(None, [], [each.current for each in final])

@@ -39,7 +39,7 @@ def wants_plain_question(client: LLMClient, record: ReflectorRecord, texts: Text
 async def reflect(
     client: LLMClient, ledger: Ledger, briefing: Briefing, config: PlaybookConfig, seed: int
 ) -> Reflection:
-    """A refused prompt may be too long for the model, so it is tried again with less of the traces."""
+    """Ask for edits. A refused prompt may be too long, so it is tried again with less of the traces."""
     room = config.trace_tokens * BYTES_PER_TOKEN
     for attempt in range(SHRINK_ATTEMPTS):
         prompt = build_prompt(briefing, config, room // 3**attempt)

@@ -16,9 +16,9 @@ class Scale:
 
     def __init__(self, observations: Sequence[Observation]) -> None:
         rewards = [each.reward for each in observations if each.reward is not None] or [0.0]
-        self._worst, self._best = min(rewards), max(rewards)
-        is_bounded = self._worst >= 0 and self._best <= FULL_REWARD
-        self._low, self._high = (0.0, FULL_REWARD) if is_bounded else (self._worst, self._best)
+        self.worst, self._best = min(rewards), max(rewards)
+        is_bounded = self.worst >= 0 and self._best <= FULL_REWARD
+        self._low, self._high = (0.0, FULL_REWARD) if is_bounded else (self.worst, self._best)
 
     def share(self, run: Observation) -> float:
         """Return the reward as a share of the scale. A loss by error has none."""
@@ -31,11 +31,11 @@ class Scale:
 
     def passes(self, runs: Sequence[Observation]) -> list[float]:
         """Return how far each episode of one task counts as a pass, beside the task's other episodes."""
-        is_worst = [run.reward == self._worst and not self.is_success(run) for run in runs]
+        is_worst = [run.reward == self.worst and not self.is_success(run) for run in runs]
         scores = [
             self.share(run) - FAULT * run.faults * worst - run.is_loss
             for run, worst in zip(runs, is_worst, strict=True)
         ]
         if (low := min(scores, default=0)) < (high := max(scores, default=0)):
             return [((score - low) / (high - low)) ** SHARPNESS for score in scores]
-        return [float(self.is_success(run) or run.reward == self._best > self._worst) for run in runs]
+        return [float(self.is_success(run) or run.reward == self._best > self.worst) for run in runs]

@@ -7,7 +7,7 @@ import numpy as np
 from clawloop.core.stats import grouped
 from clawloop.learn.rules.candidates import Candidate
 from clawloop.learn.rules.memory import Observation
-from clawloop.learn.rules.model import HISTORY_LENGTH, Array, Edits, Histories
+from clawloop.learn.rules.model import HISTORY_LENGTH, Array, Clues, Histories
 from clawloop.learn.rules.pool import TaskPool
 from clawloop.learn.rules.regression import Regression
 from clawloop.learn.rules.rewards import Scale
@@ -50,9 +50,9 @@ def histories_of(
     return Histories(on_HKE > 0, passes_HK, fails_HK, np.array(lengths), np.array(latest)), tasks
 
 
-def edits_of(
+def clues_of(
     candidates: Sequence[Candidate], by_task: ByTask, scale: Scale, pool: TaskPool, task_H: Sequence[str]
-) -> Edits:
+) -> Clues:
     """Return what is known of the candidates beside the histories of these tasks."""
     likeness, aim = np.zeros((2, len(pool.tasks), len(candidates)))
     for edit, candidate in enumerate(candidates):
@@ -62,7 +62,7 @@ def edits_of(
     rows = [pool.positions[id] for id in task_H]
     round_E, promise_E = np.array([(each.round or each.step, each.promise) for each in candidates]).T
     regression = _regression([run for runs in by_task.values() for run in runs], scale, len(candidates))
-    return Edits(aim[rows], likeness[rows], round_E, promise_E, regression.log_odds_E)
+    return Clues(aim[rows], likeness[rows], round_E, promise_E, regression.log_odds_E)
 
 
 def _likeness(pool: TaskPool, text: str) -> Array:

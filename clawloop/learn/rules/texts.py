@@ -134,7 +134,7 @@ class Texts:
         return next(known, None) or next(alike, None)
 
     def label_of(self, place: Place) -> str:
-        """Of a place that may have been found in other requests than these."""
+        """Return the label of a place that may have been found in other requests than these."""
         same = (t for t in self.all if t.place.name == place.name or has_marks(t.versions[0], place.marks))
         return next((text.label for text in same), place.name)
 

@@ -80,3 +80,10 @@ def test_no_run_of_edits_makes_a_twin(edits):
         assert len({entry.id for entry in playbook.entries}) == len(playbook.entries)
         assert len({tuple(gist(rule.text)) for rule in playbook.rules}) == len(playbook.rules)
     assert checked(json.loads(to_json(playbook)), Playbook, Path()) == playbook
+
+
+@pytest.mark.parametrize("texts", [('Separate with ",".', 'Separate with ";".'), ('Say "OK".', 'Say "ok".')])
+def test_rules_that_quote_different_text_do_not_repeat_each_other(texts):
+    first, second = (Edit(op="add", text=text) for text in texts)
+    assert first.key != second.key
+    assert problem_with(second, Playbook(entries=(first.entry("r1"),))) is None

@@ -1,6 +1,8 @@
 """The learner in the real loop, with scripted models."""
 
+import itertools
 import json
+import random
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +15,9 @@ from clawloop.agent.policy import Policy
 from clawloop.cli.output import summarise_run
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
-from clawloop.core.errors import EpisodeError
+from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.learn.rules.briefing import Briefing, build_prompt
+from clawloop.learn.rules.memory import Observation
 from clawloop.learn.rules.texts import Texts
 from clawloop.llm.protocol import Reply, TransientError
 from tests.commands import read_lines
@@ -348,3 +351,78 @@ def test_a_reflector_with_no_price_is_first_asked_for_a_plain_list_and_each_kind
     clients = {"task": {"model": "task"}, "reflector": {"model": "reflector", **price}}
     train_in(with_reflector(lambda body: "", prompts), llm_clients=clients, playbook=NO_EXAMPLES)
     assert ["JSON" in each for each in prompts] == [bool(price), bool(price), True]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_cut_off_in_the_race_resumes_to_the_same_playbook():
+    def solves(prompt, number, kind):
+        is_helped = f"rule {kind}" in prompt or 0 <= prompt.find("rule 2") < prompt.find("rule 0")
+        is_by_chance = random.Random(prompt + number).random() < 0.3
+        return random.Random(number + prompt).random() < 0.4 if is_by_chance else is_helped
+
+    def reflect(body):
+        return adds(
+            *RULES[:3], f"Useless advice {random.Random(body['messages'][-1]['content']).getrandbits(20)}."
+        )(body)
+
+    def cut_off(body):
+        if "Comparing whole playbooks" in repr(events[-1]) and next(race_calls) >= 25:
+            raise RunFailed("cut off")
+        return respond(body)
+
+    respond, events, race_calls = by_prompt(reflect, solves), [], itertools.count()
+    settings = {"budget": {"max_calls": 500}, "playbook": NO_EXAMPLES, "max_concurrency": 4, "seed": 1}
+    unbroken = train_in(respond, output_dir="unbroken", **settings)
+    assert train_in(cut_off, events=events, **settings).status == "failed"
+    assert train_in(respond, resume=True, **settings).final.reward == unbroken.final.reward
+    assert clawloop.load("run").playbook == clawloop.load("unbroken").playbook
+
+
+@pytest.mark.slow
+def test_a_model_that_fills_up_between_steps_does_not_end_learning():
+    numbers = itertools.count()
+    respond = by_prompt(
+        lambda body: adds(*(f"Useless advice {next(numbers)}." for _ in range(5)))(body),
+        lambda prompt, number, kind: kind in "012",
+    )
+    settings = {"budget": {"max_calls": 5000}, "n_iterations": 60, "env_config": {"tasks": 120}}
+    assert train_in(respond, playbook=NO_EXAMPLES, **settings).status == "completed"
+
+
+@pytest.mark.slow
+def test_edits_are_still_pruned_once_the_reflector_is_too_dear():
+    numbers, clients = itertools.count(), world_config()["llm_clients"]
+    clients["task"] |= {"input_price": 0.1, "output_price": 0.4}
+    clients["reflector"] |= {"input_price": 15, "output_price": 75}
+    respond = by_prompt(
+        lambda body: adds(*RULES[:3], f"Useless advice {next(numbers)}.")(body),
+        lambda prompt, number, kind: f"rule {kind}" in prompt,
+    )
+    train_in(respond, budget={"max_usd": 0.16}, playbook=NO_EXAMPLES, llm_clients=clients)
+    assert sorted(kept_rules()) == RULES[:3]
+
+
+@pytest.mark.slow
+def test_an_edit_that_makes_episodes_error_is_reported_as_worse():
+    def respond(body):
+        if body["model"] == "task" and "Harmful" in body["messages"][0]["content"]:
+            raise EpisodeError("the prompt was refused")
+        return with_reflector(adds("Follow rule 1.", "Harmful advice."))(body)
+
+    train_in(respond, budget={"max_calls": 400}, playbook=NO_EXAMPLES)
+    [seen] = [each["evidence"] for each in read_lines("run/edits.jsonl") if each["verdict"] == "rejected"]
+    assert (seen["finding"], seen["errors"] > 0, kept_rules()) == ("worse", True, ["Follow rule 1."])
+
+
+@pytest.mark.slow
+def test_a_metric_that_is_false_in_successes_is_no_fault(monkeypatch):
+    async def run_episode(self, task, agent):
+        is_right = (await agent.chat([{"role": "user", "content": task.input}])).content == "right"
+        return clawloop.Outcome(float(is_right), metrics={"leaked": False, "solved": is_right})
+
+    monkeypatch.setattr("tests.world.Quiz.run_episode", run_episode)
+    prompts = []
+    train_in(with_reflector(adds(*RULES[:2]), prompts), budget={"max_calls": 200}, playbook=NO_EXAMPLES)
+    memory = json.loads(Path("run/checkpoints/state.json").read_text())["learners"]["playbook"]
+    assert {Observation(*each).faults for each in memory["observations"]} == {0, 1}
+    assert "leaked" not in "".join(prompts)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from clawloop.core.episode import Episode
 from clawloop.learn.rules.faults import faults_of
 from clawloop.learn.rules.memory import Observation, Rates
-from clawloop.learn.rules.model import Edits, Histories, Model, Subsets, smoothed
+from clawloop.learn.rules.model import Clues, Histories, Model, Subsets, smoothed
 from clawloop.learn.rules.pruning import Checks
 from clawloop.learn.rules.regression import Regression, odds_of_a_rise
 from clawloop.learn.rules.rewards import Scale
@@ -141,7 +141,7 @@ def test_the_fit_settles_where_many_edits_were_always_on_together():
     on_HKE = np.broadcast_to(np.array([False, True, True])[None, :, None], (tasks, 3, count))
     passes_HK = np.tile([[1.0, 0, 0], [1, 1, 1], [0, 1, 1]], (tasks // 3, 1))
     histories = Histories(on_HKE, passes_HK, 1 - passes_HK, np.full(tasks, 3), np.full(tasks, True))
-    edits = Edits(*np.ones((2, tasks, count)), np.zeros(count), np.ones(count), np.zeros(count))
+    edits = Clues(*np.ones((2, tasks, count)), np.zeros(count), np.ones(count), np.zeros(count))
     fits = [Model(histories, edits, None)]
     for _ in range(12):
         fits.append(Model(histories, edits, fits[-1].beliefs))
