@@ -25,8 +25,20 @@ os.environ |= {"LITELLM_TELEMETRY": "False", "DO_NOT_TRACK": "1", "HF_HUB_OFFLIN
 import dspy  # noqa: E402
 import numpy as np  # noqa: E402
 
-KNN_SIZES, KNN_VAL = (4, 8), 48
-"""It chooses between them on so many val rows, as clawloop does."""
+KNN_SIZES, KNN_VAL = (1, 4, 8), 48
+"""It chooses among them on so many val rows."""
+ADAPTER_VAL = 24
+"""It chooses between its two adapters on so many, with a few examples shown."""
+
+
+class ConstrainedLM(dspy.LM):
+    """DSPy sends a schema only to a model that it knows to take one."""
+
+    supports_response_schema = True
+
+    @property
+    def supported_params(self) -> set[str]:
+        return {*super().supported_params, "response_format"}
 
 
 def main(job: dict) -> None:
@@ -46,7 +58,7 @@ def main(job: dict) -> None:
     def model(temperature: float, max_tokens: int) -> dspy.LM:
         connection = {"api_base": f"{job['referee']}/v1", "api_key": "none", "timeout": 3600}
         sampling = {"temperature": temperature, "max_tokens": max_tokens}
-        return dspy.LM(f"openai/{job['model']}", cache=False, **connection, **sampling)
+        return ConstrainedLM(f"openai/{job['model']}", cache=False, **connection, **sampling)
 
     dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=False)
     # DSPy's field markers take tokens of their own.
@@ -59,6 +71,13 @@ def main(job: dict) -> None:
     fields = {"question": (str, dspy.InputField()), "answer": (kind, dspy.OutputField())}
     module = dspy.ChainOfThought if "reasoning" in job["train"][0] else dspy.Predict
     program = module(dspy.Signature(fields, job["prompt"]))
+    shown = dspy.LabeledFewShot(4).compile(program, trainset=train)
+
+    def score_with(adapter: dspy.Adapter) -> float:
+        dspy.configure(adapter=adapter)
+        return score(shown, val[:ADAPTER_VAL])
+
+    dspy.configure(adapter=max((dspy.JSONAdapter(), dspy.ChatAdapter()), key=score_with))
 
     match job["side"]:
         case "KNNFewShot":

@@ -117,6 +117,12 @@ class NearestExamples:
         """Return the examples to show, nearest last. A task gets none from its own cluster."""
         if not (question := self.question(messages)):
             return []
+        asked, found = vars(self).get("_latest", (None, []))
+        if asked != (question, task_id):  # a request asks again for its hold
+            vars(self)["_latest"] = (question, task_id), (found := self._search(question, task_id))
+        return [*found]
+
+    def _search(self, question: str, task_id: str | None) -> list[KnownAnswer]:
         vector = self.embedder.vector(question) if self.embedder else ""
         own, boosts = self._cluster_members.get(task_id or "", set()), []
         if self.traits:

@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from clawloop.agent.embedder import Embedder
 from clawloop.agent.files import SourceFile, revised_text, with_revisions
@@ -30,6 +30,8 @@ from clawloop.core.digest import digest
 from clawloop.core.messages import Json, Message, Tool, text_of
 
 AgentRole = Literal["task", "teacher"]
+Text = TypeVar("Text", bound=str | None)
+"""A reply's content. It is None for a tool call or a refusal."""
 
 
 @dataclass(frozen=True)
@@ -158,9 +160,9 @@ class Policy:
         shown = self.nearest.choose(messages, task_id) if self.nearest and self.form.is_short_list else []
         return self.form.narrowed([example.answer for example in shown], question_of(messages))
 
-    def read_reply(self, text: str) -> str:
+    def read_reply(self, text: Text) -> Text | str:
         """Return the text of a reply to `apply_request` as it was graded: a held label, for one, is bare."""
-        return self.form.read(text) if self.form else text
+        return self.form.read(text) if self.form and isinstance(text, str) else text
 
     def apply_tools(self, tools: Sequence[Tool]) -> list[Tool]:
         """Return the tools with their edited descriptions."""

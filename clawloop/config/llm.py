@@ -105,6 +105,11 @@ class LLMClientConfig(Section):
         return anchor(model, info) if model.startswith(("./", "../", "~/")) else model
 
     @property
+    def is_mock(self) -> bool:
+        """Whether a dry run's mock answers in place of the model."""
+        return self.dry_run_role is not None
+
+    @property
     def endpoint(self) -> ProviderEndpoint:
         """Where requests go, and the variable whose key may be sent there."""
         known = ENDPOINTS[self.provider]

@@ -110,7 +110,7 @@ class PlaybookConfig(Section):
     files: Annotated[list[InputPath], MAY_CHANGE] = Field(default_factory=list)
     """A SKILL.md, an AGENTS.md or prompt templates. Edits and rules go into them, and export as a patch."""
     max_tokens: PositiveInt = 2000
-    """The most that rules and examples may add to a prompt, at 4 bytes a token."""
+    """The most that the playbook may add to a prompt, at 4 bytes a token. So may `auto` examples."""
     max_examples: Annotated[NonNegativeInt, PLANNED] = 3
     """Worked examples from train tasks. 0 keeps your rows out, as unset does with logs or `files`."""
     nearest_examples: Annotated[ExampleCount, PLANNED] = "auto"

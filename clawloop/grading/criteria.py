@@ -67,7 +67,7 @@ class Criteria:
         listed = "\n".join(f"- {name}: {text}" for name, text in self.points.items())
         instructions = _INSTRUCTIONS.format(criteria=listed, material=MATERIAL)
         reply = await ask_judge(self.client, instructions, conversation, reference)
-        if self.client.config.dry_run_role is not None:
+        if self.client.config.is_mock:
             verdicts = dict.fromkeys(self.points, read_verdict(reply.content))
         else:
             verdicts = read_verdicts(reply.content, [*self.points], reply.finish_reason == "length")

@@ -63,7 +63,7 @@ class Invocation(AsyncExitStack):
     async def open_engine(self, setup: Setup, run_dir: Path) -> Engine:
         """Open the engine. Mocks always run here, so that a dry run starts no process and needs no extra."""
         builder, config, enter = setup.builder, setup.config, self.enter_async_context
-        if config.rollout.engine == "local" or self.clients["task"].config.dry_run_role is not None:
+        if config.rollout.engine == "local" or self.clients["task"].config.is_mock:
             return await enter(open_local_engine(builder, config, self.clients, run_dir))
         require_extra("dask", "rollout.engine: dask", "dask", "distributed")
         from clawloop.rollout.cluster.engine import open_cluster_engine

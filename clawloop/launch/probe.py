@@ -78,7 +78,7 @@ async def _ask(role: Role, config: LLMClientConfig, setup: Setup) -> str:
             await client.vectors([_QUESTION])
         else:
             await client.chat([{"role": "user", "content": parts if shows_image else _QUESTION}])
-    if config.dry_run_role is not None:
+    if config.is_mock:
         return "is a mock"
     place = "in this process" if is_local else f"at {config.endpoint.address}"
     return f"{config.model} answers {place}" + (", and takes images" if shows_image else "")

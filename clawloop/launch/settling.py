@@ -28,7 +28,7 @@ def as_dry_run(setup: Setup) -> Setup:
 
 
 def uses_mocks(setup: Setup) -> bool:
-    return any(client.dry_run_role is not None for client in setup.clients().values())
+    return any(client.is_mock for client in setup.clients().values())
 
 
 def settle_dtypes(config: AgentConfig, run_dir: Path | None = None) -> None:
@@ -40,12 +40,7 @@ def settle_dtypes(config: AgentConfig, run_dir: Path | None = None) -> None:
         return  # the models run on the workers, whose devices are not known here
     stored = _stored_clients(run_dir)
     for role, client in config.llm_clients.items():
-        if (
-            client.provider != "local"
-            or role == "embedder"
-            or client.dtype
-            or client.dry_run_role is not None
-        ):
+        if client.provider != "local" or role == "embedder" or client.dtype or client.is_mock:
             continue
         if (earlier := stored.get(role)) and earlier.provider == "local":
             client.dtype = earlier.dtype

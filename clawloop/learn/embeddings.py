@@ -8,7 +8,9 @@ from clawloop.config.llm import LLMClientConfig
 from clawloop.config.secrets import env_variable, omit_secrets
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.events import Notice, PhaseStarted
+from clawloop.core.messages import counted
 from clawloop.learn.experience import Experience
+from clawloop.learn.learner import Extras, Workload
 from clawloop.learn.state import RunState
 from clawloop.llm.embedding import EmbeddingClient, calls_to_embed
 from clawloop.llm.factory import Clients
@@ -57,3 +59,13 @@ async def embedder_for(
         state.emit(Notice("Warning: the budget is too small to embed the rows, so likeness is by n-grams."))
         return None
     return embedder
+
+
+def embedding_extras(workload: Workload) -> Extras:
+    """Return what the plan says of embedding every task. A local embedder makes no call."""
+    embedder = workload.config.llm_clients.get("embedder")
+    if not (embedder and (calls := calls_to_embed(embedder, sum(workload.sizes.values())))):
+        return Extras()
+    return Extras(
+        calls=calls, lines=[f"Every row's input is sent to the embedder, in about {counted(calls, 'call')}."]
+    )

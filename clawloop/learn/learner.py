@@ -188,7 +188,7 @@ class Learner(TestParticipant):
     @property
     def is_dry_run(self) -> bool:
         """Whether the agent's model is a mock, so that its episodes mean nothing."""
-        return self.clients["task"].config.dry_run_role is not None
+        return self.clients["task"].config.is_mock
 
     # Checking a config
 

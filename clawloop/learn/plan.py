@@ -173,7 +173,7 @@ class Plan:
         cap = self.config.budget.max_calls
         limit = f"; never more than {cap:,}" if cap else ""
         lines = [f"Plan: {tasks}. Expect {self.calls_in_words}{limit}.", self.models_in_words]
-        lines += [line for each in self.extras for line in each.lines]
+        lines += dict.fromkeys(line for each in self.extras for line in each.lines)
         if self.config.is_planned("n_iterations"):
             lines.append("Learning goes on until the budget is spent, or more calls are unlikely to help.")
         return "\n".join(filter(None, [*lines, default_budget_notice(self.config, self.expected_calls)]))

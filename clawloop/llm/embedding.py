@@ -36,7 +36,7 @@ class EmbeddingClient(LLMClient):
     """A server's calls are counted, retried and priced like any role's. A local model costs only time."""
 
     def __init__(self, config: LLMClientConfig, meter: Meter, answered: set[str] | None = None) -> None:
-        self.is_mock = config.dry_run_role is not None
+        self.is_mock = config.is_mock
         kind = _LocalBackend if config.provider == "local" else _ServerBackend
         super().__init__(
             EMBEDDER, config, MockBackend(EMBEDDER) if self.is_mock else kind(config), meter, answered

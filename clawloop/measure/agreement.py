@@ -48,7 +48,7 @@ async def check_judge(
     """Record how the judge agrees with the users. Near chance, stop before any episode is paid for."""
     result.judge_agreement = agreement = await measure_agreement(history, tasks, judge, config, run, emit)
     emit(Notice(f"The judge {agreement}."))
-    if not agreement.warning or judge.config.dry_run_role is not None:
+    if not agreement.warning or judge.config.is_mock:
         return
     if agreement.mean is not None and agreement.mean < NEAR_CHANCE and not run.has_rewards:
         raise RunFailed(f"nothing was learned: {agreement.warning}")

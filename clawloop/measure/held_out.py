@@ -23,6 +23,9 @@ FOLDS_WIDENING = 1.25
 class TestParticipant:
     """The points at which a learner may take part in the test. By default it takes none."""
 
+    async def before_baseline(self, test: "HeldOutTest") -> None:
+        """Get ready whatever the baseline needs for all the tasks."""
+
     async def after_baseline(self, test: "HeldOutTest") -> None:
         """Score any other agent to compare with, through `test.score_reference`."""
 
@@ -55,6 +58,8 @@ class HeldOutTest:
 
     async def score_baseline(self) -> None:
         try:
+            for participant in self.participants:
+                await participant.before_baseline(self)
             self.baseline = await self._score(BASELINE, self.checkpoint.start)
         except BudgetExhausted:
             self.result.partial = True

@@ -120,7 +120,7 @@ async def serving(config: LiveConfig, emit: Listener) -> AsyncIterator[str]:
     model_keys = {
         role: find_key(role, client)
         for role, client in config.clients.items()
-        if client.provider != "local" and client.dry_run_role is None
+        if client.provider != "local" and not client.is_mock
     }
     async with AsyncExitStack() as stack:
         learning = await stack.enter_async_context(aclosing(Background()))

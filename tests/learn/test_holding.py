@@ -77,7 +77,11 @@ def test_a_hold_is_chosen_on_val_and_ships_whole(run_on):
     assert (result.sources["held_answers"], result.sources_val_tasks) == (0.5, 0)
     assert (result.form.gain, result.form.baseline_unanswered, result.form.final_unanswered) == (0.5, 0.5, 0)
     assert (result.no_model.reward, result.no_model.commonest, result.no_model.n) == (1, 0.25, 12)
-    for text in ("holding the answers alone", "+0.500 of the gain is only form", "you may need no LLM"):
+    for text in (
+        "holding replies to the 4 labels alone",
+        "+0.500 of the gain is only form",
+        "you may need no LLM",
+    ):
         assert text in summarise_run(result)
         assert text in Page("run/report.html")["sources"]
 
@@ -135,20 +139,23 @@ def test_no_hold_is_tried_where_it_could_fix_nothing(run_on, reply):
     assert ("no better than the commonest answer" in summarise_run(result)) == (reply == "billing")
 
 
+def first_allowed(body):
+    if schema := schema_of(body):
+        return json.dumps({"answer": schema["properties"]["answer"]["enum"][0]})
+    return "billing" if len(body["messages"]) > 1 and queue_of(body) == "billing" else "logistics"
+
+
 @pytest.mark.slow
 def test_a_short_list_is_kept_where_it_beats_all_labels_and_the_gain_is_split(run_on):
-    def first_allowed(body):
-        if schema := schema_of(body):
-            return json.dumps({"answer": schema["properties"]["answer"]["enum"][0]})
-        return "billing" if len(body["messages"]) > 1 and queue_of(body) == "billing" else "logistics"
-
     result = run_on(first_allowed, playbook={"nearest_examples": 2}, n_iterations=0)
     assert (result.held_to, result.final.reward) == ("the labels of the nearest examples", 1)
     assert {name: gain for name, gain in result.sources.items() if gain} == {
         "examples": 0.25,
         "held_answers": 0.75,
     }
-    assert "examples +0.250, holding the answers +0.750, on 12 val tasks" in summarise_run(result)
+    assert "+0.250, holding replies to the labels of the nearest examples +0.750, on 12" in summarise_run(
+        result
+    )
 
 
 @pytest.mark.slow
@@ -166,6 +173,14 @@ def test_a_model_that_is_worse_than_the_lookup_decides_only_its_near_ties(run_on
     result = run_on(contrary, playbook={"nearest_examples": "auto"}, n_iterations=0, **settings)
     assert (result.final.reward, result.held_to) == (1, "the labels of the nearest examples")
     assert load("run").nearest.layout == NEAR_TIES
+    assert load("run").read_reply(None) is None
+
+
+@pytest.mark.slow
+def test_no_rule_is_tried_on_tasks_whose_short_list_has_one_label(run_on):
+    result = run_on(first_allowed, playbook={"nearest_examples": 2}, n_iterations=3)
+    assert (result.held_to, result.final.reward) == ("the labels of the nearest examples", 1)
+    assert "practice" not in {each["purpose"] for each in read_lines("run/episodes.jsonl")}
 
 
 @pytest.mark.slow

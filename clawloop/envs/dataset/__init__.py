@@ -27,9 +27,7 @@ class SingleTurnAdapter:
         tools = task.metadata.get(TOOLS_KEY)
         reply = await (agent.chat(messages_of(task), tools) if tools else agent.chat(messages_of(task)))
         if task.awaits_answer:
-            return await as_label(
-                self.grader, task, reply, is_mock=agent.client_config.dry_run_role is not None
-            )
+            return await as_label(self.grader, task, reply, is_mock=agent.client_config.is_mock)
         if not self.criteria:
             return await self._check(task, reply)
         checked = await self._check(task, reply) if can_grade(self.grader, task) else None

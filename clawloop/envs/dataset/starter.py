@@ -341,14 +341,9 @@ def _learning(survey: Survey, tasks: list[Task]) -> Iterator[Setting]:
             reasons.append(f"{split} takes {sizes[split]:,} of {counted(free, 'row')}")
     note = "; so few rows can show only a large gain" if len(tasks or rows) < 200 else ""
     yield "splits", sizes, ", and ".join(reasons) + note
-    if (
-        survey.answers
-        and survey.input
-        and not survey.is_chat
-        and not survey.images
-        and survey.input.length < _LONGEST_EXAMPLE
-    ):
-        why = "if it helps, each request also gets the rows most like it; to export a plain prompt, set 0"
+    has_replies = survey.answers or (survey.is_chat and any(task.answer is not None for task in tasks))
+    if has_replies and survey.input and survey.input.length < _LONGEST_EXAMPLE and not survey.images:
+        why = "if it helps, each request also gets the rows most like it; max_examples: 0 keeps them out"
         yield "playbook", {"nearest_examples": "auto"}, why
     calls = _LEARNING_CALLS + 2 * (own["test"] or sizes["test"])
     yield "budget", {"max_calls": calls}, "with both tests; learning ends sooner if more is unlikely to help"

@@ -23,7 +23,7 @@ def build(config: TrainConfig, llm_clients: Clients) -> Built:
     """Your own agent as a Python function, with any SDK, and a metric of yours."""
     settings = FunctionConfig.model_validate(config.env_config or {})
     program, metric = settings.functions()
-    if llm_clients["task"].config.dry_run_role is not None:  # the program's tools may act on the world
+    if llm_clients["task"].config.is_mock:  # the program's tools may act on the world
         return _StubAdapter(), load_tasks(settings)
     from clawloop.envs.function.adapter import FunctionAdapter
 

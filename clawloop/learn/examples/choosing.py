@@ -74,8 +74,10 @@ class Chooser:
             tried.add(layout)
             is_first, form = self.best is start, self.best.form
             z = LIKELY_Z if is_informative and is_first else BETTER_Z
-            if layout.within is not None:  # it has fewer tokens, and train shows that it does well
-                z, form = ANY_Z, form and replace(form, is_short_list=True)
+            if layout.within is not None:
+                form = form and replace(form, is_short_list=True)
+                # It has fewer tokens, and train shows that it beats an agent that is worse than the lookup.
+                z = ANY_Z if self._reward < likeness.agreement else z
             challenger = replace(start, nearest=nearest.with_layout(layout), form=form)
             try:
                 budget.reserve_for(self.best, challenger)
@@ -93,11 +95,12 @@ class Chooser:
     def _layouts(self, likeness: Likeness, do_answers_recur: bool) -> Iterator[Layout]:
         """Yield each layout that is worth a try, given how the earlier ones did."""
         start = self.best
-        yield FIRST
+        yield start.nearest.layout if start.nearest else FIRST
         are_labels = do_answers_recur or bool(self.best.form and self.best.form.labels)
         if are_labels and (before := self.best) is not start:
+            is_worse_than_lookup = self._reward < likeness.agreement
             yield NEAR_TIES
-            if self.best is not before and self.best.form:
+            if is_worse_than_lookup and self.best is not before and self.best.form:
                 return
         for layout in FOR_COPYING:
             if self._reward < likeness.agreement and (are_labels or self.best is start):

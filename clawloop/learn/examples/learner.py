@@ -1,6 +1,6 @@
 """Gives the agent nearest examples before the other learners start. `agent/nearest.py` shows them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -16,18 +16,18 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError, install_command
 from clawloop.core.events import Notice, PhaseStarted
-from clawloop.core.messages import counted
+from clawloop.core.messages import Message, counted
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
 from clawloop.envs.protocol import Needs
-from clawloop.learn.embeddings import embedder_for
+from clawloop.learn.embeddings import embedder_for, embedding_extras
 from clawloop.learn.examples.choosing import FIRST, FIRST_BATCH, MAX_TASKS, Chooser
 from clawloop.learn.examples.gathering import Likeness, best_likeness, nearest_examples
 from clawloop.learn.experience import Experience
 from clawloop.learn.form.learner import FormLearner
 from clawloop.learn.learner import FAILING_SHARE, AddOn, Block, Estimate, Extras, Summary, Workload
-from clawloop.llm.embedding import calls_to_embed
 from clawloop.llm.vectors import LOCAL_MODEL
+from clawloop.measure.held_out import HeldOutTest
 from clawloop.rollout.engine import Job
 from clawloop.runs.directory import RunDir
 from clawloop.runs.layout import EMBEDDINGS
@@ -89,11 +89,8 @@ class ExamplesLearner(AddOn):
         if not (nearest or (workload.unlabelled["train"] and (chooses or k))):
             return Extras()
         tokens = nearest.tokens if nearest else 0
-        embedder = config.llm_clients.get("embedder") if chooses or k else None
-        calls = calls_to_embed(embedder, sum(workload.sizes.values())) if embedder else 0
-        lines = [f"Every row's input is sent to the embedder, in about {counted(calls, 'call')}."] * bool(
-            calls
-        )
+        embedding = embedding_extras(workload) if chooses or k or (nearest and nearest.embedder) else Extras()
+        calls, lines = embedding.calls, embedding.lines
         sent = "rows are sent with requests, as examples" + f" of about {tokens:,} tokens a call" * bool(
             tokens
         )
@@ -110,6 +107,16 @@ class ExamplesLearner(AddOn):
         if has_expert:  # `prepare` finds them by running episodes
             return replace(policy, nearest=None)
         return replace(policy, nearest=nearest_examples(clusters_of(train), k, inherited=policy.nearest))
+
+    async def before_baseline(self, test: HeldOutTest) -> None:
+        """Embed the test tasks for inherited examples, since one call for many is cheaper than one each."""
+        if (nearest := test.checkpoint.start.nearest) and not self.is_dry_run:
+            await self._embed(nearest, filter(None, map(asking, test.tasks)))
+
+    async def _embed(self, nearest: NearestExamples, chats: Iterable[Sequence[Message]]) -> None:
+        if nearest.embedder:
+            questions = [*map(nearest.question, chats)]
+            await embed_with(self.clients.get("embedder"), nearest.embedder, questions, keep=True)
 
     async def prepare(self, experience: Experience) -> None:
         """Settle the examples. Once stored they stay, since every later episode is keyed on them."""
@@ -147,9 +154,7 @@ class ExamplesLearner(AddOn):
         if not nearest:
             return {}
         chats = {task.id: chat for task in asked if (chat := asking(task))}
-        if nearest.embedder:
-            questions = [nearest.question(chat) for chat in chats.values()]
-            await embed_with(self.clients.get("embedder"), nearest.embedder, questions, keep=True)
+        await self._embed(nearest, chats.values())
         nearest = nearest.with_layout(Layout(1))
         return {id: found[0].answer for id, chat in chats.items() if (found := nearest.choose(chat, id))}
 
@@ -193,7 +198,11 @@ class ExamplesLearner(AddOn):
         spent = counted(chooser.episodes, "episode")
         if chooser.best is start or not (best := chooser.best.nearest):
             finding = f"showed no gain on val, in {spent}" if chooser.has_compared else "were not tried"
-            remedy = "" if chooser.has_compared else "; that takes a higher budget or playbook.max_tokens"
+            remedy = (
+                ""
+                if chooser.has_compared
+                else "; that takes a new run with a higher budget or playbook.max_tokens"
+            )
             state.emit(Notice(f"Nearest examples from these rows {finding}{remedy}."))
             return
         state.adopt(chooser.best)
@@ -243,7 +252,7 @@ class ExamplesLearner(AddOn):
     @staticmethod
     def summary(result: Result) -> Summary:
         k = result.nearest_examples
-        row = k and f"the {k} nearest train tasks, with each request"
+        row = k and f"up to {k} of the nearest rows, with each request"
         return Summary(learned={"Examples": row}, changes_agent=bool(k))
 
     @staticmethod

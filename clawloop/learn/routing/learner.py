@@ -20,7 +20,7 @@ from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import counted
 from clawloop.core.task import Task
 from clawloop.envs.protocol import Needs
-from clawloop.learn.embeddings import embedder_for
+from clawloop.learn.embeddings import embedder_for, embedding_extras
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import AddOn, Estimate, Extras, Workload
 from clawloop.learn.routing.measuring import (
@@ -101,7 +101,9 @@ class RouterLearner(InheritedRouter):
         # The least is both models'. It holds back up to half of what the tests leave; a step needs the rest.
         step = workload.rounds(learning) * (workload.calls(learning.least_episodes) + learning.calls_per_step)
         whole, fewest = (workload.calls(2 * n) for n in (tasks, min(tasks, 2 * FEWEST_TASKS)))
-        return Extras("a router", calls=workload.calls(tasks), least_calls=min(whole, max(fewest, step)))
+        embedding, least = embedding_extras(workload), min(whole, max(fewest, step))
+        calls = workload.calls(tasks) + embedding.calls
+        return Extras("a router", calls=calls, least_calls=least, lines=embedding.lines)
 
     summary = staticmethod(summary_of)
     report = staticmethod(block_of)

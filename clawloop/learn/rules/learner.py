@@ -114,6 +114,8 @@ class PlaybookLearner(Learner):
         memory = self._memory
         if memory.ended and experience.max_iterations == math.inf:
             return self.config.budget == memory.ended.budget
+        if not self._tasks(experience).tasks:
+            return True
         if memory.step or not (memory.rounds or self._is_idle):
             return False
         return self._is_idle or not self._planner(experience).has_work
@@ -291,7 +293,7 @@ class PlaybookLearner(Learner):
 
     def _tasks(self, experience: Experience) -> TaskPool:
         if self._pool is None:
-            self._pool = TaskPool(experience, self.config.seed)
+            self._pool = TaskPool(experience, self.config.seed, self.state.policy)
             self._reread(experience)  # stored replies may have been graded anew
         return self._pool
 

@@ -8,12 +8,14 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from clawloop.agent.policy import Policy
 from clawloop.agent.similarity import idf
 from clawloop.core.digest import seed_from
 from clawloop.core.messages import SYSTEM_ROLES, UNSPACED, shorten, text_of
 from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.learn.experience import Experience
+from clawloop.learn.form.deciding import is_decided
 
 MAX_TASKS = 2000
 """A sample of this many is as much as any budget can make use of."""
@@ -23,10 +25,10 @@ _WORD = re.compile(rf"[^\W_{UNSPACED}]+|[{UNSPACED}]")
 
 
 class TaskPool:
-    def __init__(self, experience: Experience, seed: int) -> None:
+    def __init__(self, experience: Experience, seed: int, policy: Policy) -> None:
         tasks = [*experience.train, *experience.val]
         sample = random.Random(seed_from(seed, "pool")).sample(tasks, min(len(tasks), MAX_TASKS))
-        self.tasks = {task.id: task for task in sample}
+        self.tasks = {task.id: task for task in sample if not is_decided(task, policy)}
         self.positions = {id: position for position, id in enumerate(self.tasks)}
         self.train = {task.id: task for task in experience.train}
         self.readable = {task.id for task in experience.readable if task.id in self.tasks}

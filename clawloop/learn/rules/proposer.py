@@ -84,7 +84,7 @@ class Proposer:
         memory, ledger = self._memory, self._experience.budget.ledger
         groups = [[*group] for group in self._round.groups]
         has_requests = groups or self._experience.runner.log.own_rewards
-        is_dry_run = client.config.dry_run_role is not None  # which may not run the user's agent
+        is_dry_run = client.config.is_mock  # which may not run the user's agent
         if has_requests and not (is_dry_run or memory.reflector.calls):
             refuse_unmatched(self._config.playbook.protect, self._every_own_text())
             if self._experience.stores_prompts:  # a run with no test split has had no baseline to check

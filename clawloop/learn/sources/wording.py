@@ -13,7 +13,8 @@ def findings(result: Result) -> dict[str, str]:
 
 
 def _sources(result: Result) -> str | None:
-    gains = {SOURCES.get(name, name): gain for name, gain in (result.sources or {}).items() if gain}
+    words = SOURCES | ({"held_answers": f"holding replies to {result.held_to}"} if result.held_to else {})
+    gains = {words.get(name, name): gain for name, gain in (result.sources or {}).items() if gain}
     if not result.sources_val_tasks:
         return f"{next(iter(gains))} alone" if gains else None
     parts = ", ".join(f"{name} {gain:+z.3f}" for name, gain in gains.items())
@@ -23,7 +24,7 @@ def _sources(result: Result) -> str | None:
 def _no_model(result: Result) -> str | None:
     if not ((lookup := result.no_model) and result.final and result.final.reward is not None):
         return None
-    text = f"{lookup.reward:.3f} by the nearest train row's answer, {lookup.commonest:.3f} by the commonest"
+    text = f"{lookup.reward:.3f} by the nearest row's answer, {lookup.commonest:.3f} by the commonest"
     if lookup.commonest > SMALL_LEAD and result.final.reward - lookup.commonest <= SMALL_LEAD:
         how = "barely above" if result.final.reward > lookup.commonest else "no better than"
         text += f". The agent is {how} the commonest answer"

@@ -131,7 +131,9 @@ def test_a_later_run_needs_the_same_embedder(model_server):
     for other in (None, server.client("large")):
         with pytest.raises(ConfigError, match=r"llm_clients\.embedder: .* compares requests by small"):
             desk(copier, other, **later)
+    server.bodies.clear()
     assert desk(copier, server.client("small"), **later).baseline.reward == 1
+    assert len(server.bodies) <= 2
 
 
 def test_load_an_export_and_a_server_send_what_was_scored(model_server, monkeypatch):
@@ -172,7 +174,8 @@ def test_a_router_uses_the_embedder_where_words_tell_nothing(model_server):
         "embedder": server.client("small")
     }
     settings = {"llm_clients": clients, "routing": {"max_loss": 0.1}, "playbook": {"hold_answers": False}}
-    result = desk(model, rows=160, **settings)
+    result = desk(model, rows=160, events=(events := []), **settings)
+    assert "\n".join(map(str, events)).count("Every row's input is sent to the embedder") == 1
     assert (result.final.reward >= 0.9, result.routing.teacher_share < 0.4) == (True, True)
     assert (len(server.bodies), Path("run/report.html").exists()) == (2, True)
 
@@ -214,4 +217,11 @@ def test_init_writes_an_embedder_that_is_active_if_it_can_run(monkeypatch, is_in
     assert CliRunner().invoke(app, ["init", "dataset", "--from", "rows.csv", "-o", "a.yaml"]).exit_code == 0
     config = load_config("a.yaml")
     assert (config.playbook.nearest_examples, "embedder" in config.llm_clients) == ("auto", is_installed)
+    assert LOCAL_MODEL in Path("a.yaml").read_text()
+
+
+def test_init_writes_an_embedder_for_conversations_too():
+    chats = ([user(f"My case {n}"), {"role": "assistant", "content": f"queue{n % 3}"}] for n in range(30))
+    Path("rows.json").write_text(json.dumps([{"messages": chat} for chat in chats]))
+    assert CliRunner().invoke(app, ["init", "dataset", "--from", "rows.json", "-o", "a.yaml"]).exit_code == 0
     assert LOCAL_MODEL in Path("a.yaml").read_text()

@@ -16,6 +16,7 @@ from clawloop.cli.output import summarise_run
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.episode import Episode
 from clawloop.core.errors import EpisodeError, RunFailed
+from clawloop.core.events import PhaseStarted
 from clawloop.learn.rules.briefing import Briefing, build_prompt
 from clawloop.learn.rules.memory import Observation
 from clawloop.learn.rules.texts import Texts
@@ -366,7 +367,7 @@ def test_a_run_that_is_cut_off_in_the_race_resumes_to_the_same_playbook():
         )(body)
 
     def cut_off(body):
-        if "Comparing whole playbooks" in repr(events[-1]) and next(race_calls) >= 25:
+        if PhaseStarted("Comparing whole playbooks") in events and next(race_calls) >= 25:
             raise RunFailed("cut off")
         return respond(body)
 
