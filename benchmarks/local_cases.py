@@ -3,9 +3,9 @@
 python -m benchmarks.local_cases CASE [--model NAME] [--clients N] [--sides generate serve train]
 
 Each client holds one conversation, with greedy replies. The tools' results are scripted. `generate` gets the
-same tokens, in a batch for each turn; `serve` gets the same conversations over HTTP; `train` is one GRPO
-update on them. The limit is the time that the weights' products alone would take at this CPU's best rate.
-Loading is not timed.
+same tokens, in a batch for each turn, with no cache between turns. `serve` gets the same conversations over
+HTTP, and `train` is one GRPO update on them. The limit is the time that the weights' products alone would
+take at this CPU's best rate. Loading is not timed.
 """
 
 import argparse

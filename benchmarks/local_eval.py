@@ -9,7 +9,7 @@ prompt in its cache. So start llama.cpp afresh, on as many threads as torch has:
 python convert_hf_to_gguf.py MODEL_FOLDER --outtype q8_0 --outfile model.gguf
 llama-server -m model.gguf --host 127.0.0.1 --port 8080 --jinja -np 32 -c 32768
 
-It is reached through `eval`, at http://127.0.0.1:8080/v1, as a user would. It is timed by the wall clock.
+It is reached through `eval`, at http://127.0.0.1:8080/v1, as a user would.
 """
 
 import argparse
@@ -28,6 +28,8 @@ from benchmarks.weights_sides import MODEL, native_precisions, now
 from clawloop.core.events import EpisodeFinished, PhaseStarted
 
 BATCH, MAX_TOKENS = 32, 16
+NATIVE = [name for name in native_precisions() if name != "default"]
+"""In any other type, `generate` would emulate what clawloop does not."""
 Timed = tuple[float, dict[str, str]]
 """The seconds, and the reply to each text."""
 
@@ -95,9 +97,11 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--llama-url", nargs="*", default=[], help="servers that hold the same model")
     parser.add_argument("--tasks", type=int, default=64)
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=native_precisions()[-1])
+    parser.add_argument("--dtype", choices=NATIVE, default=NATIVE[-1])
     parser.add_argument("--prompts", nargs="+", choices=["short", "long"], default=["short", "long"])
     options = parser.parse_args()
+    if options.llama_url and now is not time.perf_counter:
+        parser.error("llama.cpp is timed by the wall clock, so the others must be too; unset OMP_NUM_THREADS")
     everything = shuffled(options.folder / "test.csv")
     rows, labels = everything[: options.tasks], ", ".join(sorted({row["category"] for row in everything}))
     for kind in options.prompts:

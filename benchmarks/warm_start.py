@@ -80,6 +80,7 @@ def run_trl(model: str, rows: list[dict], dtype: str | None, is_packed: bool) ->
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            activation_checkpointing=False,
             **trl_precision(dtype),
             **(PACKING if is_packed else {"per_device_train_batch_size": ours.warm_start_batch_size}),
         )

@@ -58,7 +58,8 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         job = build_job(Path(scratch, "model"), options.steps + 1, options.tiny)
         ours = measure(UNSKIPPED, job, Path(scratch, "ours"))
-        theirs = measure(TRL, replace(job, tasks=ours.tasks), Path(scratch, "theirs"))
+        peer = replace(job, tasks=ours.tasks, trl_settings={"activation_checkpointing": False})
+        theirs = measure(TRL, peer, Path(scratch, "theirs"))
     print("A toy on the CPU: the figures mean nothing." if options.tiny else torch.cuda.get_device_name())
     for name, timing in (("clawloop", ours), ("TRL", theirs)):
         step = median(timing.seconds[1:])

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -88,10 +89,11 @@ Steps = tuple[list[float], list, list[int]]
 
 def measure(side: str, job: Job, folder: Path) -> Timing:
     """Leaves the adapter of step N, if it made one, in `folder`/adapter-N. A finished folder is read."""
-    if not (folder / "timing.json").exists():
+    asked = json.dumps(asdict(job))
+    if not ((folder / "timing.json").exists() and (folder / "job.json").read_text() == asked):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        (folder / "job.json").write_text(json.dumps(asdict(job)))
+        (folder / "job.json").write_text(asked)
         command = [sys.executable, "-m", "benchmarks.weights_sides", side, str(folder)]
         done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
         if done.returncode:
@@ -99,24 +101,34 @@ def measure(side: str, job: Job, folder: Path) -> Timing:
     return Timing(*json.loads((folder / "timing.json").read_text()))
 
 
-def measure_sides(job: Job, folder: Path, ours: list[str], precisions: list[str]) -> dict[str, Timing]:
+def trl_tuning(name: str, job: Job) -> dict:
+    """Return TRL's settings for speed, or for memory. Both sample a step's replies in one batch."""
+    size = WEIGHTS["group_size"] if name == "fast" else WEIGHTS["group_size"] // 4
+    batches = {"per_device_train_batch_size": size, "gradient_accumulation_steps": job.episodes // size}
+    return batches | {"activation_checkpointing": name == "lean"}
+
+
+def measure_sides(
+    job: Job, folder: Path, ours: list[str], precisions: list[str], tunings=("fast", "lean")
+) -> dict[str, Timing]:
     """Measure clawloop, and then TRL in each precision on the same tasks in the same order."""
     timings = {side: measure(side, job, folder / side) for side in ours}
-    for name in precisions:
-        peer = replace(job, tasks=timings[ours[0]].tasks, dtype=PRECISIONS[name])
-        timings[f"{TRL}, {name}"] = measure(TRL, peer, folder / f"{TRL}, {name}")
+    for precision, tuning in product(precisions, tunings):
+        peer = replace(job, dtype=PRECISIONS[precision], trl_settings=trl_tuning(tuning, job))
+        name = f"{TRL}, {precision}, {tuning}"
+        timings[name] = measure(TRL, replace(peer, tasks=timings[ours[0]].tasks), folder / name)
     return timings
 
 
 def print_steps(timings: dict[str, Timing]) -> None:
-    """Print each side's mean step and peak memory, with their ratios to TRL's in its fastest precision."""
+    """Print each side's mean step and peak memory, with their ratios to the best that TRL does of each."""
     peers = [timing for side, timing in timings.items() if side.startswith(TRL)] or timings.values()
-    peer = min(peers, key=lambda timing: fmean(timing.seconds))
+    fastest, leanest = min(fmean(each.seconds) for each in peers), min(each.peak_bytes for each in peers)
     for side, timing in timings.items():
         step = fmean(timing.seconds)
         print(
-            f"{side:27} {step:6.1f} s a step ({fmean(peer.seconds) / step:.1f}x)  "
-            f"{timing.peak_bytes / 1e9:.2f} GB ({timing.peak_bytes / peer.peak_bytes:.2f})  "
+            f"{side:27} {step:6.1f} s a step ({fastest / step:.1f}x)  "
+            f"{timing.peak_bytes / 1e9:.2f} GB ({timing.peak_bytes / leanest:.2f})  "
             f"{timing.reply_tokens:.0f} tokens a reply, beside {timing.foreign_load:.2f} busy cores",
             flush=True,
         )
@@ -279,7 +291,10 @@ def peak_bytes(device: str) -> int:
         import torch
 
         return torch.cuda.max_memory_reserved()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would report the parent's peak if that is higher.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def foreign_cpu_seconds() -> float:

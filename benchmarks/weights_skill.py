@@ -5,7 +5,8 @@ pip install trl; python -m benchmarks.weights_skill [--seeds 0 1 2] [--steps 16]
 The task is to name the largest of three numbers. Worked examples in the prompt give the baseline its form: a
 reply is well formed if it ends in time and is one of the three numbers. Held-out replies are greedy, so a
 sharper distribution gains nothing. The gain is the last step's, on the tasks where the replies before and
-after are both well formed. Scoring is not timed. What --folder already holds is not run again.
+after are both well formed. The goal is scored where the first reply was. Scoring is not timed.
+What --folder already holds is not run again.
 """
 
 import argparse
@@ -68,7 +69,7 @@ async def mark(backend: LocalBackend, job: Job, held_out: list, side: Path, step
         is_formed = reply.finish_reason == "stop" and reply.content.strip() in re.findall(r"\d+", question)
         return reply.content.strip() == answer if is_formed else None
 
-    stored = adapter / "marks.json" if adapter else side.parent / "marks.json"
+    stored = adapter / "marks.json" if adapter else side.parent / OURS / "marks.json"
     if not stored.exists():
         stored.write_text(json.dumps(await asyncio.gather(*(one(*task) for task in held_out))))
     return json.loads(stored.read_text())
@@ -79,13 +80,14 @@ async def report(job: Job, held_out: list, side: Path, timing: Timing, goal: flo
     backend = LocalBackend(
         LLMClientConfig(provider="local", model=job.model, temperature=0, max_tokens=MAX_TOKENS)
     )
+    before, after = [await mark(backend, job, held_out, side, step) for step in (0, job.steps)]
     seconds, curve = math.inf, []
     for step in [*range(0, job.steps, every), job.steps]:
-        curve.append(score(await mark(backend, job, held_out, side, step)))
+        marks = zip(before, await mark(backend, job, held_out, side, step), strict=True)
+        curve.append(score([new for old, new in marks if old is not None]))
         if curve[-1] >= goal:
             seconds = sum(timing.seconds[:step])
             break
-    before, after = [await mark(backend, job, held_out, side, step) for step in (0, job.steps)]
     await backend.close()
     pairs = [[new - old] for old, new in zip(before, after, strict=True) if None not in (old, new)]
     gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(*paired_interval(pairs, scale=1.0)) if pairs else "none"
@@ -115,7 +117,7 @@ def main() -> None:
             held_out, train = tasks[: options.held_out], tasks[options.held_out :]
             job = Job(options.model, "cpu", None, train, options.steps, MAX_TOKENS, seed, preamble=PREAMBLE)
             folder = (options.folder or Path(scratch)).absolute() / str(seed)
-            print_steps(timings := measure_sides(job, folder, [OURS], options.precisions))
+            print_steps(timings := measure_sides(job, folder, [OURS], options.precisions, ["fast"]))
             for side, timing in timings.items():
                 work = report(job, held_out, folder / side, timing, options.goal, options.every)
                 to_goal.setdefault(side, []).append(asyncio.run(work))

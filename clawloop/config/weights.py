@@ -37,8 +37,8 @@ class WeightsConfig(Section):
     kl: NonNegativeFloat = 0.0
     """Weight of the KL penalty against the base model. Above 0, it costs another forward pass."""
     updates: PositiveInt = 1
-    """Optimiser updates on each batch of episodes. Clipping only affects those after the first."""
+    """Optimiser updates on each batch of episodes. Clipping mostly affects those after the first."""
     val_every: PositiveInt = 5
     """Steps between checkpoints that are scored on val and kept. The last is always scored."""
     micro_batch_tokens: Annotated[PositiveInt | None, MAY_CHANGE] = None
-    """Tokens in one backward pass; halved when memory runs out. Unset, up to 1024 on a CPU, else 4096."""
+    """Tokens whose activations are kept; halved if memory runs out. Unset, up to 1024 on a CPU, else 4096."""

@@ -1,5 +1,6 @@
 """Conversations in a cell, as fine-tuning files hold them, and the tool calls that some end in."""
 
+import json
 import re
 from typing import Any
 
@@ -79,6 +80,18 @@ def answer_of(reply: Message) -> str | Calls | None:
     ]
     calls = [{"tool": each.get("name"), "arguments": parsed(each.get("arguments"))} for each in functions]
     return Calls(calls[0] if len(calls) == 1 else {"calls": calls}) if calls else text_of(reply) or None
+
+
+def right_call(task: Task) -> Message | None:
+    """Return the reply of a task whose answer is a call of the tools that it offers."""
+    if not (isinstance(task.metadata, dict) and task.metadata.keys() >= {EXPECTS_CALL, TOOLS_KEY}):
+        return None
+    functions = (
+        {"name": call["tool"], "arguments": json.dumps(call["arguments"] or {}, ensure_ascii=False)}
+        for call in task.answer.get("calls", [task.answer])
+    )
+    calls = [{"id": f"call{n:05}", "type": "function", "function": each} for n, each in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def tools_of(row: Row) -> list[Tool]:

@@ -8,7 +8,7 @@ from math import ceil
 from pydantic import BaseModel
 
 from clawloop.agent.agent import with_policy
-from clawloop.agent.examples import answered_chat
+from clawloop.agent.examples import answered_chat, asking
 from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.digest import seed_from
@@ -17,6 +17,7 @@ from clawloop.core.errors import RunFailed
 from clawloop.core.events import Notice, PhaseStarted
 from clawloop.core.messages import Message, Tool, counted
 from clawloop.core.task import Task
+from clawloop.envs.dataset.chats import TOOLS_KEY, right_call
 from clawloop.learn.experience import Experience
 from clawloop.learn.learner import Workload
 from clawloop.learn.state import RunState
@@ -29,8 +30,9 @@ from clawloop.runs.layout import WARM_ADAPTERS
 
 def from_answer(task: Task, policy: Policy) -> Demonstration | None:
     """Return the known answer as a demonstration. Earlier replies in the chat are context, and untaught."""
-    chat = answered_chat(task)
-    return [_exchange(chat, None, policy, task.id)] if chat else None
+    chat = [*asking(task), call] if (call := right_call(task)) else answered_chat(task)
+    tools = task.metadata.get(TOOLS_KEY) if isinstance(task.metadata, dict) else None
+    return [_exchange(chat, tools, policy, task.id)] if chat else None
 
 
 def from_episode(episode: Episode, policy: Policy) -> Demonstration | None:
@@ -71,7 +73,8 @@ def warm_start_episodes(workload: Workload) -> int:
     """Return how many train tasks the agent runs to find successes to imitate."""
     if workload.has_expert:
         return workload.labelled("train")
-    return workload.sizes["train"] - workload.known_answers
+    calls = sum(map(bool, map(right_call, workload.splits["train"]))) if workload.splits else 0
+    return workload.sizes["train"] - workload.known_answers - calls
 
 
 async def warm_start(

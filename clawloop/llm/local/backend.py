@@ -1,8 +1,10 @@
 """The backend of `provider: local`."""
 
 import json
+import random
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from clawloop.config.llm import IMAGE_SETTINGS, TEMPLATE_SETTINGS, LLMClientConfig, ModelSpec
 from clawloop.config.weights import WeightsConfig
@@ -20,7 +22,7 @@ DEFAULT_TEMPERATURE = 1.0
 FIRST_MAX_TOKENS = 512
 """The first limit tried when none is set.
 
-A longer reply is sampled again with more, since a batch reserves room for each row's limit.
+A longer reply is sampled again with more, unless it is only repeating itself.
 """
 LOOP_COMPRESSION = 8
 
@@ -60,6 +62,8 @@ class LocalBackend(Backend):
         request, grammar = with_format(request)
         most = request.cap or limit or LONGEST_REPLY
         length = most if limit else min(most, FIRST_MAX_TOKENS)
+        if request.seed is None:  # so that a second try goes on with the same reply
+            request = replace(request, seed=random.getrandbits(63))
         while True:
             sampling = self.sampling._replace(temperature=temperature, max_tokens=length, grammar=grammar)
             reply = await self.engine.generate(request, sampling)

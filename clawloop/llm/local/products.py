@@ -63,9 +63,12 @@ def _streamed(weight_OI: Tensor, x_TI: Tensor) -> Tensor:
 
 def blocks_of(weight_OI: Tensor, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
     """Yield the weights in `dtype`, some rows at a time. A converted block lasts only until the next."""
+    if weight_OI.dtype == dtype:
+        yield from weight_OI.split(rows)
+        return
     scratch = weight_OI.new_empty(min(rows, len(weight_OI)), weight_OI.shape[1], dtype=dtype)
     for block in weight_OI.split(rows):
-        yield block if block.dtype == dtype else scratch[: len(block)].copy_(block)
+        yield scratch[: len(block)].copy_(block)
 
 
 class _Widened(torch.autograd.Function):

@@ -104,11 +104,6 @@ class CachePath:
         self.length = 0
         self.slots = np.empty(longest, dtype=np.int64)
 
-    @property
-    def room(self) -> int:
-        """The number of slots that the path may still ask for."""
-        return len(self.slots) - self.length
-
 
 class PrefixTree:
     """The index of the KV cache.
@@ -176,6 +171,8 @@ MAX_ROWS = 256
 CPU_STEP_TOKENS = 384
 GPU_STEP_TOKENS = 4096
 KEPT_ADAPTERS = 2
+RESERVED_TOKENS = 512
+"""The most room that a row reserves for its reply. Clients ask for far more than they use."""
 
 
 class _Work(NamedTuple):
@@ -184,6 +181,11 @@ class _Work(NamedTuple):
     ids: list[int]
     span: Span
     images: PromptImages | None
+
+
+def _reserved(row: BatchRow) -> int:
+    """Return the length that the cache keeps room for. If rows outgrow it, the latest waits again."""
+    return min(row.longest, len(row.ids) + RESERVED_TOKENS)
 
 
 class FastSampler:
@@ -216,8 +218,10 @@ class FastSampler:
     def step(self) -> None:
         """Advance the rows of one adapter. Adapters take turns."""
         for row in [row for row in self._running if row.done]:
-            self._tree.close(self._running.pop(row))
-            self._images.pop(row, None)
+            self._release(row)
+        while sum(len(row.ids) - path.length for row, path in self._running.items()) > self._tree.available:
+            self._waiting.appendleft(latest := next(reversed(self._running)))
+            self._release(latest)
         while self._waiting and len(self._running) < MAX_ROWS and self._admit(self._waiting[0]):
             self._waiting.popleft()
         if not self._running:
@@ -232,27 +236,37 @@ class FastSampler:
             slots = np.pad(list(tips), (0, spare_rows(len(tips), self._decoder.device)), "edge")
             draw(project(self._storage.hidden[self._on_device(slots)], self._decoder.head), ready, places)
 
+    def _release(self, row: BatchRow) -> None:
+        self._tree.close(self._running.pop(row))
+        self._images.pop(row, None)
+
     def _allocate(self, capacity: int) -> None:
+        vars(self).update(_storage=None, _graphs=None)  # both caches at once may not fit
         self._tree = PrefixTree(capacity)
         self._storage = Storage(self._decoder, capacity)
         on_cuda = self._decoder.device.type == "cuda"
         self._graphs = GraphedDecoder(self._decoder, self._storage, CudaCapture()) if on_cuda else None
 
     def _admit(self, row: BatchRow) -> bool:
-        """Start a row, or return False if it must wait until the cache has room for its longest length."""
+        """Start a row, or return False if it must wait until the cache has room for it."""
         if not row.done and row.adapter not in self._adapters:
             try:
                 lora = self._read_adapter(row.adapter) if row.adapter else None
+                for unused in self._adapters.keys() - {each.adapter for each in self._running}:
+                    self._tree.forget(unused)  # else each step of training would touch fresh memory
                 self._adapters[row.adapter] = self._decoder.fuse(lora)
             except RunFailed as error:
                 settle(row.future, error)
         if row.done:
             return True
-        if row.longest > self._tree.capacity and not self._running:
-            self._allocate(row.longest)
+        if _reserved(row) > self._tree.capacity and not self._running:
+            self._allocate(min(row.longest, 2 * _reserved(row)))
         path = self._tree.open(row.adapter, row.longest)
         self._tree.follow(path, row.ids)
-        if path.room + sum(other.room for other in self._running.values()) > self._tree.available:
+        if (
+            sum(_reserved(r) - p.length for r, p in [*self._running.items(), (row, path)])
+            > self._tree.available
+        ):
             self._tree.close(path)
             return False
         self._running[row] = path

@@ -6,6 +6,7 @@ from clawloop import Task, TrainConfig, validate_config
 from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.episode import Episode, Turn
+from clawloop.envs.dataset.chats import EXPECTS_CALL, TOOLS_KEY, answer_of
 from clawloop.learn.weights.warm_start import from_answer, from_episode, schedule
 from tests.learn.weights.test_learner import run, settings_for
 
@@ -26,6 +27,14 @@ def test_a_task_teaches_only_its_known_answer():
     (exchange,) = from_answer(Task("t", CHAT[1:4], "4"), POLICY)
     assert exchange.messages == [SYSTEM, *CHAT[1:]]
     assert from_answer(Task("t", "Hi", {"no": "text"}), POLICY) is None
+
+
+def test_a_row_is_taught_with_its_tools_and_so_is_a_known_call():
+    tools = [{"type": "function", "function": {"name": "find"}}]
+    answer = {"tool": "find", "arguments": {"id": 7}}
+    (said,) = from_answer(Task("t", CHAT[1:2], "No.", {TOOLS_KEY: tools}), POLICY)
+    (called,) = from_answer(Task("t", CHAT[1:2], answer, {TOOLS_KEY: tools, EXPECTS_CALL: True}), POLICY)
+    assert (said.tools, called.tools, answer_of(called.messages[-1])) == (tools, tools, answer)
 
 
 def test_each_pass_has_every_conversation_and_the_rate_rises_and_falls():

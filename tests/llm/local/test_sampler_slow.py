@@ -228,6 +228,19 @@ def test_a_small_cache_evicts_and_waits_but_stays_right(windowed, arrivals, capa
     assert sampler._tree.available == sampler._tree.capacity <= max(capacity, 47)
 
 
+def test_rows_with_high_limits_run_together_and_take_turns_once_they_outgrow_the_cache(windowed, monkeypatch):
+    monkeypatch.setattr("clawloop.llm.local.sampler.RESERVED_TOKENS", 2)
+    model, references = windowed
+    model.sampler = sampler = FastSampler(model.decoder, model.read_adapter, 20)
+    rows = [begin(model, [9, 10 + seed], seed, max_tokens=30) for seed in range(4)]
+    sampler.step()
+    assert all(row.logprobs for row in rows)
+    for turn in finish(model, rows):
+        assert_logprobs_match(references[None], turn)
+    assert sum(len(row.ids) for row in rows) > 40
+    assert sampler._tree.available == sampler._tree.capacity
+
+
 @pytest.mark.parametrize(
     "settings",
     [

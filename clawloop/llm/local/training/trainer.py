@@ -1,6 +1,7 @@
 """The trainer of `provider: local`."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -98,7 +99,15 @@ class LoraTrainer(Trainer):
         return Optimiser(model, self._config, self._sampling.temperature or 1.0, self._seed)
 
     async def _finish(self, progress: Iterator["Update | None"]) -> "Update":
-        while (update := await self._engine.run(lambda _: next(progress))) is None:
+        def take_turns(model: "LocalModel") -> "Update | None":
+            """Train on a micro-batch, and then give any replies under way as much time."""
+            started, update = time.monotonic(), next(progress)
+            until = 2 * time.monotonic() - started
+            while model.sampler.busy and time.monotonic() < until:
+                model.sampler.step()
+            return update
+
+        while (update := await self._engine.run(take_turns)) is None:
             pass
         return update
 
