@@ -77,7 +77,7 @@ class SplitsConfig(Section):
     """How many tasks are held out. The rest are trained on."""
 
     val: SplitSize = 0.25
-    """The tasks that choose among adapters and a sweep's trials: a fraction, or a whole number."""
+    """The tasks that choose examples, holds, adapters and a sweep's winner: a fraction, or a whole number."""
     test: TestSize = 0.25
     """The tasks that measure the gain and decide nothing: a fraction, or a whole number. 0 measures none."""
     folds: Annotated[int, Field(ge=2, le=100, strict=True)] | None = None
@@ -118,7 +118,7 @@ class PlaybookConfig(Section):
     hold_answers: bool = True
     """Whether replies may be held to a dataset's labels or JSON schema, where that scores more on val."""
     rewrite: bool = True
-    """Whether edits may replace passages of your own prompts and tool descriptions."""
+    """Whether edits may replace passages of your prompts and tool descriptions. Off under serve."""
     protect: list[Text] = Field(default_factory=list)
     """Passages of your prompts and tool descriptions that no edit may touch."""
     max_edits: PositiveInt = 6
@@ -205,9 +205,9 @@ class TrainConfig(AgentConfig):
     env_config: dict[str, Any] | None = None
     """The environment's own settings."""
     n_iterations: Annotated[NonNegativeInt, MAY_CHANGE, PLANNED] = 10
-    """The most rounds of learning. Left unset beside a budget, a playbook takes as many as help."""
+    """The most iterations. Left unset beside a budget, a playbook takes as many as help."""
     episodes_per_iter: Annotated[PositiveInt, PLANNED] = 16
-    """Practice episodes in a round. Left unset beside a budget, a playbook plans them from that."""
+    """Practice episodes per iteration. Left unset beside a budget, a playbook plans them from that."""
     splits: SplitsConfig = Field(default_factory=SplitsConfig)
     constraints: Annotated[Constraints, MAY_CHANGE] = Field(default_factory=dict)
     """Limits that the returned agent must hold, by metric: one of the grader's, output_tokens or usd."""
