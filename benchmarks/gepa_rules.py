@@ -28,7 +28,7 @@ from clawloop.llm.protocol import Reply
 from tests.model_server import ModelServer
 
 CALLS = 120
-"""For learning, for each call of an episode. Neither side's tests count."""
+"""For learning. Neither side's tests count."""
 GEPA = {"reflection_minibatch_size": 6, "cache_evaluation": True, "val": 20}
 """In the simulated worlds, these served GEPA best on a budget this small."""
 SIDES = ("start", "constant", "all-rules", "clawloop-scripted", "gepa-scripted", "clawloop", "gepa")
@@ -93,16 +93,15 @@ def run(side: str, task, seed: int, server: ModelServer, folder: Path) -> dict:
         "seed": seed,
         "output_dir": str(folder),
     }
-    calls = CALLS * task.calls
     if side.startswith("gepa"):
         from benchmarks.gepa_side import run_gepa
 
-        return asyncio.run(run_gepa(clawloop.TrainConfig(**config), calls, **GEPA))
+        return asyncio.run(run_gepa(clawloop.TrainConfig(**config), CALLS, **GEPA))
     if not side.startswith("clawloop"):
         result = clawloop.train(clawloop.TrainConfig(**config, n_iterations=0), on_event=lambda event: None)
         return {"test": result.baseline.reward}
     tests = 2 * TEST * task.calls
-    budget = {"max_calls": calls + tests + spare_calls(calls + tests, TEST)}
+    budget = {"max_calls": CALLS + tests + spare_calls(CALLS + tests, TEST)}
     result = clawloop.train(clawloop.TrainConfig(**config, budget=budget))
     episodes = map(json.loads, (folder / "episodes.jsonl").read_text().splitlines())
     spent = result.usage.calls - sum(each["usage"]["calls"] for each in episodes if each["split"] == "test")

@@ -61,6 +61,8 @@ class NearestExamples:
     """Whether they are listed in one message, and not shown as the model's own turns."""
     within: float | None = None
     """The most by which an example that is shown may score under the nearest."""
+    is_fixed: bool = False
+    """Whether every request gets the first `k`, whatever it is like."""
     by_opening: bool = False
     """Whether only what comes before the first reply is matched, so that every turn gets the same ones."""
     by_answer: bool = False
@@ -83,6 +85,7 @@ class NearestExamples:
         options: list[object] = [self.per_answer, self.in_one_turn, self.by_opening, self.by_answer, model]
         if self.within is not None or self.traits:
             options += [self.within, self.traits and vars(self.traits)]
+        options += ["fixed"] * self.is_fixed
         examples = [(each.task_id, each.cluster, each.messages) for each in self.examples]
         return digest(self.k, examples, *(options if any(options) else ()))
 
@@ -123,8 +126,10 @@ class NearestExamples:
         return [*found]
 
     def _search(self, question: str, task_id: str | None) -> list[KnownAnswer]:
-        vector = self.embedder.vector(question) if self.embedder else ""
         own, boosts = self._cluster_members.get(task_id or "", set()), []
+        if self.is_fixed:
+            return [each for position, each in enumerate(self.examples) if position not in own][: self.k]
+        vector = self.embedder.vector(question) if self.embedder else ""
         if self.traits:
             predicted, (kind_of, kinds) = self.traits.predict(question, vector, task_id), self._kinds
             by_kind = [closeness(predicted, kind) for kind in kinds]

@@ -15,7 +15,7 @@ from clawloop.agent.policy import Policy
 from clawloop.core.errors import BudgetExhausted
 from clawloop.core.task import FULL_REWARD, Task
 from clawloop.learn.comparison import paired
-from clawloop.learn.examples.gathering import Likeness
+from clawloop.learn.examples.gathering import Likeness, fixed_examples
 from clawloop.learn.experience import Experience
 from clawloop.measure.intervals import sign_flip_z
 from clawloop.rollout.engine import Job
@@ -78,7 +78,9 @@ class Chooser:
                 form = form and replace(form, is_short_list=True)
                 # It has fewer tokens, and train shows that it beats an agent that is worse than the lookup.
                 z = ANY_Z if self._reward < likeness.agreement else z
-            challenger = replace(start, nearest=nearest.with_layout(layout), form=form)
+            # Where neighbours say nothing, a model copies them wrongly, and they spoil the prefix cache.
+            shown = nearest.with_layout(layout) if is_informative else fixed_examples(nearest, layout.k)
+            challenger = replace(start, nearest=shown, form=form)
             try:
                 budget.reserve_for(self.best, challenger)
                 if (lead := await self._lead(challenger, tasks, z)) is not None:

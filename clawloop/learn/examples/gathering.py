@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice, zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from clawloop.agent.examples import example_of
 from clawloop.agent.nearest import KnownAnswer, NearestExamples, opening, question_of
 from clawloop.agent.traits import TraitModel, traits_of
 from clawloop.core.messages import Message, json_or
+from clawloop.core.stats import grouped
 from clawloop.core.task import Task
 from clawloop.learn.examples.fitting import fit_traits
 from clawloop.llm.vectors import Vector
@@ -49,6 +51,15 @@ def nearest_examples(
         kept = (each for each in inherited.examples if question_of(each.messages) not in asked)
         examples[:0] = [replace(each, cluster=first_free + each.cluster, vector="") for each in kept]
     return NearestExamples(k=k, by_opening=by_opening, examples=tuple(examples)) if examples else None
+
+
+def fixed_examples(nearest: NearestExamples, k: int) -> NearestExamples:
+    """Return `k` of the examples, to show to every request. They have different answers where they can."""
+    shuffled = random.Random(0).sample(nearest.examples, len(nearest.examples))
+    by_answer = grouped((each.answer, each) for each in shuffled).values()
+    in_turn = (each for turn in zip_longest(*by_answer) for each in turn if each)
+    examples = tuple(replace(each, vector="") for each in islice(in_turn, k))
+    return NearestExamples(k=k, is_fixed=True, by_opening=nearest.by_opening, examples=examples)
 
 
 def embedded(nearest: NearestExamples, embedder: Embedder | None) -> NearestExamples:
@@ -101,6 +112,7 @@ def best_likeness(nearest: NearestExamples, embedder: Embedder | None) -> Likene
 def _overlap(example: KnownAnswer, neighbours: Sequence[KnownAnswer], common: set[str]) -> float:
     """Return the share of words that the example's answer has in common with the nearest one's.
 
+    The question's own words do not count, since no neighbour is needed for those.
     Objects are compared by their `common` traits, since a neighbour seldom has their other values.
     """
     if not neighbours:
@@ -109,5 +121,10 @@ def _overlap(example: KnownAnswer, neighbours: Sequence[KnownAnswer], common: se
     if common and isinstance(json_or(example.answer, None), dict):
         own, other = (traits_of(answer) & common for answer in answers)
         return len(own & other) / len(own | other) if own or other else 1.0
-    own, other = (set(re.findall(r"\w+", answer.casefold())) for answer in answers)
+    asked = _words(question_of(example.messages))
+    own, other = (_words(answer) - asked for answer in answers)
     return len(own & other) / len(own | other) if own or other else answers[0] == answers[1]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))

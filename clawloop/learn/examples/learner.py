@@ -147,7 +147,7 @@ class ExamplesLearner(AddOn):
         self, experience: Experience, policy: Policy, asked: Sequence[Task]
     ) -> dict[str, str]:
         """Return the answer of the row nearest to each task, by id, even if the policy shows no examples."""
-        nearest = policy.nearest
+        nearest = None if policy.nearest and policy.nearest.is_fixed else policy.nearest
         if not nearest and (nearest := nearest_examples(clusters_of(experience.train[:_MAX_LOOKED_UP]), 1)):
             likeness = await self._likeness(experience, nearest, is_quiet=True)
             nearest = likeness.given_to(nearest) if likeness else nearest
@@ -206,7 +206,8 @@ class ExamplesLearner(AddOn):
             state.emit(Notice(f"Nearest examples from these rows {finding}{remedy}."))
             return
         state.adopt(chooser.best)
-        state.emit(Notice(f"Of {len(best.examples):,} rows, a request gets {best.layout}. It took {spent}."))
+        shown = f"the same {best.k}" if best.is_fixed else best.layout
+        state.emit(Notice(f"Of {len(nearest.examples):,} rows, a request gets {shown}. It took {spent}."))
 
     async def _likeness(
         self, experience: Experience, nearest: NearestExamples, *, is_quiet: bool = False
@@ -243,7 +244,9 @@ class ExamplesLearner(AddOn):
     @staticmethod
     def advice(workload: Workload, train: Sequence[Task], run: RunDir) -> Iterator[str]:
         nearest = run.checkpoint().policy.nearest
-        if nearest and not (nearest.embedder or "embedder" in workload.config.llm_clients):
+        if nearest and not (
+            nearest.embedder or nearest.is_fixed or "embedder" in workload.config.llm_clients
+        ):
             yield (
                 f"llm_clients.embedder: {{provider: local, model: {LOCAL_MODEL}}} often finds better "
                 f"examples than n-grams do; it needs {install_command('embed')}"
@@ -252,7 +255,7 @@ class ExamplesLearner(AddOn):
     @staticmethod
     def summary(result: Result) -> Summary:
         k = result.nearest_examples
-        row = k and f"up to {k} of the nearest rows, with each request"
+        row = k and f"up to {k} of your rows, with each request"
         return Summary(learned={"Examples": row}, changes_agent=bool(k))
 
     @staticmethod
@@ -260,7 +263,8 @@ class ExamplesLearner(AddOn):
         if not (nearest := policy.nearest):
             return Block()
         count = f"{nearest.k:,} of {len(nearest.examples):,}"
-        return Block(stats={"Nearest examples": count}, source="the nearest examples")
+        kind = "fixed" if nearest.is_fixed else "nearest"
+        return Block(stats={f"{kind.title()} examples": count}, source=f"the {kind} examples")
 
 
 def _chooses(config: TrainConfig, train: Sequence[Task]) -> bool:

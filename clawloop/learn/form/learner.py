@@ -114,7 +114,7 @@ class FormLearner(AddOn):
         if quotes := quoted_fields(schema, train):
             forms.append(replace(forms[-1], quotes=quotes))
         has_options = "enum" in schema or len(schema.get("required", ())) < len(schema.get("properties", ()))
-        if policy.nearest and has_options:
+        if policy.nearest and not policy.nearest.is_fixed and has_options:
             forms.append(replace(forms[-1], is_short_list=True))
         return forms
 

@@ -17,7 +17,7 @@ _ID = re.compile(r"^\[r\d+\]\s*")
 _UNDER_A_LABEL = re.compile(r"^\[\w+\]\s+(.+)$", re.MULTILINE)
 _HINT = re.compile(r"\((?:\w+ ){0,2}failures?:? \d[\d, and]{0,60}\)", re.IGNORECASE)
 _LABEL = re.compile(r"^(?:new )?rule(?: \d+)?\s*:\s*", re.IGNORECASE)
-_LABELLED = re.compile(r"^\**(?:new )?rule(?: \d+)?\**:\** *(\S.*)$", re.IGNORECASE | re.MULTILINE)
+_LABELLED = re.compile(r"^(?:#+ )?\**(?:new )?rule(?: \d+)?\**:\** *(\S.*)$", re.IGNORECASE | re.MULTILINE)
 _DECLINES = re.compile(
     r"^(none\W*$|n/a|nothing to|no (further |new |more )?(edit|change|rule|improvement)s?\b|"
     r"(i.m |i am )?sorry|i (cannot|can.t|have no|don.t|do not))",
@@ -39,7 +39,7 @@ def parse_edits(reply: str) -> list[Edit]:
     if _LOOKS_LIKE_EDITS.search(reply):
         return _loose_edits(as_json)
     text = re.sub(r"^```\w*\s*$", "", reply, flags=re.MULTILINE).strip()
-    return _rules(_items(text) or [re.sub(r"\A[^\n]*:\s*\n", "", text)])
+    return _rules(_items(text) or [re.sub(r"\A[^\n]*:\s*\n|^#+ .*", "", text, flags=re.MULTILINE)])
 
 
 def listed_rules(reply: str) -> list[Edit]:

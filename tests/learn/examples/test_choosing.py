@@ -63,6 +63,18 @@ def test_where_neighbours_say_nothing_of_the_answer_one_layout_is_tried():
     assert len(trials()) == 24
 
 
+def test_where_neighbours_only_repeat_the_question_every_request_gets_the_same_rows():
+    def answer(text):
+        return f"{text} is {zlib.crc32(text.encode())}"
+
+    def model(body):
+        return answer(body["messages"][-1]["content"]) if shown(body) else "none"
+
+    result = desk(model, text=lambda n: f"My {TOPICS[n % 4]}, case {n}", answer=answer)
+    first, second = (load("run").apply([{"role": "user", "content": topic}])[:-1] for topic in TOPICS[:2])
+    assert (result.final.reward, len(first), first) == (1, 8, second)
+
+
 @pytest.mark.parametrize(
     ("works", "layout"),
     [

@@ -153,3 +153,15 @@ def test_valid_json_with_a_sensible_reading_is_left_alone(text):
 @pytest.mark.parametrize("text", [r"If x\ne0", r"If x\ne y", r"Use $\nu$", r"Use \ne here", r"If 3 \nmid n"])
 def test_a_command_among_maths_is_repaired(text):
     assert texts_in(text) == [text]
+
+
+@pytest.mark.parametrize(
+    ("reply", "rules"),
+    [
+        ("# Rule 1: Be brief.\n# Rule 2: Be kind.", ["Be brief.", "Be kind."]),
+        ("# Rules\nBe brief.", ["Be brief."]),
+        ("# Failure 1 (reward 0)", []),
+    ],
+)
+def test_a_heading_is_no_rule_unless_it_is_labelled_as_one(reply, rules):
+    assert [edit.text for edit in parse_edits(reply)] == rules
