@@ -3,7 +3,8 @@
 pip install gepa==0.1.4
 python -m benchmarks.gepa_rules DATA FOLDER --agent URL --reflector URL [--tasks teams] [--sides gepa]
 
-DATA holds banking77/train.csv. Each URL is an OpenAI-compatible server on this machine, like llama.cpp's.
+DATA holds banking77/train.csv. Each URL is an OpenAI-compatible server on this machine, like `clawloop serve`
+with a local model. A key, if they need one, is read from BENCHMARK_API_KEY.
 Replies are stored in FOLDER, so nothing is generated twice. A stored reply still counts as a call.
 """
 
@@ -20,9 +21,11 @@ import aiohttp
 from aiohttp import web
 
 import clawloop
+from benchmarks.relay import HEADERS
 from benchmarks.rule_tasks import TASKS, TEST
 from clawloop.agent.playbook import Rule, listed
 from clawloop.core.digest import digest
+from clawloop.core.files import write_atomically
 from clawloop.learn.budget import spare_calls
 from clawloop.llm.protocol import Reply
 from tests.model_server import ModelServer
@@ -48,11 +51,12 @@ def models(task, seed: int, urls: dict[str, str], folder: Path):
         body = {key: value for key, value in body.items() if key != "seed"}
         body |= {"seed": seed} if body["model"] == "reflector" else {}
         if not (file := folder / f"{digest(body)}.json").exists():
+            url = f"{urls[body['model']]}/chat/completions"
             async with aiohttp.request(
-                "POST", f"{urls[body['model']]}/chat/completions", json=body, timeout=aiohttp.ClientTimeout()
+                "POST", url, json=body, headers=HEADERS, timeout=aiohttp.ClientTimeout()
             ) as response:
                 response.raise_for_status()
-                file.write_text(json.dumps(await response.json() | {"request": body}))
+                write_atomically(file, [json.dumps(await response.json() | {"request": body}).encode()])
         return web.json_response(json.loads(file.read_text()))
 
     return respond

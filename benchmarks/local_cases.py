@@ -107,7 +107,7 @@ async def sample(case: Case, model: str, dtype: str, trains: bool) -> tuple[floa
         sum(getattr(reply, key) for own in replies for reply in own)
         for key in ("input_tokens", "output_tokens")
     )
-    in_layers = sum(part.weight.numel() for layer in decoder.layers for part in layer.projections)
+    in_layers = sum(part.frozen.weight.numel() for layer in decoder.layers for part in layer.projections)
     flops, bandwidth = await backend.engine.run(best_rates)
     limit = 2 * (computed * in_layers + sampled * decoder.head.numel()) / flops
     print(

@@ -14,6 +14,11 @@ from pathlib import Path
 
 from clawloop.core.files import write_atomically
 
+HEADERS = {
+    "Content-Type": "application/json",
+    "Authorization": f"Bearer {os.environ.get('BENCHMARK_API_KEY', 'none')}",
+}
+
 
 class Replies:
     """Replies by request. A cell that is run again pays only for what it had not reached."""
@@ -32,10 +37,8 @@ class Replies:
             self._samples[key] += not is_greedy  # asking again draws another sample
             file = self._folder / hashlib.sha256(f"{self._samples[key]}{key}".encode()).hexdigest()
         if not (is_stored := file.exists()):
-            headers = {"Content-Type": "application/json"}
-            headers["Authorization"] = f"Bearer {os.environ.get('BENCHMARK_API_KEY', 'none')}"
             request = urllib.request.Request(
-                f"{self._api_base}/chat/completions", json.dumps(body).encode(), headers
+                f"{self._api_base}/chat/completions", json.dumps(body).encode(), HEADERS
             )
             with urllib.request.urlopen(request) as response:
                 data = response.read()

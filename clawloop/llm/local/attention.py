@@ -158,6 +158,23 @@ def _blocks(slots: Indices, shape: Shape) -> list[Indices]:
     return [group[start : start + largest] for group in groups for start in range(0, len(group), largest)]
 
 
+class _Block:
+    """Some slots of the cache. A run of them is read in place, and others are gathered."""
+
+    def __init__(self, slots_K: Indices) -> None:
+        self._slots, self._is_run = slots_K, (np.diff(slots_K) == 1).all()
+        self._rows: Tensor | None = None
+
+    def read(self, memory_GSD: Tensor) -> Tensor:
+        if self._is_run:
+            return memory_GSD[:, self._slots[0] : self._slots[-1] + 1]
+        heads, capacity, size = memory_GSD.shape
+        if self._rows is None:  # a CPU gathers three times as fast along the first axis
+            rows_GK = np.arange(heads)[:, None] * capacity + self._slots
+            self._rows = torch.from_numpy(rows_GK.ravel()).to(memory_GSD.device)
+        return memory_GSD.flatten(0, 1).index_select(0, self._rows).view(heads, -1, size)
+
+
 class _MaskedKeys:
     """One tile's keys, and which of its queries sees which. Keys that none sees are left out."""
 
@@ -169,30 +186,23 @@ class _MaskedKeys:
             blocks = [used[block] for block in _blocks(slots_K[used], shape)]
             self._dtype = torch.float32  # a CPU's 16-bit kernels pay off only on large products
         self._sizes = [len(block) for block in blocks]
-        self._slots = [self._index(slots_K[block], shape.device) for block in blocks]
+        self._blocks = [_Block(slots_K[block]) for block in blocks]
         seen_QK = seen_QK.take(np.concatenate(blocks), axis=1)
         self._is_folded = len(blocks) > 1 or seen_QK.size * shape.group <= MAX_FOLDED
         seen_QK = seen_QK.repeat(shape.group, axis=0) if self._is_folded else seen_QK
         self._bias = _bias(torch.from_numpy(seen_QK).to(shape.device), self._dtype)
 
-    @staticmethod
-    def _index(slots: Indices, device: torch.device) -> slice | Tensor:
-        is_run = (np.diff(slots) == 1).all()
-        return slice(int(slots[0]), int(slots[-1]) + 1) if is_run else torch.from_numpy(slots).to(device)
-
-    def attend(self, query_G1RD: Tensor, key_G1SD: Tensor, value_G1SD: Tensor) -> Tensor:
+    def attend(self, query_G1RD: Tensor, key_GSD: Tensor, value_GSD: Tensor) -> Tensor:
         """Return the output for R rows: each query's H heads in turn."""
         # A CPU's backward pass is quicker in float32.
         dtype = torch.float32 if query_G1RD.is_cpu and query_G1RD.requires_grad else self._dtype
         query, bias = query_G1RD.to(dtype), self._bias.to(dtype)
 
-        def read(memory: Tensor) -> Iterator[Tensor]:
-            for slots in self._slots:
-                block = memory[:, :, slots] if isinstance(slots, slice) else memory.index_select(2, slots)
-                yield block.to(dtype)
+        def read(memory_GSD: Tensor) -> Iterator[Tensor]:
+            return (block.read(memory_GSD).unsqueeze(1).to(dtype) for block in self._blocks)
 
-        keys, values = read(key_G1SD), read(value_G1SD)
-        if len(self._slots) > 1:
+        keys, values = read(key_GSD), read(value_GSD)
+        if len(self._blocks) > 1:
             scores = torch.cat([query @ key.mT for key in keys], -1)
             weights = bias.add(scores, alpha=query.shape[-1] ** -0.5).softmax(-1).split(self._sizes, -1)
             return reduce(torch.add, map(torch.matmul, weights, values))
@@ -232,7 +242,7 @@ class TiledAttention:
         """Return the attention output. `memory` holds keys and values by slot."""
         query_GTHD = query_TGHD.transpose(0, 1)
         queries = query_GTHD.flatten(1, 2).unsqueeze(1).split(self._rows, dim=2)
-        key, value = memory_2GSD.unsqueeze(2).unbind()
+        key, value = memory_2GSD.contiguous().unbind()
         tiles = zip(self._keys[window], queries, strict=True)
         outputs = [keys.attend(query, key, value).to(query.dtype) for keys, query in tiles]
         return torch.cat(outputs, dim=2).view(query_GTHD.shape).transpose(0, 1)

@@ -13,13 +13,13 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
+from torch.nn.functional import linear, rms_norm
 from torch.utils.checkpoint import checkpoint
 
 from clawloop.core.errors import RunStopped, describe
 from clawloop.llm.local.attention import Indices, RowAttention, Shape, Span, TiledAttention
 from clawloop.llm.local.lora import Factors, Lora, text_prefix
-from clawloop.llm.local.products import project, working_dtype
+from clawloop.llm.local.products import Frozen, working_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -65,21 +65,21 @@ def why_not_covered(config: Any) -> str | None:
 
 
 class _Projection:
-    """Linear layers of one input as one matrix. The layers keep views of it, so nothing is held twice."""
+    """Linear layers of one input as one matrix. It takes their weights, so that nothing is held twice."""
 
     def __init__(self, layer: nn.Module, prefix: str, *names: str) -> None:
         self.parts: dict[str, Any] = {f"{prefix}.{name}": layer.get_submodule(name) for name in names}
         parts = list(self.parts.values())
-        self.weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
-        self.dtype = working_dtype(self.weight)
+        self.frozen = Frozen(torch.cat([part.weight for part in parts]))
+        self.dtype, self._device = self.frozen.dtype, parts[0].weight.device
         self.bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts]).to(self.dtype)
-        for part, view in zip(parts, self.weight.split([part.out_features for part in parts]), strict=True):
-            part.weight.data = view
+        for part in parts:
+            part.weight = None
 
     def fuse(self, lora: Lora) -> Factors | None:
         if not self.parts.keys() & lora.factors.keys():
             return None
-        empty = self.weight.new_empty
+        empty = partial(torch.empty, device=self._device)
         factors = [
             lora.factors.get(name) or Factors(empty(0, part.in_features), empty(part.out_features, 0))
             for name, part in self.parts.items()
@@ -89,7 +89,9 @@ class _Projection:
         return Factors(down.to(self.dtype), up.to(self.dtype))
 
     def __call__(self, x_TI: Tensor, lora: Factors | None) -> Tensor:
-        return project(x_TI, self.weight, self.bias, lora)
+        if lora:  # the large product comes last, so that a recomputed layer stops before its final one
+            return self.frozen(x_TI, linear(linear(x_TI, lora.down), lora.up, self.bias))
+        return self.frozen(x_TI) if self.bias is None else self.frozen(x_TI) + self.bias
 
 
 class _Norm:
@@ -141,7 +143,7 @@ class Layer:
         """Return the queries, and the stacked keys and values, for attention."""
         n_query, n_key, size = self._heads
         heads_TND = self.projections[0](self._before_attention(x_TE), lora).unflatten(1, (-1, size))
-        rotated, value = heads_TND.contiguous().split([n_query + n_key, n_key], dim=1)
+        rotated, value = heads_TND.split([n_query + n_key, n_key], dim=1)
         if self._head_norms:
             parts = zip(rotated.split([n_query, n_key], dim=1), self._head_norms, strict=True)
             rotated = torch.cat([norm(part) for part, norm in parts], dim=1)
@@ -161,14 +163,18 @@ class Decoder:
     def __init__(self, network: Any) -> None:
         self._body, config = network.get_decoder(), network.config.get_text_config()
         prefix = text_prefix(network)
+        self.weight_bytes: int = sum(parameter.nbytes for parameter in network.parameters())
         self.layers = [
             Layer(layer, f"{prefix}layers.{n}", config) for n, layer in enumerate(self._body.layers)
         ]
+        for parameter in network.parameters():
+            if parameter.is_cpu:  # any view of the weights' file would keep all of it mapped
+                parameter.data = parameter.data.clone()
         self.halted = False
         """Whether to end the pass at the next layer, forward or backward. Any thread may set it."""
         self.head: Tensor = network.lm_head.weight
+        self.logits = Frozen(self.head)
         self.device, self.dtype = self.head.device, working_dtype(self.head)
-        self.weight_bytes: int = sum(parameter.nbytes for parameter in network.parameters())
         size, n_key = self._body.layers[0].self_attn.head_dim, config.num_key_value_heads
         windows = frozenset(layer.window for layer in self.layers)
         self.shape = Shape(n_key, config.num_attention_heads // n_key, size, windows, self.device, self.dtype)

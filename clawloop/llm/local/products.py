@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from clawloop.llm.local.lora import Factors
-
 FEW_TOKENS = 128
 SIMD_ROWS = 8
 WIDENED_ROWS = 256
@@ -29,36 +27,22 @@ def working_dtype(weight: Tensor) -> torch.dtype:
 
 
 def spare_rows(count: int, device: torch.device) -> int:
-    """Return how many rows pad a small batch on a CPU, where BLAS multiplies 32 rows faster than 23."""
+    """Return how many rows pad a small batch on a CPU, where each new shape compiles a kernel."""
     return -count % SIMD_ROWS if device.type == "cpu" and SIMD_ROWS < count <= FEW_TOKENS else 0
 
 
-def project(
-    x_TI: Tensor, weight_OI: Tensor, bias: Tensor | None = None, lora: Factors | None = None
-) -> Tensor:
-    """Return a linear layer's output with its LoRA, in the dtype of `x_TI`."""
-    if x_TI.dtype != weight_OI.dtype:
-        product: Any = _Widened.apply
-        y_TO: Tensor = product(x_TI, weight_OI)
-        y_TO = y_TO if bias is None else y_TO + bias
-        return y_TO.addmm(linear(x_TI, lora.down), lora.up.T) if lora else y_TO
-    if x_TI.is_cpu and x_TI.dtype == torch.float32 and 1 < len(x_TI) <= FEW_TOKENS:
-        y_OT = _streamed(weight_OI, x_TI)
-        y_OT = y_OT if bias is None else y_OT.add_(bias[:, None])
-        y_OT = y_OT.addmm_(lora.up, lora.down @ x_TI.T) if lora else y_OT
-        return y_OT.T if len(x_TI) > SIMD_ROWS else y_OT.T.contiguous()
-    if lora:  # the large product comes last, so that a recomputed layer stops before its final one
-        return linear(linear(x_TI, lora.down), lora.up, bias).addmm_(x_TI, weight_OI.T)
-    return linear(x_TI, weight_OI, bias)
-
-
-def _streamed(weight_OI: Tensor, x_TI: Tensor) -> Tensor:
-    """Return `weight @ x.T`. In this order the library repacks the few tokens, and not the weights."""
-    if HAS_ONEDNN and len(x_TI) > SIMD_ROWS // 2 and not x_TI.requires_grad:
-        # The operator that torch.compile uses. It has no gradient, and takes a quarter less time than MKL.
-        y_OT: Tensor = torch.ops.mkldnn._linear_pointwise(weight_OI, x_TI.contiguous(), None, "none", [], "")
-        return y_OT
-    return weight_OI @ x_TI.T
+def product(x_TI: Tensor, weight_OI: Tensor, added_TO: Tensor | None = None) -> Tensor:
+    """Return `added + x @ weight.T`, without a gradient."""
+    if x_TI.is_cpu and HAS_ONEDNN:
+        # The operator that torch.compile uses. In float32 on an AMD CPU, it is twice as fast as MKL.
+        onednn = torch.ops.mkldnn._linear_pointwise
+        y_TO: Tensor = (
+            onednn.default(x_TI, weight_OI, None, "none", [], "")
+            if added_TO is None
+            else onednn.binary(x_TI, added_TO, weight_OI, None, "add")
+        )
+        return y_TO
+    return linear(x_TI, weight_OI) if added_TO is None else added_TO.addmm(x_TI, weight_OI.T)
 
 
 def blocks_of(weight_OI: Tensor, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -71,21 +55,50 @@ def blocks_of(weight_OI: Tensor, rows: int, dtype: torch.dtype) -> Iterator[Tens
         yield scratch[: len(block)].copy_(block)
 
 
-class _Widened(torch.autograd.Function):
-    """A float32 product with 16-bit weights, which are converted in the CPU's cache and never kept."""
+class Frozen:
+    """A matrix of weights that are never trained.
 
-    @staticmethod
-    def forward(ctx: Any, x_TI: Tensor, weight_OI: Tensor) -> Tensor:
-        ctx.weight, y_TO = weight_OI, x_TI.new_empty(len(x_TI), len(weight_OI))
-        blocks = blocks_of(weight_OI, WIDENED_ROWS, x_TI.dtype)
-        for part, block in zip(y_TO.split(WIDENED_ROWS, dim=1), blocks, strict=True):
-            torch.mm(x_TI, block.T, out=part)
+    A CPU holds it in oneDNN's own layout, which halves the time for a few tokens. If the CPU would emulate
+    its dtype, blocks of it are converted to float32 in the cache, and never kept.
+    """
+
+    def __init__(self, weight_OI: Tensor) -> None:
+        self.dtype = working_dtype(weight_OI)
+        if weight_OI.is_cpu and HAS_ONEDNN and weight_OI.dtype == self.dtype:
+            weight_OI = torch.ops.mkldnn._reorder_linear_weight(weight_OI, FEW_TOKENS)
+        self.weight = weight_OI
+
+    def __call__(self, x_TI: Tensor, added_TO: Tensor | None = None) -> Tensor:
+        """Return `added + x @ weight.T`."""
+        apply: Any = _FrozenProduct.apply if torch.is_grad_enabled() else Frozen.forward
+        y_TO: Tensor = apply(self, x_TI, added_TO)
         return y_TO
 
+    def forward(self, x_TI: Tensor, added_TO: Tensor | None) -> Tensor:
+        if self.weight.dtype == self.dtype:
+            return product(x_TI, self.weight, added_TO)
+        y_TO = torch.cat([product(x_TI, block) for block in self._widened()], dim=1)
+        return y_TO if added_TO is None else y_TO.add_(added_TO)
+
+    def backward(self, gradient_TO: Tensor) -> Tensor | None:
+        if self.weight.dtype == self.dtype:
+            return product(gradient_TO, self.weight.to_dense().T)
+        gradient_TI = None
+        for part, block in zip(gradient_TO.split(WIDENED_ROWS, dim=1), self._widened(), strict=True):
+            gradient_TI = product(part, block.T, gradient_TI)
+        return gradient_TI
+
+    def _widened(self) -> Iterator[Tensor]:
+        return blocks_of(self.weight, WIDENED_ROWS, self.dtype)
+
+
+class _FrozenProduct(torch.autograd.Function):
     @staticmethod
-    def backward(ctx: Any, gradient_TO: Tensor) -> tuple[Tensor, None]:
-        gradient_TI = gradient_TO.new_zeros(len(gradient_TO), ctx.weight.shape[1])
-        blocks = blocks_of(ctx.weight, WIDENED_ROWS, gradient_TO.dtype)
-        for part, block in zip(gradient_TO.split(WIDENED_ROWS, dim=1), blocks, strict=True):
-            gradient_TI.addmm_(part, block)
-        return gradient_TI, None
+    def forward(ctx: Any, frozen: Frozen, x_TI: Tensor, added_TO: Tensor | None) -> Tensor:
+        ctx.frozen = frozen
+        return frozen.forward(x_TI, added_TO)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_TO: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        _, of_x, of_added = ctx.needs_input_grad
+        return None, ctx.frozen.backward(gradient_TO) if of_x else None, gradient_TO if of_added else None

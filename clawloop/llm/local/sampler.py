@@ -29,7 +29,7 @@ from clawloop.llm.local.decoder import (
     affordable_tokens,
 )
 from clawloop.llm.local.lora import Lora, applied
-from clawloop.llm.local.products import project, spare_rows
+from clawloop.llm.local.products import spare_rows
 from clawloop.llm.local.request import BatchRow, settle
 from clawloop.llm.local.vision import PromptImages, Vision, decoder_inputs
 
@@ -234,7 +234,7 @@ class FastSampler:
             tips: dict[int, int] = {}
             places = [tips.setdefault(rows[row].tip.slot, len(tips)) for row in ready]
             slots = np.pad(list(tips), (0, spare_rows(len(tips), self._decoder.device)), "edge")
-            draw(project(self._storage.hidden[self._on_device(slots)], self._decoder.head), ready, places)
+            draw(self._decoder.logits(self._storage.hidden[self._on_device(slots)]), ready, places)
 
     def _release(self, row: BatchRow) -> None:
         self._tree.close(self._running.pop(row))

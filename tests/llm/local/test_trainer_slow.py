@@ -183,7 +183,9 @@ def test_going_on_from_disk_equals_going_on_in_memory(case, tmp_path):
 def test_bfloat16_base_weights_do_not_drift(case, tmp_path):
     async def work(backend):
         def snapshot(model):
-            return {name: tensor.clone() for name, tensor in model.network.state_dict().items()}
+            layers = model.decoder.layers if model.decoder else []
+            frozen = [part.frozen.weight.to_dense() for layer in layers for part in layer.projections]
+            return [tensor.clone() for tensor in [*frozen, *model.network.state_dict().values()]]
 
         before, source = await backend.engine.run(snapshot), None
         trainer = backend.trainer(WeightsConfig(learning_rate=0.01), 0)

@@ -17,7 +17,7 @@ from clawloop.core.episode import Turn
 from clawloop.llm.local.decoder import Decoder, Tokens
 from clawloop.llm.local.lora import Layout, Lora, applied
 from clawloop.llm.local.model import LocalModel
-from clawloop.llm.local.products import blocks_of
+from clawloop.llm.local.products import blocks_of, product
 from clawloop.llm.local.sampler import forward_inputs
 from clawloop.llm.local.training.packing import MicroBatch, PackedTurns, inputs
 from clawloop.llm.local.vision import Vision, decoder_inputs
@@ -97,7 +97,7 @@ class _ChunkedHead(torch.autograd.Function):
         others_N1 = target_N1 = others_NE.new_zeros(len(hidden_NE), 1)
         top_N1 = others_N1 - torch.inf
         for start, head_CE in zip(count(0, width), blocks_of(head_VE, width, hidden_NE.dtype)):
-            logits_NC = (hidden_NE @ head_CE.T).float().div_(temperature)
+            logits_NC = product(hidden_NE, head_CE).float().div_(temperature)
             previous_N1, top_N1 = top_N1, top_N1.maximum(logits_NC.amax(1, keepdim=True))
             column_N1 = (targets_N[:, None] - start).clamp(0, len(head_CE) - 1)
             is_here_N1, found_N1 = column_N1 + start == targets_N[:, None], logits_NC.gather(1, column_N1)
@@ -106,7 +106,7 @@ class _ChunkedHead(torch.autograd.Function):
             odds_NC, rescale_N1 = odds_NC.sub_(top_N1).exp_(), (previous_N1 - top_N1).exp()
             others_N1 = others_N1 * rescale_N1 + odds_NC.sum(1, keepdim=True)
             if ctx.needs_input_grad[0]:
-                others_NE.mul_(rescale_N1).add_(odds_NC.to(head_CE.dtype) @ head_CE)
+                others_NE.mul_(rescale_N1).add_(product(odds_NC.to(head_CE.dtype), head_CE.T))
         total_N1 = others_N1 + (target_N1 - top_N1).exp()
         ctx.save_for_backward((others_N1 * head_VE[targets_N] - others_NE) / (total_N1 * temperature))
         return (target_N1 - top_N1 - total_N1.log()).flatten()
