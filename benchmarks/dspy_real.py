@@ -6,7 +6,7 @@ python -m benchmarks.dspy_real DATA FOLDER --dspy DSPY/bin/python --api-base URL
 
 DATA holds banking77/, restaurants8k/ and gsm8k/. A key, if the server needs one, is read from
 BENCHMARK_API_KEY. clawloop runs the config that `init` writes for the rows, and DSPy gets its inputs. Each
-side takes its val out of those rows.
+side takes its val out of those rows. The seed draws the train rows and the test rows.
 
 FOLDER keeps each cell's figures and every reply, so a cell that is cut off pays for nothing twice. Calls and
 tokens count stored replies too. Seconds are by the wall clock, and so are fair only for a cell with none.
@@ -136,7 +136,11 @@ def main(options: argparse.Namespace) -> None:
         cell = root / f"{task}-{size}-{options.test}-{seed}" / name
         if not (file := cell.with_suffix(".json")).exists():
             train, test = rows_of(options.data / task)
-            config = initialised(cell.parent, random.Random(seed).sample(train, size), test[: options.test])
+            train, test = (
+                random.Random(seed).sample(train, size),
+                random.Random(seed).sample(test, options.test),
+            )
+            config = initialised(cell.parent, train, test)
             job = {key: getattr(options, key) for key in ("model", "threads", "dspy", "no_rules")}
             job |= {"side": side, "seed": seed, "max_tokens": MAX_TOKENS[task]}
             shutil.rmtree(cell, ignore_errors=True)  # it starts again, from the stored replies

@@ -30,8 +30,6 @@ from clawloop.learn.budget import spare_calls
 from clawloop.llm.protocol import Reply
 from tests.model_server import ModelServer
 
-CALLS = 120
-"""For learning. Neither side's tests count."""
 GEPA = {"reflection_minibatch_size": 6, "cache_evaluation": True, "val": 20}
 """In the simulated worlds, these served GEPA best on a budget this small."""
 SIDES = ("start", "constant", "all-rules", "clawloop-scripted", "gepa-scripted", "clawloop", "gepa")
@@ -75,7 +73,8 @@ def constant(task) -> float:
     return max((asyncio.run(score(text)) for text in task.constants), default=0.0)
 
 
-def run(side: str, task, seed: int, server: ModelServer, folder: Path) -> dict:
+def run(side: str, task, seed: int, calls: int, server: ModelServer, folder: Path) -> dict:
+    """`calls` are for learning. Neither side's tests count."""
     if side == "constant":
         return {"test": constant(task)}
     clawloop.ENV_BUILDERS["rules"] = lambda config, clients: (task, task.tasks)
@@ -100,27 +99,29 @@ def run(side: str, task, seed: int, server: ModelServer, folder: Path) -> dict:
     if side.startswith("gepa"):
         from benchmarks.gepa_side import run_gepa
 
-        return asyncio.run(run_gepa(clawloop.TrainConfig(**config), CALLS, **GEPA))
+        return asyncio.run(run_gepa(clawloop.TrainConfig(**config), calls, **GEPA))
     if not side.startswith("clawloop"):
         result = clawloop.train(clawloop.TrainConfig(**config, n_iterations=0), on_event=lambda event: None)
         return {"test": result.baseline.reward}
     tests = 2 * TEST * task.calls
-    budget = {"max_calls": CALLS + tests + spare_calls(CALLS + tests, TEST)}
+    budget = {"max_calls": calls + tests + spare_calls(calls + tests, TEST)}
     result = clawloop.train(clawloop.TrainConfig(**config, budget=budget))
     episodes = map(json.loads, (folder / "episodes.jsonl").read_text().splitlines())
     spent = result.usage.calls - sum(each["usage"]["calls"] for each in episodes if each["split"] == "test")
     return {"test": result.final.reward, "calls": spent, "prompt": clawloop.load(folder).playbook.text}
 
 
-def main(data: Path, folder: Path, tasks: list[str], sides: list[str], seeds: list[int], **urls: str) -> None:
+def main(
+    data: Path, folder: Path, tasks: list[str], sides: list[str], seeds: list[int], calls: int, **urls: str
+) -> None:
     (replies := folder / "replies").mkdir(parents=True, exist_ok=True)
     for name, side in product(tasks, sides):
         task, runs = TASKS[name](data), []
         for seed in seeds if side.startswith(("clawloop", "gepa")) else [0]:
-            if not (file := folder / f"{name}-{side}-{seed}.json").exists():
+            if not (file := folder / f"{name}-{side}-{calls}-{seed}.json").exists():
                 server = ModelServer(models(task, seed, urls, replies / name))
                 (replies / name).mkdir(exist_ok=True)
-                file.write_text(json.dumps(run(side, task, seed, server, file.with_suffix(""))))
+                file.write_text(json.dumps(run(side, task, seed, calls, server, file.with_suffix(""))))
                 server.stop()
             runs.append(json.loads(file.read_text()))
         scores = [each["test"] for each in runs]
@@ -136,5 +137,6 @@ if __name__ == "__main__":
     parser.add_argument("--reflector", required=True)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--calls", type=int, default=120)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     main(**vars(parser.parse_args()))

@@ -159,10 +159,15 @@ def test_a_short_list_is_kept_where_it_beats_all_labels_and_the_gain_is_split(ru
 
 
 @pytest.mark.slow
-def test_a_model_that_is_worse_than_the_lookup_decides_only_its_near_ties(run_on):
+@pytest.mark.parametrize("does_a_hold_help_at_first", [True, False])
+def test_a_model_that_is_worse_than_the_lookup_decides_only_its_near_ties(run_on, does_a_hold_help_at_first):
     def contrary(body):
         """Given a choice, it is right only on half of the tickets."""
         label, number = body["messages"][-1]["content"].split()
+        if not does_a_hold_help_at_first and len(body["messages"]) > 6:  # four examples, which it misreads
+            shown = [each["content"] for each in body["messages"] if each["role"] == "assistant"]
+            answer = label if number in "01" else max(shown, key=lambda each: each != label)
+            return json.dumps({"answer": answer}) if schema_of(body) else answer
         if not (schema := schema_of(body)):
             return label if number == "0" and len(body["messages"]) > 1 else "logistics"
         allowed = schema["properties"]["answer"]["enum"]

@@ -6,7 +6,7 @@ only while it leads: a layout that does not help costs about as many episodes as
 
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -17,6 +17,7 @@ from clawloop.core.task import FULL_REWARD, Task
 from clawloop.learn.comparison import paired
 from clawloop.learn.examples.gathering import Likeness, fixed_examples
 from clawloop.learn.experience import Experience
+from clawloop.learn.form.learner import FormLearner
 from clawloop.measure.intervals import sign_flip_z
 from clawloop.rollout.engine import Job
 
@@ -44,14 +45,9 @@ class Chooser:
     """Finds the best layout, or none. Stored episodes count as run, so a resumed run decides the same."""
 
     def __init__(
-        self,
-        experience: Experience,
-        policy: Policy,
-        max_episodes: float | None,
-        hold: Callable[[Policy], Awaitable[Policy]],
+        self, experience: Experience, policy: Policy, max_episodes: float | None, forms: FormLearner
     ) -> None:
-        """`hold` gives the first winner its form. The best layout under a hold is not the best without."""
-        self.best, self._hold = policy, hold
+        self.best, self._forms = policy, forms
         self.has_compared = False
         self._experience = experience
         self._max_episodes = math.inf if max_episodes is None else max_episodes
@@ -72,22 +68,21 @@ class Chooser:
             if not most or (layout := wanted._replace(k=min(wanted.k, most))) in tried:
                 continue
             tried.add(layout)
-            is_first, form = self.best is start, self.best.form
-            z = LIKELY_Z if is_informative and is_first else BETTER_Z
-            if layout.within is not None:
-                form = form and replace(form, is_short_list=True)
-                # It has fewer tokens, and train shows that it beats an agent that is worse than the lookup.
-                z = ANY_Z if self._reward < likeness.agreement else z
+            is_first, is_near_ties = self.best is start, layout.within is not None
+            # Near ties take fewer tokens, so any lead will do.
+            z = ANY_Z if is_near_ties else LIKELY_Z if is_informative and is_first else BETTER_Z
             # Where neighbours say nothing, a model copies them wrongly, and they spoil the prefix cache.
             shown = nearest.with_layout(layout) if is_informative else fixed_examples(nearest, layout.k)
-            challenger = replace(start, nearest=shown, form=form)
+            challenger = replace(start, nearest=shown, form=self.best.form)
             try:
                 budget.reserve_for(self.best, challenger)
+                if is_near_ties:
+                    challenger = await self._forms.short_listed(self._experience, challenger)
                 if (lead := await self._lead(challenger, tasks, z)) is not None:
                     budget.commit_to(challenger)
                     self.best, self._reward = challenger, self._reward + lead
-                    if is_first:
-                        self.best = await self._hold(challenger)
+                    if is_first:  # the best layout under a hold is not the best without
+                        self.best = await self._forms.held(self._experience, challenger)
             except BudgetExhausted:
                 if budget.ledger.unplanned_stop:
                     raise

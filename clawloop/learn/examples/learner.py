@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 
 from pydantic import BaseModel
@@ -192,8 +191,9 @@ class ExamplesLearner(AddOn):
             memory.max_episodes = share if experience.max_iterations else left
             state.save()
         state.emit(PhaseStarted("Trying nearest examples on val"))
-        hold = partial(FormLearner(self.config, self.clients, state).held, experience)
-        chooser = Chooser(experience, start, memory.max_episodes, hold)
+        chooser = Chooser(
+            experience, start, memory.max_episodes, FormLearner(self.config, self.clients, state)
+        )
         await chooser.choose(likeness.given_to(nearest), likeness, self.config.playbook.max_tokens)
         spent = counted(chooser.episodes, "episode")
         if chooser.best is start or not (best := chooser.best.nearest):

@@ -67,6 +67,18 @@ class FormLearner(AddOn):
             self._memory.is_chosen = True
         return policy
 
+    async def short_listed(self, experience: Experience, policy: Policy) -> Policy:
+        """Return the policy held to its examples' labels, if that can be enforced."""
+        if policy.form:
+            return replace(policy, form=replace(policy.form, is_short_list=True))
+        if self._is_wanted and not self._memory.is_unenforced:
+            for form in self._forms(experience, policy):
+                if form.is_short_list and form.labels:
+                    if await Trial(experience.runner, policy, [form]).probe(form, experience.shuffled_val[0]):
+                        return replace(policy, form=form)
+                    self._memory.is_unenforced = True
+        return policy
+
     async def finish(self, experience: Experience, policy: Policy) -> Policy:
         has_new_weights = policy.weights != self.state.checkpoint.start.weights
         if self._is_wanted and has_new_weights and not (policy.router or self._memory.is_unenforced):

@@ -103,13 +103,16 @@ class Trial:
     async def _free_replies(self, tasks: Sequence[Task]) -> list[Answered]:
         return [each for each in await self._run(self.free, tasks) if each.reward is not None]
 
-    async def _held_replies(self, form: AnswerForm, tasks: Sequence[Task]) -> list[Answered]:
-        """Run the tasks under a hold. The very first goes alone, so that a refusal is paid for once."""
-        policy = replace(self.free, form=form)
+    async def probe(self, form: AnswerForm, task: Task) -> bool:
+        """Return whether the server enforces holds. One task goes alone, so a refusal is paid for once."""
         if not self.is_enforced:
             with suppress(RunFailed):  # some gateways refuse with a 404; a real outage will show again
-                self.is_enforced = self._keeps(form, *await self._run(policy, tasks[:1]))
-        held = await self._run(policy, tasks) if self.is_enforced else []
+                self.is_enforced = self._keeps(form, *await self._run(replace(self.free, form=form), [task]))
+        return self.is_enforced
+
+    async def _held_replies(self, form: AnswerForm, tasks: Sequence[Task]) -> list[Answered]:
+        is_enforced = await self.probe(form, tasks[0])
+        held = await self._run(replace(self.free, form=form), tasks) if is_enforced else []
         if 2 * sum(self._keeps(form, each) for each in held) <= len(tasks):
             raise NotEnforced
         return held
