@@ -38,6 +38,11 @@ wanted. The agent never sees the feedback.
 {more}
 {reply}"""
 FOR_SOME = 'If the order is right for some tasks only, begin with "If" and name their topic in a few words.'
+# Without a set opening, a small model quotes whole messages.
+BY_TOPIC = (
+    'If the order is right for some tasks only, begin with "If the message is about" and their topic '
+    "in two or three words."
+)
 FOR_ALL = "Begin it with a verb, and make it suit every task."
 AS_LIST = "Reply with a numbered list of at most {} rules, and nothing else."
 AS_JSON = """\
@@ -104,7 +109,8 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
         more += REPLACING * bool(texts.all and config.rewrite) + TARGETING * (len(texts.stages) > 1)
         more += FILING * bool(briefing.policy.files) + REVISING * bool(playbook.entries)
     points, is_for_all = _points(briefing.failures, 2 * config.max_edits)
-    cause, scope = BY_POINT if points else BY_CAUSE, FOR_ALL if is_for_all and is_plain else FOR_SOME
+    cause = BY_POINT if points else BY_CAUSE
+    scope = (FOR_ALL if is_for_all else BY_TOPIC) if is_plain else FOR_SOME
     reply = (AS_LIST if is_plain else AS_JSON).format(config.max_edits)
     entries = [f"{'-' if is_plain else f'[{each.id}]'} {_entry(each, texts)}" for each in playbook.entries]
     entries += [MAKE_ROOM] * is_crowded
@@ -147,10 +153,8 @@ def _points(failures: Sequence[Episode], most: int) -> tuple[str, bool]:
     shared = [fault for fault in asked if len(asked[fault]) == len(failures) > 2]
     if any(len(own) != len(shared) + 1 for own in faults):
         return "\n".join(f"- {fault}" for fault in commonest), True
-    where = {
-        fault: "all" if fault in shared else " and ".join(dict.fromkeys(asked[fault])) for fault in asked
-    }
-    return "\n".join(f"- On {where[fault]}: {fault}" for fault in commonest), False
+    where = {fault: ["all"] if fault in shared else dict.fromkeys(asked[fault]) for fault in asked}
+    return "\n".join(f"- On {each}: {fault}" for fault in commonest for each in where[fault]), False
 
 
 def _request_of(episode: Episode) -> str:

@@ -330,7 +330,8 @@ def test_short_feedback_is_grouped_beside_its_requests_and_without_the_wrong_rep
     assert "said\n- No date.\n- Too long.\n- Rude.\n" in demands
     assert "suit every task" in demands
     task = task_for(("PIN?", "No. It is Onyx."), ("Rate?", "No. It is Maple."), ("Age?", "No. It is Onyx."))
-    assert '- On all: No.\n- On "PIN?" and "Age?": It is Onyx.\n- On "Rate?": It is Maple.\n' in task
+    assert '- On all: No.\n- On "PIN?": It is Onyx.\n- On "Age?": It is Onyx.\n- On "Rate?": It is' in task
+    assert '"If the message is about"' in task
     assert "Tulip" not in task
     assert "each cause" in task_for(("PIN?", "It is Onyx."), ("Rate?", ""))
 
