@@ -99,7 +99,7 @@ FIRST_SAMPLE = 10**6
 MAX_PASSES = 4
 LARGEST_BATCH = 64
 MAX_TIES = 32
-"""If this many pairs all tie, a gain is too rare to find."""
+"""If fewer than one pair in this many differs, a gain is too rare to find."""
 
 
 class Pair(NamedTuple):
@@ -139,7 +139,7 @@ async def compare(
     ]
     runner, odds, done, stop = experience.runner, prior_odds, 0, None
     pairs: list[Pair] = []
-    while done < len(jobs) and not (done and (_is_clear(odds) or _repeats_agree(pairs) or _all_tie(pairs))):
+    while done < len(jobs) and not (done and (_is_clear(odds) or _are_enough(pairs))):
         batch = jobs[done : done + min(max(first_batch, done), LARGEST_BATCH)]
         both = [each for job in batch for each in (job, job._replace(policy=current))]
         try:
@@ -191,12 +191,10 @@ def _is_clear(odds: float) -> bool:
     return not 1 / CLEAR_ODDS < odds < CLEAR_ODDS
 
 
-def _all_tie(pairs: Sequence[Pair]) -> bool:
-    return len(pairs) >= MAX_TIES and not any(pair.difference for pair in pairs)
-
-
-def _repeats_agree(pairs: Sequence[Pair]) -> bool:
-    """Return whether every task's repeats agree. Then more repeats would add nothing."""
+def _are_enough(pairs: Sequence[Pair]) -> bool:
+    """Return whether more would add little: nearly all tie, or every task's repeats agree."""
+    if sum(bool(pair.difference) for pair in pairs) < len(pairs) // MAX_TIES:
+        return True
     outcomes = grouped((pair.job.task.id, pair.difference) for pair in pairs).values()
     return bool(pairs) and all(len(each) > 1 and len(set(each)) == 1 for each in outcomes)
 

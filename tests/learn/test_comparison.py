@@ -7,7 +7,7 @@ import pytest
 from clawloop import Task
 from clawloop.agent.policy import Policy
 from clawloop.core.errors import BudgetExhausted
-from clawloop.learn.comparison import WIN_RATES, Pair, bayes_factor, paired
+from clawloop.learn.comparison import WIN_RATES, Pair, bayes_factor, compare, paired
 from clawloop.rollout.engine import Job
 
 
@@ -41,3 +41,18 @@ def test_an_error_that_cannot_be_run_again_is_a_loss_and_the_paid_pairs_stay():
     jobs = [Job(Task(id, ""), Policy()) for id in "ab"]
     pairs = asyncio.run(paired(SimpleNamespace(rewards=rewards), Policy(), jobs))
     assert [each.difference for each in pairs] == [-1, -1]
+
+
+@pytest.mark.parametrize(("differing", "pairs"), [((), 32), ((0,), 64), ((0, 1), 128)])
+def test_a_comparison_ends_once_nearly_all_pairs_tie(differing, pairs):
+    old, new = Policy(), Policy(system_prompt="New.")
+
+    async def rewards(jobs, trusted):
+        return [float(job.policy is new and int(job.task.id) in differing) for job in jobs]
+
+    experience = SimpleNamespace(
+        runner=SimpleNamespace(rewards=rewards), budget=SimpleNamespace(affordable=list)
+    )
+    tasks = [Task(str(n), "") for n in range(500)]
+    comparing = compare(experience, old, new, tasks, max_episodes=1000, prior_odds=1, first_batch=8)
+    assert asyncio.run(comparing)[0].episodes == pairs

@@ -1,5 +1,6 @@
 """What the reflector reads, and what it is asked."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -78,6 +79,8 @@ MAKE_ROOM = (
     "The playbook is nearly full. Make room: shorten long rules, and merge rules that overlap "
     "by revising one to say both and removing the other."
 )
+ECHO_WORDS = 8
+_HEADING = re.compile(r"\W*(Failure \d+|Success) \(reward")
 
 
 class Briefing(NamedTuple):
@@ -135,6 +138,14 @@ def build_prompt(briefing: Briefing, config: PlaybookConfig, room: int) -> list[
         {"role": "system", "content": INSTRUCTIONS},
         {"role": "user", "content": body},
     ]
+
+
+def is_echo(rule: str) -> bool:
+    """Return whether a rule only copies the question, as the smallest models do."""
+    question = "\n".join((TASK, FOR_SOME, BY_TOPIC, FOR_ALL, AS_LIST, BY_POINT, BY_CAUSE))
+    words = rule.split()
+    runs = (" ".join(words[n : n + ECHO_WORDS]) for n in range(len(words) - ECHO_WORDS + 1))
+    return bool(_HEADING.match(rule)) or any(run in question for run in runs)
 
 
 def _points(failures: Sequence[Episode], most: int) -> tuple[str, bool]:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from clawloop.config.train import PlaybookConfig
 from clawloop.core.errors import EpisodeError, RunFailed
 from clawloop.core.messages import BYTES_PER_TOKEN, Message, count_message_tokens, shorten
-from clawloop.learn.rules.briefing import Briefing, build_prompt
-from clawloop.learn.rules.edits import says_the_same
+from clawloop.learn.rules.briefing import Briefing, build_prompt, is_echo
+from clawloop.learn.rules.edits import Edit, says_the_same
 from clawloop.learn.rules.memory import Reflection, ReflectorRecord
 from clawloop.learn.rules.parsing import declines, listed_rules, parse_edits
 from clawloop.learn.rules.texts import Texts
@@ -74,13 +74,17 @@ async def _ask(client: LLMClient, ledger: Ledger, prompt: list[Message], seed: i
 
 def _read(reply: Reply) -> Reflection:
     if reply.finish_reason == "length":
-        if edits := listed_rules(reply.content.rpartition("\n")[0]):
+        if edits := _own(listed_rules(reply.content.rpartition("\n")[0])):
             return Reflection(edits=edits)
         return Reflection(problem="the reflector's reply was cut off; raise llm_clients.reflector.max_tokens")
-    edits = [] if reply.finish_reason == "content_filter" else parse_edits(reply.content)
+    edits = [] if reply.finish_reason == "content_filter" else _own(parse_edits(reply.content))
     if edits or (reply.finish_reason != "content_filter" and declines(reply.content)):
         return Reflection(edits=edits)
     said = repr(shorten(reply.content, 80)) if reply.content.strip() else f"empty, {reply.finish_reason}"
     return Reflection(
         problem=f"the reflector's reply held no edit ({said}); try another llm_clients.reflector"
     )
+
+
+def _own(edits: list[Edit]) -> list[Edit]:
+    return [edit for edit in edits if not is_echo(edit.text)]

@@ -213,6 +213,10 @@ def test_a_success_becomes_an_example_if_examples_are_allowed(max_examples):
         (Reply(""), "held no edit"),
         (Reply("I’m sorry, but I can’t help with that."), "held no edit"),
         (Reply("Unfortunately I am unable to assist."), "held no edit"),
+        (
+            Reply("1. Begin it with a verb, and make it suit every task.\n2. ## Failure 1 (reward 0)"),
+            "no edit",
+        ),
     ],
 )
 def test_an_unusable_reflector_is_soon_left_alone_and_becomes_the_headline(reply, cause):
