@@ -43,8 +43,8 @@ HELD_OUT, MOST_VAL = 300, 100
 CHAT = "/v1/chat/completions"
 
 
-def rows_of(folder: Path) -> tuple[list[dict], list[dict]]:
-    """Return a data set's train and test rows as they are, shuffled."""
+def rows_of(folder: Path, size: int, tests: int, seed: int) -> tuple[list[dict], list[dict]]:
+    """Return a seed's draw of a data set's train and test rows, as they are."""
 
     def read(name: str) -> list[dict]:
         random.Random(0).shuffle(rows := [record for _, record in read_records(folder / f"{name}.jsonl")])
@@ -52,10 +52,12 @@ def rows_of(folder: Path) -> tuple[list[dict], list[dict]]:
 
     match folder.name:
         case "banking77":
-            return shuffled(folder / "train.csv"), shuffled(folder / "test.csv")
+            train, test = shuffled(folder / "train.csv"), shuffled(folder / "test.csv")
         case "restaurants8k":
-            return (rows := read("slots"))[HELD_OUT:], rows[:HELD_OUT]
-    return read("train"), read("test")
+            train, test = (rows := read("slots"))[HELD_OUT:], rows[:HELD_OUT]
+        case _:
+            train, test = read("train"), read("test")
+    return random.Random(seed).sample(train, size), random.Random(seed).sample(test, tests)
 
 
 def initialised(folder: Path, train: list[dict], test: list[dict]) -> dict:
@@ -135,12 +137,7 @@ def main(options: argparse.Namespace) -> None:
         name = side + "-no-rules" * (options.no_rules and side == "clawloop")
         cell = root / f"{task}-{size}-{options.test}-{seed}" / name
         if not (file := cell.with_suffix(".json")).exists():
-            train, test = rows_of(options.data / task)
-            train, test = (
-                random.Random(seed).sample(train, size),
-                random.Random(seed).sample(test, options.test),
-            )
-            config = initialised(cell.parent, train, test)
+            config = initialised(cell.parent, *rows_of(options.data / task, size, options.test, seed))
             job = {key: getattr(options, key) for key in ("model", "threads", "dspy", "no_rules")}
             job |= {"side": side, "seed": seed, "max_tokens": MAX_TOKENS[task]}
             shutil.rmtree(cell, ignore_errors=True)  # it starts again, from the stored replies

@@ -21,7 +21,7 @@ from clawloop.agent.policy import Policy
 from clawloop.learn.examples.gathering import best_likeness, embedded, nearest_examples
 from clawloop.llm.vectors import LOCAL_MODEL, encoder_of
 
-K, TRAIN, TEST, TIMED = 4, 1500, 200, 300
+K, TRAIN, TIMED = 4, 1500, 300
 
 
 def shuffled(file: Path) -> list[dict]:

@@ -1,38 +1,32 @@
-"""The warm start on Banking77: its rate beside TRL's SFTTrainer, and the accuracy that it reaches.
+"""The warm start's rate on Banking77, beside TRL's SFTTrainer.
 
-pip install trl; python -m benchmarks.warm_start FOLDER rate [--rows 320] [--precisions bfloat16]
-python -m benchmarks.warm_start FOLDER accuracy
+pip install trl; python -m benchmarks.warm_start FOLDER [--rows 320] [--precisions bfloat16]
 
-FOLDER holds Banking77's train.csv and test.csv. For the rate, both sides make one pass over the same rows
+FOLDER holds Banking77's train.csv and test.csv. Both sides make one pass over the same rows
 in batches of 16, with a loss on the reply alone. clawloop's time includes tokenising and its checkpoint.
 TRL runs with and without packing; packed, a batch has about as many rows.
 """
 
 import argparse
 import json
-import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import clawloop
-from benchmarks.nearest import TEST, TRAIN, asked, shuffled
+from benchmarks.nearest import asked, shuffled
 from benchmarks.weights_sides import MODEL, PRECISIONS, native_precisions, now, trl_precision
-from clawloop.agent.policy import Policy
 from clawloop.config.weights import WeightsConfig
 from clawloop.core.events import PhaseStarted, print_event
-from clawloop.learn.examples.gathering import nearest_examples
 
 SYSTEM = "Classify the bank customer's message. Reply with its intent label only."
-VAL = 40
 PACKING = {"packing": True, "max_length": 256, "per_device_train_batch_size": 4}
 
 
-def run_clawloop(model: str, rows: dict[str, list[dict]], epochs: int) -> tuple[float, clawloop.Result]:
-    """The seconds of the warm start itself, and the run's result."""
+def run_clawloop(model: str, rows: dict[str, list[dict]]) -> float:
+    """Return the seconds of the warm start itself."""
     starts = {}
 
     def clock(event):
@@ -50,12 +44,12 @@ def run_clawloop(model: str, rows: dict[str, list[dict]], epochs: int) -> tuple[
             env_config=columns | {key: f"{folder}/{key}.json" for key in rows},
             system_prompt=SYSTEM,
             llm_clients={"task": {"provider": "local", "model": model, "temperature": 0, "max_tokens": 16}},
-            weights={"warm_start": True, "warm_start_epochs": epochs},
+            weights={"warm_start": True, "warm_start_epochs": 1},
             n_iterations=0,
             output_dir=f"{folder}/run",
         )
-        result = clawloop.train(config, on_event=clock)
-    return starts["Choosing the adapter"] - starts["Warm start"], result
+        clawloop.train(config, on_event=clock)
+    return starts["Choosing the adapter"] - starts["Warm start"]
 
 
 def run_trl(model: str, rows: list[dict], dtype: str | None, is_packed: bool) -> float:
@@ -99,7 +93,7 @@ def apart(function, *args):
 
 def rate(options: argparse.Namespace, train: list[dict], test: list[dict]) -> dict:
     rows = {"path": train[: options.rows], "val_path": train[-2:], "test_path": test[:2]}
-    seconds = {"clawloop": apart(run_clawloop, options.model, rows, 1)[0]}
+    seconds = {"clawloop": apart(run_clawloop, options.model, rows)}
     for name, is_packed in product(options.precisions, (True, False)):
         side = f"TRL, {name}{', packed' * is_packed}"
         seconds[side] = apart(run_trl, options.model, rows["path"], PRECISIONS[name], is_packed)
@@ -109,31 +103,12 @@ def rate(options: argparse.Namespace, train: list[dict], test: list[dict]) -> di
     }
 
 
-def accuracy(options: argparse.Namespace, train: list[dict], test: list[dict]) -> dict:
-    rows = {"path": train[:TRAIN], "val_path": train[TRAIN : TRAIN + VAL], "test_path": test[:TEST]}
-    started = time.perf_counter()
-    _, result = run_clawloop(options.model, rows, WeightsConfig().warm_start_epochs)
-    minutes = (time.perf_counter() - started) / 60
-    tasks = [[clawloop.Task(str(n), row["text"], row["category"])] for n, row in enumerate(rows["path"])]
-    nearest = Policy(nearest=nearest_examples(tasks, 1))
-    return {
-        "baseline": result.baseline.reward,
-        "after the warm start": result.final.reward,
-        "the nearest row's label": fmean(
-            nearest.apply(asked(row["text"]))[-2]["content"] == row["category"] for row in rows["test_path"]
-        ),
-        "gain": result.gain.model_dump(),
-        "minutes": minutes,
-    }
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("what", choices=["rate", "accuracy"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=320)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=native_precisions())
     options = parser.parse_args()
     splits = (shuffled(options.folder / name) for name in ("train.csv", "test.csv"))
-    print(json.dumps((rate if options.what == "rate" else accuracy)(options, *splits), indent=2))
+    print(json.dumps(rate(options, *splits), indent=2))
