@@ -24,6 +24,7 @@ from clawloop.core.task import FULL_REWARD
 from clawloop.envs.protocol import Needs
 from clawloop.learn.comparison import FIRST_SAMPLE, LARGEST_BATCH, Verdict, compare
 from clawloop.learn.experience import Experience
+from clawloop.learn.form.deciding import undecided
 from clawloop.learn.learner import FAILING_SHARE, Estimate, Learner, Metrics, Workload, train_metrics
 from clawloop.learn.state import RunState
 from clawloop.learn.weights.warm_start import warm_start, warm_start_episodes
@@ -84,6 +85,7 @@ class WeightsLearner(Learner):
         self._inherited = state.policy.weights
         """The starting adapter. An earlier invocation may have shipped it, so it is never deleted."""
         self._superseded: str | None = None
+        self._practice: Experience | None = None
 
     @staticmethod
     def problems(config: AgentConfig) -> Iterator[str]:
@@ -140,6 +142,9 @@ class WeightsLearner(Learner):
     @staticmethod
     def on_rollback(state: RunState, target: Policy) -> None:
         state.memory(WeightsLearner.name, WeightsMemory).head = None
+
+    def on_new_experience(self) -> None:
+        self._practice = None
 
     async def prepare(self, experience: Experience) -> None:
         config, state, memory = self.config, self.state, self._memory
@@ -199,7 +204,9 @@ class WeightsLearner(Learner):
         """Run fresh groups: a recorded episode has no others to be compared with."""
         policy, settings = self._in_training, self.config.weights
         size = settings.group_size
-        jobs = experience.train_jobs(policy, self.state.steps, self.config.seed, size)
+        if self._practice is None:
+            self._practice = replace(experience, train=undecided(experience.train, policy))
+        jobs = self._practice.train_jobs(policy, self.state.steps, self.config.seed, size)
         episodes = await self.practise(experience, [job._replace(keep_turns=True) for job in jobs], size)
         starts = range(0, len(episodes), size)
         return episodes, [samples_of(episodes[n : n + size], policy, settings.loss) for n in starts]
@@ -255,7 +262,7 @@ class WeightsLearner(Learner):
             experience,
             current,
             candidate,
-            experience.val,
+            undecided(experience.val, candidate),
             max_episodes=self.config.gate.max_episodes,
             prior_odds=PRIOR_ODDS,
             first_batch=FIRST_BATCH,

@@ -220,3 +220,12 @@ def test_an_adapter_that_breaks_a_limit_is_dropped_and_the_playbook_stays():
         result = run(skill, mode="full", n_iterations=2, constraints={"safe": {"min": "baseline"}})
     assert (result.weights, result.constraints[0].holds, result.edits.kept) == (None, True, 1)
     assert RULE in clawloop.load("run").playbook.text
+
+
+def test_no_group_or_last_comparison_runs_a_task_that_a_short_list_decides():
+    with mock.patch("clawloop.learn.form.deciding.is_decided", lambda task, policy: int(task.input) % 2):
+        result = run(lambda step, has_rule: step > 0, weights={"group_size": 4, "val_every": 100})
+    episodes = [each for each in read_lines("run/episodes.jsonl") if each["split"] != "test"]
+    assert {each["split"] for each in episodes} == {"train", "val"}
+    assert {int(each["messages"][0]["content"]) % 2 for each in episodes} == {0}
+    assert result.final.reward == 1
