@@ -6,7 +6,7 @@ prefix that many rows share is read once. G counts key heads, and H the query he
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ MAX_FOLDED = 2**23
 """The largest mask for which a key head's H query heads run as one, which takes H copies of the mask."""
 FEW_QUERIES = 32
 """Up to here, copying the keys would take a CPU longer than attending to them."""
+CACHED_SCORES = 2**20
+"""How many scores a CPU computes at a time, so that they stay in its cache."""
+MAX_KEPT_KEYS = 1024
+"""Beyond this, scores that are kept for the backward pass would take more memory than the rest of a layer."""
 # The bytes of keys and values in a block: enough to be worth its own products, and few enough for the cache.
 SHORTEST_RUN = 2**19
 LARGEST_BLOCK = 2**23
@@ -175,42 +179,51 @@ class _Block:
         return memory_GSD.flatten(0, 1).index_select(0, self._rows).view(heads, -1, size)
 
 
+def _by_products(query_GRD: Tensor, keys: list[Tensor], values: list[Tensor], bias_QK: Tensor) -> Tensor:
+    """Return attention as plain products, over keys and values that come in blocks."""
+    parts = [query_GRD @ key.mT for key in keys]
+    scores_GQHK = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).unflatten(1, (len(bias_QK), -1))
+    weights_GRK = scores_GQHK.add_(bias_QK[:, None]).softmax(-1).flatten(1, 2)
+    return reduce(torch.add, map(torch.matmul, weights_GRK.split([len(k[0]) for k in keys], -1), values))
+
+
 class _MaskedKeys:
     """One tile's keys, and which of its queries sees which. Keys that none sees are left out."""
 
     def __init__(self, slots_K: Indices, seen_QK: NDArray[np.bool_], shape: Shape) -> None:
         used = np.flatnonzero(seen_QK.any(0))
         blocks = [used := used[slots_K[used].argsort(kind="stable")]]
-        self._group, self._dtype = shape.group, shape.dtype
+        self._dtype = shape.dtype
         if shape.device.type == "cpu" and len(seen_QK) <= FEW_QUERIES:
             blocks = [used[block] for block in _blocks(slots_K[used], shape)]
             self._dtype = torch.float32  # a CPU's 16-bit kernels pay off only on large products
-        self._sizes = [len(block) for block in blocks]
-        self._blocks = [_Block(slots_K[block]) for block in blocks]
+        self._group, self._blocks = shape.group, [_Block(slots_K[block]) for block in blocks]
         seen_QK = seen_QK.take(np.concatenate(blocks), axis=1)
-        self._is_folded = len(blocks) > 1 or seen_QK.size * shape.group <= MAX_FOLDED
-        seen_QK = seen_QK.repeat(shape.group, axis=0) if self._is_folded else seen_QK
-        self._bias = _bias(torch.from_numpy(seen_QK).to(shape.device), self._dtype)
+        self._bias_QK = _bias(torch.from_numpy(seen_QK).to(shape.device), self._dtype)
 
-    def attend(self, query_G1RD: Tensor, key_GSD: Tensor, value_GSD: Tensor) -> Tensor:
+    @cached_property
+    def _bias_RK(self) -> Tensor:
+        return self._bias_QK.repeat_interleave(self._group, dim=0)
+
+    def attend(self, query_GRD: Tensor, key_GSD: Tensor, value_GSD: Tensor) -> Tensor:
         """Return the output for R rows: each query's H heads in turn."""
-        # A CPU's backward pass is quicker in float32.
-        dtype = torch.float32 if query_G1RD.is_cpu and query_G1RD.requires_grad else self._dtype
-        query, bias = query_G1RD.to(dtype), self._bias.to(dtype)
-
-        def read(memory_GSD: Tensor) -> Iterator[Tensor]:
-            return (block.read(memory_GSD).unsqueeze(1).to(dtype) for block in self._blocks)
-
-        keys, values = read(key_GSD), read(value_GSD)
-        if len(self._blocks) > 1:
-            scores = torch.cat([query @ key.mT for key in keys], -1)
-            weights = bias.add(scores, alpha=query.shape[-1] ** -0.5).softmax(-1).split(self._sizes, -1)
-            return reduce(torch.add, map(torch.matmul, weights, values))
-        if self._is_folded:
-            return _attention(query, next(keys), next(values), bias)
+        n_keys, dtype = self._bias_QK.shape[1], self._dtype
+        query_GRD = query_GRD.to(dtype)
+        keys, values = ([b.read(memory).to(dtype) for b in self._blocks] for memory in (key_GSD, value_GSD))
+        # On a CPU, torch's fused kernel is no faster in bfloat16 than in float32. Products are twice as fast.
+        is_16_bit_cpu = query_GRD.is_cpu and dtype != torch.float32
+        if len(keys) > 1 or (is_16_bit_cpu and (n_keys <= MAX_KEPT_KEYS or not query_GRD.requires_grad)):
+            step = max(FEW_QUERIES, CACHED_SCORES // (len(query_GRD) * self._group * n_keys))
+            queries = (query_GRD * query_GRD.shape[-1] ** -0.5).split(step * self._group, dim=1)
+            pieces = zip(queries, self._bias_QK.split(step), strict=True)
+            return torch.cat([_by_products(query, keys, values, bias) for query, bias in pieces], dim=1)
+        dtype = torch.float32 if is_16_bit_cpu else dtype  # its backward pass is quicker so
+        query, key, value = (part.unsqueeze(1).to(dtype) for part in (query_GRD, *keys, *values))
+        if self._bias_QK.numel() * self._group <= MAX_FOLDED:
+            return _attention(query, key, value, self._bias_RK.to(dtype)).squeeze(1)
         query_GHQD = query.squeeze(1).unflatten(1, (-1, self._group)).transpose(1, 2)
-        key, value = (next(part).expand(-1, self._group, -1, -1) for part in (keys, values))
-        return _attention(query_GHQD, key, value, bias).transpose(1, 2).reshape(query.shape)
+        key, value = (part.expand(-1, self._group, -1, -1) for part in (key, value))
+        return _attention(query_GHQD, key, value, self._bias_QK.to(dtype)).transpose(1, 2).flatten(1, 2)
 
 
 class TiledAttention:
@@ -241,11 +254,11 @@ class TiledAttention:
     def __call__(self, query_TGHD: Tensor, memory_2GSD: Tensor, window: int | None) -> Tensor:
         """Return the attention output. `memory` holds keys and values by slot."""
         query_GTHD = query_TGHD.transpose(0, 1)
-        queries = query_GTHD.flatten(1, 2).unsqueeze(1).split(self._rows, dim=2)
+        queries = query_GTHD.flatten(1, 2).split(self._rows, dim=1)
         key, value = memory_2GSD.contiguous().unbind()
         tiles = zip(self._keys[window], queries, strict=True)
         outputs = [keys.attend(query, key, value).to(query.dtype) for keys, query in tiles]
-        return torch.cat(outputs, dim=2).view(query_GTHD.shape).transpose(0, 1)
+        return torch.cat(outputs, dim=1).view(query_GTHD.shape).transpose(0, 1)
 
 
 class RowAttention:

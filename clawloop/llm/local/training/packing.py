@@ -9,7 +9,7 @@ from clawloop.core.episode import Turn
 from clawloop.llm.local.attention import Indices, Span, shared_length
 from clawloop.llm.local.training.weighting import WeightedTurn
 
-FEWEST_CPU_TOKENS = 256
+FEWEST_CPU_TOKENS = 512
 MOST_CPU_TOKENS = 1024
 GPU_TOKENS = 4096
 RECOMPUTE_ROOM = 8
