@@ -100,6 +100,8 @@ MAX_PASSES = 4
 LARGEST_BATCH = 64
 MAX_TIES = 32
 """If fewer than one pair in this many differs, a gain is too rare to find."""
+AGREEING = 8
+"""If this many tasks are repeated and none comes out differently, as at temperature 0, the rest are not."""
 
 
 class Pair(NamedTuple):
@@ -141,6 +143,8 @@ async def compare(
     pairs: list[Pair] = []
     while done < len(jobs) and not (done and (_is_clear(odds) or _are_enough(pairs))):
         batch = jobs[done : done + min(max(first_batch, done), LARGEST_BATCH)]
+        if done < (checked := max(first_batch, len(tasks) + AGREEING)):
+            batch = batch[: checked - done]
         both = [each for job in batch for each in (job, job._replace(policy=current))]
         try:
             batch = batch[: max(1, len(experience.budget.affordable(both)) // 2)]
@@ -192,11 +196,12 @@ def _is_clear(odds: float) -> bool:
 
 
 def _are_enough(pairs: Sequence[Pair]) -> bool:
-    """Return whether more would add little: nearly all tie, or every task's repeats agree."""
+    """Return whether more would add little: nearly all tie, or repeats agree."""
     if sum(bool(pair.difference) for pair in pairs) < len(pairs) // MAX_TIES:
         return True
     outcomes = grouped((pair.job.task.id, pair.difference) for pair in pairs).values()
-    return bool(pairs) and all(len(each) > 1 and len(set(each)) == 1 for each in outcomes)
+    repeated = [set(each) for each in outcomes if len(each) > 1]
+    return bool(pairs) and len(repeated) >= min(AGREEING, len(outcomes)) and max(map(len, repeated)) == 1
 
 
 def _by_task(pairs: Sequence[Pair]) -> dict[str, float]:

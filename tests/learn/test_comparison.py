@@ -43,16 +43,28 @@ def test_an_error_that_cannot_be_run_again_is_a_loss_and_the_paid_pairs_stay():
     assert [each.difference for each in pairs] == [-1, -1]
 
 
-@pytest.mark.parametrize(("differing", "pairs"), [((), 32), ((0,), 64), ((0, 1), 128)])
-def test_a_comparison_ends_once_nearly_all_pairs_tie(differing, pairs):
+def pairs_compared(n_tasks, reward_of):
     old, new = Policy(), Policy(system_prompt="New.")
 
     async def rewards(jobs, trusted):
-        return [float(job.policy is new and int(job.task.id) in differing) for job in jobs]
+        return [float(reward_of(int(job.task.id), job.policy is new, job.sample)) for job in jobs]
 
     experience = SimpleNamespace(
         runner=SimpleNamespace(rewards=rewards), budget=SimpleNamespace(affordable=list)
     )
-    tasks = [Task(str(n), "") for n in range(500)]
+    tasks = [Task(str(n), "") for n in range(n_tasks)]
     comparing = compare(experience, old, new, tasks, max_episodes=1000, prior_odds=1, first_batch=8)
-    assert asyncio.run(comparing)[0].episodes == pairs
+    return asyncio.run(comparing)[0].episodes
+
+
+@pytest.mark.parametrize(("differing", "pairs"), [((), 32), ((0,), 64), ((0, 1), 128)])
+def test_a_comparison_ends_once_nearly_all_pairs_tie(differing, pairs):
+    assert pairs_compared(500, lambda task, is_new, _: is_new and task in differing) == pairs
+
+
+@pytest.mark.parametrize(("noisy", "pairs"), [(None, 58), (5, 200)])
+def test_repeats_go_on_only_if_they_differ(noisy, pairs):
+    def reward_of(task, is_new, sample):
+        return is_new and sample % 2 if task == noisy else task < 4 and is_new == task % 2
+
+    assert pairs_compared(50, reward_of) == pairs
