@@ -113,8 +113,7 @@ def run_dspy(config: dict, job: dict, replies: Replies, folder: Path) -> dict:
     }
     rows, test = ([in_fields(t) for t in tasks if (t.split == "test") == tested] for tested in (False, True))
     val = min(MOST_VAL, len(rows) // 4)
-    # DSPy lists the labels itself, from the answer's type.
-    job = job | {"prompt": config["system_prompt"].partition(":\n")[0], "labels": settings.labels}
+    job = job | {"prompt": config["system_prompt"], "labels": settings.labels}
     job |= {"train": rows[val:], "val": rows[:val], "test": test}
     folder.mkdir()
     with serving(routes) as address, (folder / "log.txt").open("w") as log:

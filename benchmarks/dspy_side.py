@@ -27,8 +27,8 @@ import numpy as np  # noqa: E402
 
 KNN_SIZES, KNN_VAL = (1, 4, 8), 48
 """It chooses among them on so many val rows."""
-ADAPTER_VAL = 24
-"""It chooses between its two adapters on so many, with a few examples shown."""
+FORM_VAL = 24
+"""It chooses its adapter and the answer's type on so many, with four examples shown."""
 
 
 class ConstrainedLM(dspy.LM):
@@ -67,27 +67,35 @@ def main(job: dict) -> None:
         [dspy.Example(**row).with_inputs("question") for row in job[split]]
         for split in ("train", "val", "test")
     )
-    kind = Literal[tuple(job["labels"])] if job["labels"] else str
-    fields = {"question": (str, dspy.InputField()), "answer": (kind, dspy.OutputField())}
     module = dspy.ChainOfThought if "reasoning" in job["train"][0] else dspy.Predict
-    program = module(dspy.Signature(fields, job["prompt"]))
-    shown = dspy.LabeledFewShot(4).compile(program, trainset=train)
+    embedder = dspy.Embedder(lambda texts: np.array(ask("embed", texts)), caching=False)
 
-    def score_with(adapter: dspy.Adapter) -> float:
+    def program_in(adapter: dspy.Adapter, kind: type) -> dspy.Module:
         dspy.configure(adapter=adapter)
-        return score(shown, val[:ADAPTER_VAL])
+        fields = {"question": (str, dspy.InputField()), "answer": (kind, dspy.OutputField())}
+        # DSPy lists the labels itself, if they are the answer's type.
+        prompt = job["prompt"] if kind is str else job["prompt"].partition(":\n")[0]
+        return module(dspy.Signature(fields, prompt))
 
-    dspy.configure(adapter=max((dspy.JSONAdapter(), dspy.ChatAdapter()), key=score_with))
+    def knn(program: dspy.Module, k: int, rows: list) -> dspy.Module:
+        optimiser = dspy.KNNFewShot(k, rows, embedder, max_bootstrapped_demos=0, max_labeled_demos=k)
+        return optimiser.compile(program)
+
+    def score_in(form: tuple) -> float:
+        if job["side"] == "KNNFewShot":
+            return score(knn(program_in(*form), 4, train), val[:FORM_VAL])
+        return score(dspy.LabeledFewShot(4).compile(program_in(*form), trainset=train), val[:FORM_VAL])
+
+    forms = [(dspy.JSONAdapter(), str), (dspy.ChatAdapter(), str)]
+    if job["labels"]:
+        forms.append((dspy.JSONAdapter(), Literal[tuple(job["labels"])]))
+    program = program_in(*(form := max(forms, key=score_in)))
+    print("The form:", *form, flush=True)
 
     match job["side"]:
         case "KNNFewShot":
-            embedder = dspy.Embedder(lambda texts: np.array(ask("embed", texts)), caching=False)
-
-            def knn(k: int, rows: list) -> dspy.Module:
-                optimiser = dspy.KNNFewShot(k, rows, embedder, max_bootstrapped_demos=0, max_labeled_demos=k)
-                return optimiser.compile(program)
-
-            program = knn(max(KNN_SIZES, key=lambda k: score(knn(k, train), val[:KNN_VAL])), train + val)
+            best = max(KNN_SIZES, key=lambda k: score(knn(program, k, train), val[:KNN_VAL]))
+            program = knn(program, best, train + val)
         case "BootstrapFewShot":
             program = dspy.BootstrapFewShot(metric).compile(program, trainset=train + val)
         case "MIPROv2":
