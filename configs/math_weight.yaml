@@ -1,5 +1,4 @@
 # GRPO with LoRA: a 135M model learns to answer sums. It needs no key and no GPU.
-# docs/figures.md gives the measured gain, and what it consists of.
 mode: weight
 env_type: math
 env_config:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from clawloop.config.train import SplitsConfig
 from clawloop.core.digest import digest
 from clawloop.core.errors import ConfigError
+from clawloop.core.messages import counted
 from clawloop.core.stats import grouped
 from clawloop.core.task import SPLITS, Split, Task
 
@@ -79,7 +80,7 @@ def split_tasks(
         else:
             free.append(cluster)
     if dropped := len(tasks) - sum(map(len, [*splits.values(), *free])):
-        log.warning("Left out %d tasks that repeat, or share a group with, a task of val or test.", dropped)
+        log.warning("Left out %s whose input or group is also in val or test.", counted(dropped, "task"))
     drawn = [split for split in _HELD_OUT if targets[split] and not splits[split]]
     kept = earlier_splits(earlier, [task for cluster in free for task in cluster])
     for cluster in (cluster for cluster in free if cluster[0].id in kept):
