@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -12,7 +13,7 @@ from typer.testing import CliRunner
 from clawloop import Outcome, Task, load, load_config
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError
-from clawloop.llm.vectors import LOCAL_MODEL
+from clawloop.llm.vectors import LOCAL_MODEL, packed
 from tests.commands import read_lines
 from tests.learn.examples.desk import copier, desk, embeddings, queue_of, right, ticket
 from tests.model_server import refusal
@@ -201,6 +202,16 @@ def test_a_real_local_model_matches_by_meaning_without_torch():
     assert result.final.reward == 1
     request = exported([user("giraffe")])["messages"]
     assert (request, request[-2]["content"]) == (load("run").apply([user("giraffe")]), "animal")
+
+
+def test_runs_in_one_process_compute_a_local_vector_once(monkeypatch):
+    pytest.importorskip("onnxruntime")
+    seen = []
+    encoder = SimpleNamespace(encode=lambda texts: seen.extend(texts) or packed([[1, len(t)] for t in texts]))
+    monkeypatch.setattr("clawloop.llm.embedding.encoder_of", lambda _: encoder)
+    for folder in ("first", "second"):
+        assert desk(copier, {"provider": "local", "model": "counted"}, output_dir=folder).final
+    assert len(seen) == len(set(seen)) == 80
 
 
 def test_a_local_model_that_is_not_in_onnx_form_is_named():
