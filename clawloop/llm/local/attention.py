@@ -4,7 +4,7 @@ Queries are cut into tiles. A tile gathers the keys of all its paths once and ma
 prefix that many rows share is read once. G counts key heads, and H the query heads of each.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -179,12 +179,15 @@ class _Block:
         return memory_GSD.flatten(0, 1).index_select(0, self._rows).view(heads, -1, size)
 
 
-def _by_products(query_GRD: Tensor, keys: list[Tensor], values: list[Tensor], bias_QK: Tensor) -> Tensor:
+def _by_products(
+    query_GRD: Tensor, keys: Iterable[Tensor], values: Iterable[Tensor], bias_QK: Tensor
+) -> Tensor:
     """Return attention as plain products, over keys and values that come in blocks."""
+    query_GRD = query_GRD * query_GRD.shape[-1] ** -0.5
     parts = [query_GRD @ key.mT for key in keys]
     scores_GQHK = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).unflatten(1, (len(bias_QK), -1))
     weights_GRK = scores_GQHK.add_(bias_QK[:, None]).softmax(-1).flatten(1, 2)
-    return reduce(torch.add, map(torch.matmul, weights_GRK.split([len(k[0]) for k in keys], -1), values))
+    return reduce(torch.add, map(torch.matmul, weights_GRK.split([p.shape[-1] for p in parts], -1), values))
 
 
 class _MaskedKeys:
@@ -209,16 +212,21 @@ class _MaskedKeys:
         """Return the output for R rows: each query's H heads in turn."""
         n_keys, dtype = self._bias_QK.shape[1], self._dtype
         query_GRD = query_GRD.to(dtype)
-        keys, values = ([b.read(memory).to(dtype) for b in self._blocks] for memory in (key_GSD, value_GSD))
+
+        def read(memory_GSD: Tensor) -> Iterator[Tensor]:  # one block at a time, so that it stays in cache
+            return (block.read(memory_GSD).to(self._dtype) for block in self._blocks)
+
+        if len(self._blocks) > 1:
+            return _by_products(query_GRD, read(key_GSD), read(value_GSD), self._bias_QK)
+        (key,), (value,) = read(key_GSD), read(value_GSD)
         # On a CPU, torch's fused kernel is no faster in bfloat16 than in float32. Products are twice as fast.
         is_16_bit_cpu = query_GRD.is_cpu and dtype != torch.float32
-        if len(keys) > 1 or (is_16_bit_cpu and (n_keys <= MAX_KEPT_KEYS or not query_GRD.requires_grad)):
+        if is_16_bit_cpu and (n_keys <= MAX_KEPT_KEYS or not query_GRD.requires_grad):
             step = max(FEW_QUERIES, CACHED_SCORES // (len(query_GRD) * self._group * n_keys))
-            queries = (query_GRD * query_GRD.shape[-1] ** -0.5).split(step * self._group, dim=1)
-            pieces = zip(queries, self._bias_QK.split(step), strict=True)
-            return torch.cat([_by_products(query, keys, values, bias) for query, bias in pieces], dim=1)
+            pieces = zip(query_GRD.split(step * self._group, dim=1), self._bias_QK.split(step), strict=True)
+            return torch.cat([_by_products(query, [key], [value], bias) for query, bias in pieces], dim=1)
         dtype = torch.float32 if is_16_bit_cpu else dtype  # its backward pass is quicker so
-        query, key, value = (part.unsqueeze(1).to(dtype) for part in (query_GRD, *keys, *values))
+        query, key, value = (part.unsqueeze(1).to(dtype) for part in (query_GRD, key, value))
         if self._bias_QK.numel() * self._group <= MAX_FOLDED:
             return _attention(query, key, value, self._bias_RK.to(dtype)).squeeze(1)
         query_GHQD = query.squeeze(1).unflatten(1, (-1, self._group)).transpose(1, 2)
