@@ -1,7 +1,6 @@
 """Which requests go to the teacher."""
 
 import math
-import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,15 +11,10 @@ from typing import Literal
 from clawloop.agent.embedder import Embedder
 from clawloop.agent.nearest import opening
 from clawloop.agent.playbook import Playbook
-from clawloop.agent.similarity import tf_idf
+from clawloop.agent.similarity import MAX_CHARS_FOR_WORDS, tf_idf, words_of
 from clawloop.core.digest import digest
-from clawloop.core.messages import UNSPACED, Message, shorten, text_of
+from clawloop.core.messages import Message, text_of
 from clawloop.llm.vectors import unpacked
-
-MAX_CHARS = 4_000
-"""The words of a longer text are taken from its start and its end, which bounds the time of a choice."""
-
-_WORD = re.compile(rf"[^\W{UNSPACED}]+|[{UNSPACED}]")
 
 Threshold = float | Literal["always", "never"]
 
@@ -49,7 +43,7 @@ class Scorer:
         )
         by_words = sum(value * self.words[word][1] for word, value in vector.items()) / length
         # With no ties, a threshold can divide even texts that the weights cannot tell apart.
-        tie_break = 1e-9 * zlib.crc32(text[:MAX_CHARS].encode(errors="replace")) / 2**32
+        tie_break = 1e-9 * zlib.crc32(text[:MAX_CHARS_FOR_WORDS].encode(errors="replace")) / 2**32
         return (
             self.bias + self.length_weight * log_length(text) + by_words + self._by_meaning(text) + tie_break
         )
@@ -93,10 +87,6 @@ def is_above(score: float, threshold: Threshold) -> bool:
 def opening_of(messages: Sequence[Message]) -> str:
     """Return what the user said before the first reply."""
     return "\n".join(map(text_of, opening(messages)))
-
-
-def words_of(text: str) -> list[str]:
-    return _WORD.findall(shorten(text, MAX_CHARS).casefold())
 
 
 def log_length(text: str) -> float:

@@ -1,4 +1,4 @@
-"""Indexes that find similar texts: by TF-IDF over character n-grams, or by embeddings.
+"""Indexes that find similar texts: by TF-IDF over character n-grams or words, or by embeddings.
 
 Both can group their texts, as by label. A text then also scores by its group's mean, so that a typical member
 of a similar group beats an odd member of another. Exports carry this module: only embeddings need numpy.
@@ -6,6 +6,7 @@ of a similar group beats an odd member of another. Exports carry this module: on
 
 import heapq
 import math
+import re
 import sys
 from array import array
 from collections import Counter, defaultdict
@@ -13,20 +14,30 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from operator import add, mul
 from typing import Any
 
-from clawloop.core.messages import shorten
+from clawloop.core.messages import UNSPACED, shorten
 from clawloop.llm.vectors import Vector, unpacked
 
 NGRAM_SIZES = (2, 3, 4)
-MAX_CHARS = 1_000
-"""A longer text is matched on its start and its end."""
+MAX_CHARS, MAX_CHARS_FOR_WORDS = 1_000, 4_000
+"""A longer text is matched on its start and its end, which bounds the time of a search."""
 MAX_POSTINGS = 150_000
-"""A search reads its rarest n-grams first and stops here, which bounds its time at any size."""
+"""A search reads its rarest terms first and stops here, which bounds its time at any size."""
 COMMON_SHARE = 1 / 16
-"""An n-gram in this share of the texts is faster to add to all rows at once than row by row."""
+"""A term in this share of the texts is faster to add to all rows at once than row by row."""
 _UNIT = 2**14
 """Fixed point. The common n-grams of `MAX_CHARS` characters sum to less than 2**18."""
 _LENGTH = 2**11
 """The length of an indexed vector. Its products are then whole numbers, which float32 adds up exactly."""
+_WORD = re.compile(rf"[^\W{UNSPACED}]+|[{UNSPACED}]")
+
+
+def ngrams_of(text: str) -> list[str]:
+    padded = f" {' '.join(shorten(text, MAX_CHARS).casefold().split())} "
+    return [padded[n : n + size] for size in NGRAM_SIZES for n in range(len(padded) - size + 1)]
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(shorten(text, MAX_CHARS_FOR_WORDS).casefold())
 
 
 def idf(holders: int, texts: int) -> float:
@@ -48,8 +59,13 @@ def _weight(count: int, idf: float) -> float:
 class TextIndex:
     """An inverted index of the texts' TF-IDF vectors."""
 
-    def __init__(self, texts: Sequence[str], groups: Sequence[Hashable] = ()) -> None:
-        self._size = len(texts)
+    def __init__(
+        self,
+        texts: Sequence[str],
+        groups: Sequence[Hashable] = (),
+        terms_of: Callable[[str], list[str]] = ngrams_of,
+    ) -> None:
+        self._size, self._terms_of = len(texts), terms_of
         self._group_of, self._members = numbered(groups)
         self._packed: dict[tuple[str, int], int] = {}
         # The 1 and the log are kept apart: most counts are 1, and a search then only adds.
@@ -57,19 +73,19 @@ class TextIndex:
         self._repeats: dict[str, list[tuple[int, float]]] = defaultdict(list)
         for row, text in enumerate(texts):
             postings: dict[int, tuple[int, float]] = {}
-            for ngram, count in _ngrams(text).items():
-                self._rows[ngram].append(row)
+            for term, count in Counter(self._terms_of(text)).items():
+                self._rows[term].append(row)
                 if count > 1:
-                    self._repeats[ngram].append(postings.setdefault(count, (row, math.log(count))))
+                    self._repeats[term].append(postings.setdefault(count, (row, math.log(count))))
         squares = [0.0] * self._size
-        for ngram, rows in self._rows.items():
-            square = self._idf(ngram) ** 2
+        for term, rows in self._rows.items():
+            square = self._idf(term) ** 2
             for row in rows:
                 squares[row] += square
-            for row, log in self._repeats.get(ngram, ()):
+            for row, log in self._repeats.get(term, ()):
                 squares[row] += square * log * (2 + log)
         # Rounded to 32 bits, so that texts of equal weight tie whatever the order of the sum.
-        self._scales = array("f", (square**-0.5 for square in squares)).tolist()
+        self._scales = array("f", ((square or 1) ** -0.5 for square in squares)).tolist()
 
     def search(
         self, text: str, count: int, without: Collection[int] = (), boosts: Sequence[float] = ()
@@ -79,7 +95,7 @@ class TextIndex:
         A score is a cosine, plus the text's entry in `boosts`. The positions in `without` are left out, of
         their groups too.
         """
-        scores = self._scores(text)
+        scores = self.cosines(text)
         for row in without:
             scores[row] = 0.0
         if self._members:
@@ -94,36 +110,40 @@ class TextIndex:
         found = heapq.nlargest(count + len(without), range(self._size), key=scores.__getitem__)
         return {row: scores[row] for row in [row for row in found if row not in without][:count]}
 
-    def _scores(self, text: str) -> list[float]:
+    def holders(self, term: str) -> list[int]:
+        """Return the positions of the texts that have this term."""
+        return self._rows.get(term, [])
+
+    def cosines(self, text: str) -> list[float]:
         products, packed, read = [0.0] * self._size, 0, 0
-        known = [each for each in _ngrams(text).items() if each[0] in self._rows]
-        for ngram, times in sorted(known, key=lambda each: len(self._rows[each[0]])):
-            holders = len(self._rows[ngram])
+        known = [each for each in Counter(self._terms_of(text)).items() if each[0] in self._rows]
+        for term, times in sorted(known, key=lambda each: len(self._rows[each[0]])):
+            holders = len(self._rows[term])
             if (read := read + holders) > MAX_POSTINGS:
                 break
             if holders < COMMON_SHARE * self._size:
-                self._add_products(products, ngram, times)
+                self._add_products(products, term, times)
             else:
-                packed += self._packed.get((ngram, times)) or self._pack(ngram, times)
+                packed += self._packed.get((term, times)) or self._pack(term, times)
         common = array("I", packed.to_bytes(4 * self._size, sys.byteorder))
-        length = _UNIT * (math.hypot(*(_weight(times, self._idf(ngram)) for ngram, times in known)) or 1)
+        length = _UNIT * (math.hypot(*(_weight(times, self._idf(term)) for term, times in known)) or 1)
         return [score / length for score in map(mul, map(add, products, common), self._scales)]
 
-    def _add_products(self, products: list[float], ngram: str, times: int) -> None:
-        weight = _UNIT * _weight(times, self._idf(ngram)) * self._idf(ngram)
-        for row in self._rows[ngram]:
+    def _add_products(self, products: list[float], term: str, times: int) -> None:
+        weight = _UNIT * _weight(times, self._idf(term)) * self._idf(term)
+        for row in self._rows[term]:
             products[row] += weight
-        for row, log in self._repeats.get(ngram, ()):
+        for row, log in self._repeats.get(term, ()):
             products[row] += weight * log
 
-    def _pack(self, ngram: str, times: int) -> int:
+    def _pack(self, term: str, times: int) -> int:
         """Return every row's product as 32 bits of one integer, so that one addition adds them all."""
-        self._add_products(products := [0.0] * self._size, ngram, times)
-        packed = self._packed[ngram, times] = int.from_bytes(array("I", map(int, products)), sys.byteorder)
+        self._add_products(products := [0.0] * self._size, term, times)
+        packed = self._packed[term, times] = int.from_bytes(array("I", map(int, products)), sys.byteorder)
         return packed
 
-    def _idf(self, ngram: str) -> float:
-        return idf(len(self._rows[ngram]), self._size)
+    def _idf(self, term: str) -> float:
+        return idf(len(self._rows[term]), self._size)
 
 
 class VectorIndex:
@@ -178,8 +198,3 @@ def numbered(groups: Sequence[Hashable]) -> tuple[list[int], list[list[int]]]:
         members[group].append(row)
     numbers = {group: number for number, group in enumerate(members)}
     return [numbers[group] for group in groups], [*members.values()]
-
-
-def _ngrams(text: str) -> Counter[str]:
-    padded = f" {' '.join(shorten(text, MAX_CHARS).casefold().split())} "
-    return Counter([padded[n : n + size] for size in NGRAM_SIZES for n in range(len(padded) - size + 1)])

@@ -11,8 +11,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.extmath import randomized_svd
 
 from clawloop.agent.embedder import Embedder
-from clawloop.agent.router import Scorer, log_length, words_of
-from clawloop.agent.similarity import idf, tf_idf, unit_rows
+from clawloop.agent.router import Scorer, log_length
+from clawloop.agent.similarity import idf, tf_idf, unit_rows, words_of
 from clawloop.llm.vectors import unpacked
 
 MAX_WORDS = 20_000

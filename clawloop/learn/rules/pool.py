@@ -2,17 +2,14 @@
 
 import json
 import random
-import re
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 from clawloop.agent.policy import Policy
-from clawloop.agent.similarity import idf
+from clawloop.agent.similarity import TextIndex, words_of
 from clawloop.core.digest import seed_from
-from clawloop.core.messages import SYSTEM_ROLES, UNSPACED, shorten, text_of
-from clawloop.core.stats import grouped
+from clawloop.core.messages import SYSTEM_ROLES, shorten, text_of
 from clawloop.core.task import Task
 from clawloop.learn.experience import Experience
 from clawloop.learn.form.deciding import is_decided
@@ -21,7 +18,6 @@ MAX_TASKS = 2000
 """A sample of this many is as much as any budget can make use of."""
 MANY_TASKS = 100
 MAX_CHARS = 2000
-_WORD = re.compile(rf"[^\W_{UNSPACED}]+|[{UNSPACED}]")
 
 
 class TaskPool:
@@ -40,20 +36,14 @@ class TaskPool:
         self.likeness_to_edits: dict[str, Any] = {}
         """A cache of arrays, by the edit's words."""
 
-    def likeness(self, text: str) -> dict[int, float]:
-        """Return the weight of the words that each task shares with the text, by the task's position."""
-        scores: dict[int, float] = defaultdict(float)
-        for word in _words(text):
-            holders = self._holders.get(word, ())
-            weight = idf(len(holders), len(self.tasks)) - 1  # a word that all have says nothing
-            for position in holders:
-                scores[position] += weight
-        return scores
+    def likeness(self, text: str) -> list[float]:
+        """Return how much each task is like the text."""
+        return self._index.cosines(text)
 
     def singles_out(self, text: str, task_id: str) -> bool:
         """Return whether the text has a word that, among many tasks, only this one has."""
         own = [self.positions[task_id]]
-        return len(self.tasks) >= MANY_TASKS and any(self._holders.get(word) == own for word in _words(text))
+        return len(self.tasks) >= MANY_TASKS and any(self._index.holders(w) == own for w in _words(text))
 
     def nearest(self, task_id: str, among: Iterable[str]) -> list[str]:
         """Return those tasks, the most like this one first."""
@@ -61,14 +51,13 @@ class TaskPool:
         return sorted(among, key=lambda id: -scores[self.positions[id]])
 
     @cached_property
-    def _holders(self) -> dict[str, list[int]]:
-        return grouped(
-            (word, n) for n, task in enumerate(self.tasks.values()) for word in _words(_text_of(task))
-        )
+    def _index(self) -> TextIndex:
+        return TextIndex([*map(_text_of, self.tasks.values())], terms_of=_words)
 
 
 def _words(text: str) -> list[str]:
-    return [*dict.fromkeys(_WORD.findall(text.casefold()))]
+    """Return each word once. A label like card_arrival is two."""
+    return [*dict.fromkeys(words_of(text.replace("_", " ")))]
 
 
 def _text_of(task: Task) -> str:

@@ -68,8 +68,7 @@ def clues_of(
 def _likeness(pool: TaskPool, text: str) -> Array:
     """Return how much each task of the pool is like the text. It averages 1, and is never near 0."""
     if text not in (known := pool.likeness_to_edits):
-        scores, shared = np.full(len(pool.tasks), 1e-9), pool.likeness(text)
-        scores[[*shared]] += [*shared.values()]
+        scores = np.array(pool.likeness(text)) + 1e-9
         known[text] = 0.4 + 0.6 * (scores / scores.mean()).clip(0, 12)
     return np.asarray(known[text])
 
