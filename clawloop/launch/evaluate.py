@@ -1,10 +1,12 @@
 """Scoring an agent without training it, and without writing to any run directory."""
 
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+from clawloop.agent.embedding import calls_ahead, embed_ahead
 from clawloop.config.constraints import Limit, limits_of
 from clawloop.config.draft import Overrides
 from clawloop.core.concurrency import run_blocking
@@ -110,8 +112,8 @@ def check_split(split: object) -> None:
         raise ConfigError(f"split: must be test, val, train or all, not {split!r}")
 
 
-def calls_within_budget(setup: Setup, episodes: int) -> int:
-    calls = round(episodes * setup.needs.calls_per_episode)
+def calls_within_budget(setup: Setup, episodes: int, other_calls: int = 0) -> int:
+    calls = round(episodes * setup.needs.calls_per_episode) + other_calls
     if calls > (setup.config.budget.max_calls or calls):
         raise ConfigError(f"budget.max_calls: too few for these tasks; the least that would do is {calls}")
     return calls
@@ -133,20 +135,22 @@ async def _score(
         graders_version=GRADERS_VERSION,
     )
     with open_evaluation(folder, manifest.conditions) as log:
-        keys = [episode_key(policy.version, task.id, trial, 0) for task in tasks for trial in range(trials)]
-        evaluation.reused = sum(key in log for key in keys)
-        calls = calls_within_budget(setup, len(keys) - evaluation.reused)
+        pairs = product(tasks, range(trials))
+        unplayed = [task for task, n in pairs if episode_key(policy.version, task.id, n, 0) not in log]
+        evaluation.reused, embedder = len(tasks) * trials - len(unplayed), invocation.clients.get("embedder")
+        calls = calls_within_budget(setup, len(unplayed), calls_ahead(embedder, policy, unplayed))
         plan = f"Plan: {counted(len(tasks), 'task')} ({evaluation.split}). "
         plan += f"Expect about {counted(calls, 'model call')}."
         saved = f" {folder} has {counted(evaluation.reused, 'episode')} already." if evaluation.reused else ""
         invocation.expect(calls)
         limit = default_budget_notice(setup.config, calls)
         invocation.emit(Notice("\n".join(filter(None, [plan + saved, setup.grader_line, limit]))))
-        invocation.emit(PhaseStarted("Evaluating", len(keys) - evaluation.reused))
+        invocation.emit(PhaseStarted("Evaluating", len(unplayed)))
         with saving(evaluation, folder, manifest, setup.config, tasks), recording_stops(evaluation):
             # A check hopes for full marks on every task, so only equal failures are worth a warning.
             runner = invocation.runner(engine, log, warns_up_to=0, if_no_call=setup.needs.if_no_call)
             try:
+                await embed_ahead(embedder, policy, unplayed)
                 measured = await measure(runner, policy, tasks, trials)
             finally:
                 evaluation.errors, evaluation.usage = log.count.errors, invocation.ledger.usage

@@ -53,12 +53,19 @@ class Invocation(AsyncExitStack):
         for notice in filter(None, dict.fromkeys(map(assumed_price_notice, configs.values()))):
             self.emit(Notice(notice))
 
-    def reuse_embeddings(self, run: RunDir) -> None:
-        """Let the embedder, if there is one, reuse a run's vectors, and add to them if the run is ours."""
-        if isinstance(client := self.clients.get("embedder"), EmbeddingClient) and not client.is_mock:
-            is_ours = isinstance(run, RunWriter)
-            journal = self.enter_context(closing(Journal(run.path / EMBEDDINGS))) if is_ours else None
-            client.attach(run.embeddings(), journal.append if journal else None)
+    def reuse_embeddings(self, run: RunDir, lender: RunDir | None = None) -> None:
+        """Let the embedder, if there is one, reuse a run's vectors, and add to them if the run is ours.
+
+        A run of ours that has none yet takes a copy of the `lender`'s.
+        """
+        if not isinstance(client := self.clients.get("embedder"), EmbeddingClient) or client.is_mock:
+            return
+        vectors, journal = run.embeddings(), None
+        if isinstance(run, RunWriter):
+            journal = self.enter_context(closing(Journal(run.path / EMBEDDINGS))).append
+            if lender and not vectors:
+                journal(vectors := lender.embeddings())
+        client.attach(vectors, journal)
 
     async def open_engine(self, setup: Setup, run_dir: Path) -> Engine:
         """Open the engine. Mocks always run here, so that a dry run starts no process and needs no extra."""

@@ -48,7 +48,7 @@ from clawloop.measure.agreement import check_judge
 from clawloop.report import try_to_report
 from clawloop.rollout.engine import Engine
 from clawloop.rollout.runner import Runner
-from clawloop.runs.directory import refuse_if_served
+from clawloop.runs.directory import RunDir, refuse_if_served
 from clawloop.runs.layout import RESULT
 from clawloop.runs.lineage import line_to
 from clawloop.runs.result import Result
@@ -76,7 +76,13 @@ SMALL_TEST = 50
 
 
 async def train_into(
-    result: Result, config: TrainConfig, *, dry_run: bool, resume: bool, emit: Listener
+    result: Result,
+    config: TrainConfig,
+    *,
+    dry_run: bool,
+    resume: bool,
+    emit: Listener,
+    vectors_from: RunDir | None = None,
 ) -> None:
     """Train, with a result that the caller still holds if it is interrupted."""
     setup = as_dry_run(set_up(config)) if dry_run else set_up(config)
@@ -112,7 +118,7 @@ async def train_into(
                 invocation.emit = await invocation.enter_async_context(tracking(config, path, result, emit))
                 invocation.enter_context(recording_stops(result))  # before the trackers get the result
             await invocation.open_clients(setup.clients())
-            invocation.reuse_embeddings(run)
+            invocation.reuse_embeddings(run, vectors_from)
             engine = await invocation.open_engine(setup, path)
             splits, plan, state = _begin(setup, run, engine, invocation.emit, result.split)
             invocation.expect(plan.expected_calls)

@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from clawloop.config.llm import EMBEDDER, LLMClientConfig
 from clawloop.config.secrets import reveal_within
@@ -93,11 +92,6 @@ def calls_to_embed(config: LLMClientConfig, texts: int) -> int:
     return 0 if config.provider == "local" else math.ceil(texts / BATCH)
 
 
-@lru_cache(maxsize=1024)  # each trial of a sweep embeds the same batches
-def _encoded(model: str, texts: tuple[str, ...]) -> str:
-    return " ".join(encoder_of(model).encode(texts))
-
-
 class _LocalBackend(Backend):
     """Answers with the vector of each message, as the server's backend does, separated by spaces."""
 
@@ -108,7 +102,8 @@ class _LocalBackend(Backend):
     async def complete(self, request: Request) -> Reply:
         try:
             async with self._lock:
-                return Reply(await in_thread(_encoded, self._model, tuple(_texts_of(request))))
+                vectors = await in_thread(lambda: encoder_of(self._model).encode(_texts_of(request)))
+            return Reply(" ".join(vectors))
         except Exception as error:  # the Hub's, the tokenizer's and ONNX Runtime's share no other base
             cause = one_line(describe(error), 200)
             raise RunFailed(

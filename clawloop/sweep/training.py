@@ -21,7 +21,7 @@ from clawloop.llm.factory import open_clients
 from clawloop.llm.ledger import Ledger
 from clawloop.rollout.local import open_local_engine
 from clawloop.runs.directory import RunDir
-from clawloop.runs.layout import is_run
+from clawloop.runs.layout import EMBEDDINGS, TASKS, is_run
 from clawloop.runs.result import Result
 from clawloop.runs.starting import starting_policy
 from clawloop.runs.writer import InUse, lock
@@ -84,10 +84,14 @@ async def score_run(
         elif not str(event):  # what moves the progress bar
             emit(event)
 
-    async def train(config: TrainConfig, split: Literal["val", "test"]) -> Result:
+    async def train(
+        config: TrainConfig, split: Literal["val", "test"], lender: RunDir | None = None
+    ) -> Result:
         result = Result(split=split)
         try:
-            await train_into(result, config, dry_run=not bank, resume=bool(bank), emit=relay)
+            await train_into(
+                result, config, dry_run=not bank, resume=bool(bank), emit=relay, vectors_from=lender
+            )
         except ConfigError as error:
             raise ConfigError(*(_of_the_sweep(problem, definition) for problem in error.problems)) from error
         if result.status == "failed":
@@ -102,6 +106,7 @@ async def score_run(
     source = next(filter(is_run, reversed(earlier)), None)
     is_abandoned = source is not None and not _is_held(source)  # else its worker may wake, and spend more
     result = await in_thread(_prepare_folder, folder, source)
+    lender = await in_thread(_with_most_vectors, folder.parent.parent)
     if source and is_abandoned:
         await bank(lambda _, accounts: take_over(accounts, account, _account_of(source)))
 
@@ -119,7 +124,7 @@ async def score_run(
     async def paid(config: TrainConfig, split: Literal["val", "test"]) -> Result:
         caps = await bank(for_training if split == "val" else for_test)
         try:
-            return await train(config.model_copy(update={"budget": as_budget(caps)}), split)
+            return await train(config.model_copy(update={"budget": as_budget(caps)}), split, lender)
         finally:
             if not is_cancelled():  # the next attempt takes over the reservation
                 spent = await in_thread(spent_in, folder)
@@ -146,6 +151,13 @@ def _of_the_sweep(problem: str, definition: Definition) -> str:
 
 def _account_of(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
+
+
+def _with_most_vectors(home: Path) -> RunDir | None:
+    """Return the run on this machine that has embedded the most, since every trial has the same rows."""
+    begun = (file.with_name(EMBEDDINGS) for file in home.glob(f"*/[!.]*/{TASKS}"))
+    sizes = {file.parent: file.stat().st_size for file in begun if file.is_file()}
+    return RunDir(max(sizes, key=sizes.__getitem__)) if any(sizes.values()) else None
 
 
 def _is_held(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from clawloop.config.fields import Text
 from clawloop.core.errors import ConfigError
+from clawloop.core.messages import counted
 from clawloop.core.task import Task
 from clawloop.data.files import files_in, read_rows
 from clawloop.data.rows import Row
@@ -178,7 +179,7 @@ def load_tasks(settings: WAAConfig) -> Iterator[Task]:
     if refused and not settings.skip_unsupported:
         raise ConfigError(*(f"{each}; fix it, or set env_config.skip_unsupported" for each in refused))
     if refused:
-        log.warning("Left out %d tasks:\n  %s", len(refused), "\n  ".join(refused))
+        log.warning("Left out %s:\n  %s", counted(len(refused), "task"), "\n  ".join(refused))
 
 
 def _rows(path: Path) -> Iterator[tuple[str, Row]]:

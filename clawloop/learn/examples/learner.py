@@ -1,13 +1,13 @@
 """Gives the agent nearest examples before the other learners start. `agent/nearest.py` shows them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from pydantic import BaseModel
 
 from clawloop.agent.embedder import Embedder
-from clawloop.agent.embedding import embed_with
+from clawloop.agent.embedding import embed_ahead
 from clawloop.agent.examples import answered_chat, asking, example_from, example_of
 from clawloop.agent.nearest import Layout, NearestExamples
 from clawloop.agent.policy import Policy
@@ -15,7 +15,7 @@ from clawloop.config.train import TrainConfig
 from clawloop.core.concurrency import in_thread
 from clawloop.core.errors import ConfigError, install_command
 from clawloop.core.events import Notice, PhaseStarted
-from clawloop.core.messages import Message, counted
+from clawloop.core.messages import counted
 from clawloop.core.task import Task
 from clawloop.data.splits import clusters_of
 from clawloop.envs.protocol import Needs
@@ -108,14 +108,8 @@ class ExamplesLearner(AddOn):
         return replace(policy, nearest=nearest_examples(clusters_of(train), k, inherited=policy.nearest))
 
     async def before_baseline(self, test: HeldOutTest) -> None:
-        """Embed the test tasks for inherited examples, since one call for many is cheaper than one each."""
-        if (nearest := test.checkpoint.start.nearest) and not self.is_dry_run:
-            await self._embed(nearest, filter(None, map(asking, test.tasks)))
-
-    async def _embed(self, nearest: NearestExamples, chats: Iterable[Sequence[Message]]) -> None:
-        if nearest.embedder:
-            questions = [*map(nearest.question, chats)]
-            await embed_with(self.clients.get("embedder"), nearest.embedder, questions, keep=True)
+        if not self.is_dry_run:
+            await embed_ahead(self.clients.get("embedder"), test.checkpoint.start.student, test.tasks)
 
     async def prepare(self, experience: Experience) -> None:
         """Settle the examples. Once stored they stay, since every later episode is keyed on them."""
@@ -152,8 +146,8 @@ class ExamplesLearner(AddOn):
             nearest = likeness.given_to(nearest) if likeness else nearest
         if not nearest:
             return {}
+        await embed_ahead(self.clients.get("embedder"), Policy(nearest=nearest), asked)
         chats = {task.id: chat for task in asked if (chat := asking(task))}
-        await self._embed(nearest, chats.values())
         nearest = nearest.with_layout(Layout(1))
         return {id: found[0].answer for id, chat in chats.items() if (found := nearest.choose(chat, id))}
 

@@ -4,17 +4,17 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import yaml
 from aiohttp import web
 from typer.testing import CliRunner
 
-from clawloop import Outcome, Task, load, load_config
+from clawloop import Outcome, Task, evaluate, load, load_config
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError
-from clawloop.llm.vectors import LOCAL_MODEL, packed
-from tests.commands import read_lines
+from clawloop.llm.vectors import LOCAL_MODEL
+from tests.commands import clawloop, read_lines, write_config
 from tests.learn.examples.desk import copier, desk, embeddings, queue_of, right, ticket
 from tests.model_server import refusal
 from tests.serve.live import LiveServer, config_for, user
@@ -204,14 +204,32 @@ def test_a_real_local_model_matches_by_meaning_without_torch():
     assert (request, request[-2]["content"]) == (load("run").apply([user("giraffe")]), "animal")
 
 
-def test_runs_in_one_process_compute_a_local_vector_once(monkeypatch):
-    pytest.importorskip("onnxruntime")
-    seen = []
-    encoder = SimpleNamespace(encode=lambda texts: seen.extend(texts) or packed([[1, len(t)] for t in texts]))
-    monkeypatch.setattr("clawloop.llm.embedding.encoder_of", lambda _: encoder)
-    for folder in ("first", "second"):
-        assert desk(copier, {"provider": "local", "model": "counted"}, output_dir=folder).final
-    assert len(seen) == len(set(seen)) == 80
+def test_eval_embeds_new_rows_in_batches_and_plans_for_that(model_server):
+    server = model_server(embeddings)
+    desk(copier, server.client("small"))
+    rows = [{"question": (text := ticket(n)), "answer": f"queue{queue_of(text)}"} for n in range(500, 600)]
+    Path("new.json").write_text(json.dumps(rows))
+    server.bodies.clear()
+    with scripted(copier):
+        for expected in (102, 0):
+            notices = []
+            settings = {"split": "all", "output": "scored", "on_event": notices.append}
+            assert evaluate("run", ["env_config.path=new.json"], **settings).reward == 1
+            assert f"Expect about {expected} model calls" in "".join(map(str, notices))
+    assert [len(body["input"]) for body in server.bodies] == [96, 4]
+
+
+def test_a_sweep_embeds_its_rows_once(model_server):
+    pytest.importorskip("optuna")
+    server, upstream = model_server(embeddings), model_server(copier)
+    desk(copier, server.client("small"))
+    config = yaml.safe_load(Path("run/config.yaml").read_text()) | {"output_dir": "study"}
+    config["llm_clients"]["task"] = upstream.client("task")
+    file = write_config(config | {"sweep": {"space": {"playbook.nearest_examples": [1, 2, 3]}}})
+    server.bodies.clear()
+    done = clawloop("sweep", file, "--json")
+    assert json.loads(done.stdout)["winner"]["runs"][0]["final"] == 1, done.stderr
+    assert sum(len(body["input"]) for body in server.bodies) == 80
 
 
 def test_a_local_model_that_is_not_in_onnx_form_is_named():
