@@ -31,6 +31,7 @@ def test_live_weights_are_gated_served_and_rolled_back(model_server, tmp_path, m
     upstream = model_server(judge)
     clients = {role: upstream.client(role) for role in ("judge", "reflector")}
     clients["task"] = {"provider": "local", "model": build_tiny_model(tmp_path / "model"), "max_tokens": 6}
+    clients["task"]["dtype"] = "float32"  # bfloat16's rounding can change a token between servers
     config = {"mode": mode, "llm_clients": clients, "output_dir": "live", "serve": {"port": 0}}
     config |= {"weights": {"learning_rate": 0.02}, "gate": {"max_episodes": 32}}
 
