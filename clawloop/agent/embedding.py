@@ -45,8 +45,11 @@ def calls_ahead(client: LLMClient | None, policy: Policy, tasks: Iterable[Task])
     """Return how many of the budget's calls `embed_ahead` takes."""
     if not isinstance(client, EmbeddingClient) or client.is_mock:
         return 0
-    texts = (text for _, texts in lookups(policy, tasks) for text in texts)
-    return calls_to_embed(client.config, len(client.missing(texts)))
+    calls, sent = 0, set[str]()
+    for _, texts in lookups(policy, tasks):
+        calls += calls_to_embed(client.config, len(new := set(client.missing(texts)) - sent))
+        sent |= new
+    return calls
 
 
 async def embed_with(
