@@ -29,7 +29,7 @@ LOCAL_PACKAGES = ("onnxruntime", "tokenizers", "huggingface_hub")
 
 _MODEL, _TOKENIZER, _POOLING = "onnx/model.onnx", "tokenizer.json", "1_Pooling/config.json"
 _POOLED = "sentence_embedding"
-_MAX_TOKENS = 512
+_TRUNCATION = {"max_length": 512, "direction": "Right", "strategy": "LongestFirst", "stride": 0}
 _BATCH_TOKENS = 2048
 
 
@@ -80,10 +80,11 @@ class Encoder:
         from tokenizers import Tokenizer
 
         folder = _folder_of(model)
-        self._tokenizer = Tokenizer.from_file(str(folder / _TOKENIZER))
-        self._tokenizer.no_padding()
-        if not self._tokenizer.truncation:
-            self._tokenizer.enable_truncation(_MAX_TOKENS)
+        settings = json.loads((folder / _TOKENIZER).read_bytes())
+        settings |= {"padding": None, "truncation": settings.get("truncation") or _TRUNCATION}
+        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        # tokenizers 1 encodes only once compiled. Beside transformers, an install gets 0.x.
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(folder / _MODEL, options, ["CPUExecutionProvider"])

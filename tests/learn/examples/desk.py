@@ -11,6 +11,12 @@ from aiohttp import web
 from tests.world import train_in
 
 QUEUES = 4
+_WORDS = {
+    "animal": "dog cat horse rabbit sheep wolf tiger lion goat deer monkey zebra elephant bear fox pig",
+    "country": "France Japan Brazil Kenya Spain Peru India Egypt Norway Italy Chile Cuba Poland Iran",
+}
+KINDS = {word: kind for kind, listed in _WORDS.items() for word in listed.split()}
+"""Words that only a real embedder can sort."""
 
 
 def queue_of(text):

@@ -15,7 +15,7 @@ from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError
 from clawloop.llm.vectors import LOCAL_MODEL
 from tests.commands import clawloop, read_lines, write_config
-from tests.learn.examples.desk import copier, desk, embeddings, queue_of, right, ticket
+from tests.learn.examples.desk import KINDS, copier, desk, embeddings, queue_of, right, ticket
 from tests.model_server import refusal
 from tests.serve.live import LiveServer, config_for, user
 from tests.world import scripted, train_in
@@ -192,12 +192,7 @@ def test_a_router_uses_the_embedder_where_words_tell_nothing(model_server):
 
 def test_a_real_local_model_matches_by_meaning_without_torch():
     pytest.importorskip("onnxruntime")
-    words = {
-        "animal": "dog cat horse rabbit sheep wolf tiger lion goat deer monkey zebra elephant bear fox pig",
-        "country": "France Japan Brazil Kenya Spain Peru India Egypt Norway Italy Chile Cuba Poland Iran",
-    }
-    kinds = {word: kind for kind, listed in words.items() for word in listed.split()}
-    settings = {"rows": len(kinds), "text": [*kinds].__getitem__, "answer": kinds.get}
+    settings = {"rows": len(KINDS), "text": [*KINDS].__getitem__, "answer": KINDS.get}
     result = desk(copier, {"provider": "local", "model": LOCAL_MODEL}, **settings)
     assert result.final.reward == 1
     request = exported([user("giraffe")])["messages"]
