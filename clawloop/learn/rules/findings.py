@@ -36,9 +36,12 @@ def verdict_on(
         for ids, sign in ((evidence.tasks_that_need(edit), 1), (broken, -1))
     )
     errors = 0 if kept else sum(o.is_loss and o.edits >> edit & 1 and o.task_id in broken for o in runs)
-    finding: Finding = "worse" if len(broke) + errors > len(fixed) else "unproven" if fixed else "no gain"
+    leads = sum(map(_difference, alone)) > 0
+    finding: Finding = "unproven" if fixed or leads else "no gain"
+    if len(broke) + errors > len(fixed):
+        finding = "worse"
     if kept:
-        has_helped = len(fixed) > len(broke) and sum(map(_difference, alone)) > 0
+        has_helped = len(fixed) > len(broke) and leads
         finding = "better" if has_helped and evidence.is_proven(edit) else "on trust"
     episodes = sum(each.edits >> edit & 1 for each in runs)
     verdict = Verdict(
