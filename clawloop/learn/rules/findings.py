@@ -36,13 +36,15 @@ def verdict_on(
         for ids, sign in ((evidence.tasks_that_need(edit), 1), (broken, -1))
     )
     errors = 0 if kept else sum(o.is_loss and o.edits >> edit & 1 and o.task_id in broken for o in runs)
-    leads = sum(map(_difference, alone)) > 0
-    finding: Finding = "unproven" if fixed or leads else "no gain"
-    if len(broke) + errors > len(fixed):
-        finding = "worse"
+    differences = [*map(_difference, alone)]
+    leads = sum(differences) > 0
     if kept:
         has_helped = len(fixed) > len(broke) and leads
-        finding = "better" if has_helped and evidence.is_proven(edit) else "on trust"
+        finding: Finding = "better" if has_helped and evidence.is_proven(edit) else "on trust"
+    elif len(broke) + errors > len(fixed):
+        finding = "worse"
+    else:
+        finding = "unproven" if fixed or leads else "no gain"
     episodes = sum(each.edits >> edit & 1 for each in runs)
     verdict = Verdict(
         finding=finding, episodes=episodes, wins=len(fixed), losses=len(broke), mended=fixed, broke=broke
@@ -61,7 +63,7 @@ def verdict_on(
             reward_off=fmean(without),
             faults=faults,
         )
-    verdict.gain = fmean(map(_difference, alone)) if alone else None
+    verdict.gain = fmean(differences) if differences else None
     return verdict
 
 
