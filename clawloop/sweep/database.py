@@ -43,6 +43,7 @@ class Database:
                 "--storage: must be like sqlite:///study.db or postgresql://user@host/database, "
                 "with any password in PGPASSWORD"
             ) from None
+        sqlalchemy.event.listen(self._engine, "handle_error", self._raise_outage)
         self._create = create
         self._storage: RDBStorage | None = None
         self._file = Path(str(url.database)) if url.get_backend_name() == "sqlite" else None
@@ -99,6 +100,12 @@ class Database:
             raise ConfigError(f"--storage: {error}") from None
         storage.engine.dispose()
         return storage
+
+    def _raise_outage(self, context: sqlalchemy.engine.ExceptionContext) -> None:
+        """Raise an outage as our own error, since Optuna would retry it inside the broken transaction."""
+        failure = context.sqlalchemy_exception
+        if failure and isinstance(error := self._explain(failure), DatabaseUnavailable):
+            raise error from None
 
     def _explain(self, error: Exception) -> ClawloopError:
         cause = error.__cause__ if isinstance(error, StorageInternalError) else error

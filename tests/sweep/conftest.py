@@ -27,12 +27,17 @@ class Postgres:
             "initdb", "-U", "me", "-A", "password", "--pwfile", "password", "-E", "UTF8", "--no-locale", "-N"
         )
 
+    @property
+    def is_up(self):
+        return (self._data / "postmaster.pid").exists()
+
     def start(self):
-        settings = f"-h 127.0.0.1 -p {self._port} -k '' -c fsync=off"
-        self._run("pg_ctl", "-w", "-l", "server.log", "-o", settings, "start")
+        if not self.is_up:
+            settings = f"-h 127.0.0.1 -p {self._port} -k '' -c fsync=off"
+            self._run("pg_ctl", "-w", "-l", "server.log", "-o", settings, "start")
 
     def crash(self):
-        if (self._data / "postmaster.pid").exists():
+        if self.is_up:
             self._run("pg_ctl", "-w", "-m", "immediate", "stop")
 
     def _run(self, program, *args):
@@ -40,7 +45,7 @@ class Postgres:
 
 
 @pytest.fixture(scope="session")
-def postgres():
+def postgres_server():
     candidates = [
         os.environ.get("POSTGRES_BIN"),
         *Path("/usr/lib/postgresql").glob("*/bin"),
@@ -50,7 +55,12 @@ def postgres():
     if not initdb:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no PostgreSQL; source .ci/setup/postgres.sh")
     with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(Path(initdb).parent, Path(folder))
-        server.start()
-        yield server
+        yield (server := Postgres(Path(initdb).parent, Path(folder)))
         server.crash()
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """The server, running, even if the last test left it down."""
+    postgres_server.start()
+    return postgres_server

@@ -1,14 +1,16 @@
 """The queue itself, on real SQLite and PostgreSQL, with made-up scores."""
 
+import itertools
 import math
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from statistics import median
 
 import optuna
 import pytest
+import sqlalchemy
 
 from clawloop.core.episode import Usage
 from clawloop.core.errors import ConfigError
@@ -139,6 +141,27 @@ def test_an_outage_costs_no_lease(postgres, clock):
         postgres.start()
         assert study.claim(HOME) == "wait"
         study.beat(lease)
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_connection_lost_at_any_statement_is_an_outage(open_study):
+    study, countdown = open_study(define(space={"n_iterations": [1, 2]})), 0
+    study.claim(HOME)
+
+    @sqlalchemy.event.listens_for(study.database._engine, "before_cursor_execute", retval=True)
+    def hang_up(connection, cursor, statement, parameters, *_):
+        nonlocal countdown
+        if countdown := countdown - 1:
+            return statement, parameters
+        return "SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep(5)", {}
+
+    for statement in itertools.count(1):
+        countdown = statement
+        with suppress(DatabaseUnavailable):
+            lease = study.claim(HOME)
+            break
+    assert 0 < countdown < statement
+    assert (lease.trial.number, lease.trial.attempt) == (1, 1)
 
 
 def test_a_claim_that_is_cut_short_leaves_nothing(open_study, monkeypatch):
