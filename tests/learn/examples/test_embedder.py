@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from clawloop import Outcome, Task, evaluate, load, load_config
 from clawloop.cli.app import app
 from clawloop.core.errors import ConfigError
-from clawloop.llm.vectors import LOCAL_MODEL
+from clawloop.llm.vectors import LOCAL_MODEL, Encoder
 from tests.commands import clawloop, read_lines, write_config
 from tests.learn.examples.desk import KINDS, copier, desk, embeddings, queue_of, right, ticket
 from tests.model_server import refusal
@@ -197,6 +197,18 @@ def test_a_real_local_model_matches_by_meaning_without_torch():
     assert result.final.reward == 1
     request = exported([user("giraffe")])["messages"]
     assert (request, request[-2]["content"]) == (load("run").apply([user("giraffe")]), "animal")
+
+
+def test_a_tokenizer_with_no_limit_cuts_a_text_to_what_the_model_takes():
+    pytest.importorskip("onnxruntime")
+    from huggingface_hub import hf_hub_download
+
+    Path("model/onnx").mkdir(parents=True)
+    Path("model/onnx/model.onnx").symlink_to(hf_hub_download(LOCAL_MODEL, "onnx/model.onnx"))
+    tokenizer = json.loads(Path(hf_hub_download(LOCAL_MODEL, "tokenizer.json")).read_bytes())
+    Path("model/tokenizer.json").write_text(json.dumps(tokenizer | {"truncation": None}))
+    fits, too_long, other = Encoder("model").encode(["?" * 510, "?" * 510 + "!" * 400, "!" * 510])
+    assert fits == too_long != other
 
 
 def test_eval_embeds_new_rows_in_batches_and_plans_for_that(model_server):
